@@ -1,0 +1,1 @@
+"""The backend contract, the registry, and one folder for each backend."""

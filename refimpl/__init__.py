@@ -1,0 +1,1 @@
+"""What the rules in spec/ mean, in NumPy. No I/O, no threads and no fast paths."""

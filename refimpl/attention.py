@@ -1,0 +1,57 @@
+"""Scaled dot-product attention, for rows that each see their own list of cached positions."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .arithmetic import Floats, Halves, exp, sum_in_order, to_half
+
+
+class View(NamedTuple):
+    """The cache slots that a row attends to, in logical order: 0 to prefix - 1, then the branch.
+
+    Plain text needs only a prefix. A node of a draft tree lists its ancestors and itself in the branch.
+
+    >>> View(prefix=3, branch=(5, 8)).slots()
+    [0, 1, 2, 5, 8]
+    """
+
+    prefix: int
+    branch: tuple[int, ...] = ()
+
+    def slots(self) -> list[int]:
+        return [*range(self.prefix), *self.branch]
+
+
+def score_scale(head_dim: int) -> np.float32:
+    return np.float32(1) / np.sqrt(np.float32(head_dim))
+
+
+def attention(queries: Floats, keys: Halves, values: Halves, views: Sequence[View]) -> Floats:
+    """softmax(q K^T / sqrt(head_dim)) V, for each row and head (spec ATTN-1).
+
+    Queries are [rows, heads * head_dim]; keys and values are [slots, kv_heads, head_dim].
+
+    >>> keys, values = np.zeros((3, 1, 1), np.float16), np.float16([[[2]], [[100]], [[4]]])
+    >>> attention(np.float32([[1]]), keys, values, [View(1, (2,))]).tolist()  # equal scores: the mean
+    [[3.0]]
+    """
+    rows = [
+        _attend(query, keys[view.slots()].astype(np.float32), values[view.slots()].astype(np.float32))
+        for query, view in zip(queries, views, strict=True)
+    ]
+    return np.stack(rows).reshape(queries.shape)
+
+
+def _attend(query: Floats, keys: Floats, values: Floats) -> Floats:
+    """One row. Both factors of every product are float16 values, so float32 holds the product exactly."""
+    _, kv_heads, head_dim = keys.shape
+    query = to_half(query).astype(np.float32).reshape(kv_heads, -1, head_dim)  # [kv_heads, sharers, head_dim]
+
+    products = (query[:, :, d] * keys[:, :, None, d] for d in range(head_dim))
+    scores = sum_in_order(products) * score_scale(head_dim)  # [positions, kv_heads, sharers]
+
+    weights = to_half(exp(scores - scores.max(axis=0))).astype(np.float32)[..., None]
+    mixed = sum_in_order(weights * values[:, :, None, :])  # [kv_heads, sharers, head_dim]
+    return mixed / sum_in_order(weights)

@@ -1,0 +1,106 @@
+"""The decoder of Llama, Qwen2 and Qwen3, written once for every backend."""
+
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+Tensor = TypeVar("Tensor")  # [rows, width]: an array, or a recording backend's name for one
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    vocabulary: int
+    width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    mlp_width: int
+    context: int  # the longest sequence that the model was trained on
+    norm_epsilon: float
+    rope_frequencies: tuple[float, ...]  # [head_dim / 2], with any scaling applied
+    tied_head: bool = False  # the output head is the embedding table
+    head_norms: bool = False  # Qwen3 normalises each query and key head
+    biases: tuple[str, ...] = ()  # the projections that have one: "query", "key" and "value" in Qwen2
+
+
+class Ops(Protocol[Tensor]):
+    """What a decoder is made of. Weights go by name, and the backend knows the step's rows.
+
+    `eager.EagerOps` computes each call at once. The LLVM backend records the calls instead.
+    """
+
+    def embed(self, table: str) -> Tensor: ...
+    def rms_norm(self, x: Tensor, gain: str, epsilon: float) -> Tensor: ...
+    def linear(self, x: Tensor, matrix: str) -> Tensor: ...
+    def add(self, x: Tensor, y: Tensor) -> Tensor: ...
+    def add_bias(self, x: Tensor, bias: str) -> Tensor: ...
+    def rope(self, x: Tensor) -> Tensor: ...
+    def silu_gate(self, gate: Tensor, up: Tensor) -> Tensor: ...
+
+    def attention(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Store the rows' keys and values in the cache, then let each row attend to what it may see."""
+
+    def select(self, x: Tensor) -> Tensor:
+        """Keep only the rows that want logits."""
+
+
+def decoder(ops: Ops[Tensor], config: DecoderConfig) -> tuple[list[Tensor], Tensor]:
+    """The hidden states after each layer, and the logits of the rows that want them (spec DECODER-1)."""
+    hidden, states = ops.embed("embedding"), []
+    for layer in range(config.layers):
+        hidden = ops.add(hidden, _self_attention(ops, config, layer, hidden))
+        hidden = ops.add(hidden, _gated_mlp(ops, config, layer, hidden))
+        states.append(hidden)
+    return states, head(ops, config, ops.select(hidden))
+
+
+def head(ops: Ops[Tensor], config: DecoderConfig, hidden: Tensor) -> Tensor:
+    """Logits from the last layer's hidden state."""
+    x = ops.rms_norm(hidden, "output_norm", config.norm_epsilon)
+    return ops.linear(x, "embedding" if config.tied_head else "head")
+
+
+def _self_attention(ops: Ops[Tensor], config: DecoderConfig, layer: int, hidden: Tensor) -> Tensor:
+    x = ops.rms_norm(hidden, f"{layer}.attention_norm", config.norm_epsilon)
+    query, key, value = (_project(ops, config, layer, name, x) for name in ("query", "key", "value"))
+    if config.head_norms:
+        query = ops.rms_norm(query, f"{layer}.query_norm", config.norm_epsilon)
+        key = ops.rms_norm(key, f"{layer}.key_norm", config.norm_epsilon)
+    mixed = ops.attention(layer, ops.rope(query), ops.rope(key), value)
+    return _project(ops, config, layer, "output", mixed)
+
+
+def _gated_mlp(ops: Ops[Tensor], config: DecoderConfig, layer: int, hidden: Tensor) -> Tensor:
+    x = ops.rms_norm(hidden, f"{layer}.mlp_norm", config.norm_epsilon)
+    gate, up = (_project(ops, config, layer, name, x) for name in ("gate", "up"))
+    return _project(ops, config, layer, "down", ops.silu_gate(gate, up))
+
+
+def _project(ops: Ops[Tensor], config: DecoderConfig, layer: int, name: str, x: Tensor) -> Tensor:
+    y = ops.linear(x, f"{layer}.{name}")
+    return ops.add_bias(y, f"{layer}.{name}_bias") if name in config.biases else y
+
+
+def weight_shapes(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
+    """Every weight that `decoder` names (spec DECODER-2). Matrices are [outputs, columns]."""
+    width, queries, keys = config.width, config.heads * config.head_dim, config.kv_heads * config.head_dim
+    layer: dict[str, tuple[int, ...]] = {
+        "attention_norm": (width,),
+        "query": (queries, width),
+        "key": (keys, width),
+        "value": (keys, width),
+        "output": (width, queries),
+        "mlp_norm": (width,),
+        "gate": (config.mlp_width, width),
+        "up": (config.mlp_width, width),
+        "down": (width, config.mlp_width),
+    }
+    layer |= {f"{name}_bias": layer[name][:1] for name in config.biases}
+    if config.head_norms:
+        layer |= {"query_norm": (config.head_dim,), "key_norm": (config.head_dim,)}
+    return {
+        "embedding": (config.vocabulary, width),
+        **{f"{index}.{name}": shape for index in range(config.layers) for name, shape in layer.items()},
+        "output_norm": (width,),
+        **({} if config.tied_head else {"head": (config.vocabulary, width)}),
+    }

@@ -1,0 +1,61 @@
+"""The matrix product, where nearly all of a model's time goes."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from .arithmetic import Floats, integer_dots, split, sum_in_order
+from .inputs import quantize_inputs
+from .weights import Dense, LowBit, Matrix
+
+
+def linear(x: Floats, matrix: Matrix) -> Floats:
+    """y = x W^T, for x: [rows, columns] and W: [outputs, columns] (spec LINEAR-1, LINEAR-2).
+
+    >>> from .weights import LAYOUTS, Plane
+    >>> plane = Plane(codes=np.int8([[1, -2]]), scales=np.float16([[0.5]]))
+    >>> x = np.float32([[254, 10]])  # the codes 127 and 5, with the scale 2
+    >>> linear(x, LowBit(LAYOUTS["q4_0"], (plane,))).tolist()  # (0.5 * 2) * (127 - 10)
+    [[117.0]]
+    """
+    return sum_in_order(_group_terms(x, matrix) if isinstance(matrix, LowBit) else _column_terms(x, matrix))
+
+
+def _column_terms(x: Floats, matrix: Dense) -> Iterator[Floats]:
+    for inputs, weights in zip(x.T, matrix.astype(np.float32).T, strict=True):  # [rows], [outputs]
+        yield inputs[:, None] * weights
+
+
+def _group_terms(x: Floats, matrix: LowBit) -> Iterator[Floats]:
+    """(weight scale * input scale) * integer dot for each group, each followed by its offset's term."""
+    layout = matrix.layout
+    width = layout.sub_group or layout.group
+    all_codes, input_scales = quantize_inputs(x, layout.group)
+    weight_codes = [split(plane.codes, layout.group) for plane in matrix.planes]  # [outputs, groups, group]
+
+    for group in range(input_scales.shape[1]):
+        input_scale = input_scales[:, group, None]  # [rows, 1]
+        inputs = split(all_codes[:, group], width).swapaxes(0, 1)  # [sub-groups, rows, width]
+        sub_groups = slice(group * len(inputs), (group + 1) * len(inputs))
+
+        for plane, codes in zip(matrix.planes, weight_codes, strict=True):
+            weights = split(codes[:, group], width).swapaxes(0, 1)  # [sub-groups, outputs, width]
+            dots = integer_dots(inputs, weights)  # [sub-groups, rows, outputs]
+            if plane.sub_scales is not None:
+                dots = dots * plane.sub_scales.T[sub_groups, None]
+            yield (plane.scales[:, group] * input_scale) * dots.sum(axis=0).astype(np.float32)
+
+            if plane.offset_scales is not None:
+                sums = inputs.sum(axis=-1, dtype=np.int64, keepdims=True)  # [sub-groups, rows, 1]
+                if plane.sub_offsets is not None:
+                    sums = sums * plane.sub_offsets.T[sub_groups, None]
+                yield (plane.offset_scales[:, group] * input_scale) * sums.sum(axis=0).astype(np.float32)
+
+
+def add(x: Floats, y: Floats) -> Floats:
+    """x + y, where y is a residual [rows, width] or a bias [width] (spec LINEAR-3).
+
+    >>> add(np.float32([[1, 2], [3, 4]]), np.float32([10, 20])).tolist()
+    [[11.0, 22.0], [13.0, 24.0]]
+    """
+    return x + y

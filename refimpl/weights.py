@@ -1,0 +1,146 @@
+"""Weight matrices: dense floats, or planes of small integers with a scale for each group of columns."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .arithmetic import Bytes, Floats, Halves, split, sum_in_order
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The shape of a low-bit matrix's numbers (spec WEIGHT-1). Each file format is one of these."""
+
+    bits: int  # of one code
+    zero: int  # codes run from -zero to 2**bits - 1 - zero
+    group: int  # columns that share a scale
+    sub_group: int = 0  # columns that share an integer sub-scale, or 0 where there are none
+    offset: bool = False
+    planes: int = 1
+
+
+LAYOUTS = {
+    "q4_0": Layout(bits=4, zero=8, group=32),
+    "q4_1": Layout(bits=4, zero=0, group=32, offset=True),
+    "q5_0": Layout(bits=5, zero=16, group=32),
+    "q5_1": Layout(bits=5, zero=0, group=32, offset=True),
+    "q8_0": Layout(bits=8, zero=128, group=32),
+    "q4_k": Layout(bits=4, zero=0, group=256, sub_group=32, offset=True),
+    "q5_k": Layout(bits=5, zero=0, group=256, sub_group=32, offset=True),
+    "q6_k": Layout(bits=6, zero=32, group=256, sub_group=16),
+}
+
+
+@dataclass(frozen=True)
+class Plane:
+    """weight = scale * sub_scale * code + offset_scale * sub_offset (spec WEIGHT-2).
+
+    A missing sub-scale or sub-offset is 1. Without offset scales there is no second term.
+    """
+
+    codes: Bytes  # [outputs, columns]
+    scales: Halves  # [outputs, groups]
+    sub_scales: Bytes | None = None  # [outputs, sub-groups]
+    offset_scales: Halves | None = None  # [outputs, groups]
+    sub_offsets: Bytes | None = None  # [outputs, sub-groups]
+
+    def __getitem__(self, outputs: Any) -> "Plane":
+        return Plane(*(None if part is None else part[outputs] for part in vars(self).values()))
+
+
+@dataclass(frozen=True)
+class LowBit:
+    """A matrix that is the sum of its planes. Like an array, it has a shape and is indexed by row."""
+
+    layout: Layout
+    planes: tuple[Plane, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.planes[0].codes.shape
+
+    def __getitem__(self, outputs: Any) -> "LowBit":
+        return LowBit(self.layout, tuple(plane[outputs] for plane in self.planes))
+
+
+Dense = NDArray[Any]  # float32, float16 or bfloat16
+Matrix = LowBit | Dense
+
+
+def dequantize(matrix: Matrix) -> Floats:
+    """The float32 values that a matrix stands for (spec WEIGHT-3).
+
+    >>> plane = Plane(codes=np.int8([[-8, 7]]), scales=np.float16([[0.5]]))
+    >>> dequantize(LowBit(LAYOUTS["q4_0"], (plane,))).tolist()
+    [[-4.0, 3.5]]
+    """
+    if not isinstance(matrix, LowBit):
+        return matrix.astype(np.float32)
+    layout, columns = matrix.layout, matrix.shape[1]
+
+    def for_each_column(part: NDArray[Any] | None, width: int) -> Floats:
+        if part is None:
+            return np.ones((), np.float32)
+        return part.astype(np.float32).repeat(width, axis=1)[:, :columns]
+
+    def values(plane: Plane) -> Floats:
+        scale = for_each_column(plane.scales, layout.group)
+        weight = scale * for_each_column(plane.sub_scales, layout.sub_group) * plane.codes.astype(np.float32)
+        if not layout.offset:
+            return weight
+        offset_scale = for_each_column(plane.offset_scales, layout.group)
+        return weight + offset_scale * for_each_column(plane.sub_offsets, layout.sub_group)
+
+    return sum_in_order(values(plane) for plane in matrix.planes)
+
+
+def embed(table: Matrix, tokens: NDArray[np.int32]) -> Floats:
+    """Row `token` of the table, for each token: [tokens, columns] (spec WEIGHT-4).
+
+    >>> embed(np.float16([[1, 2], [3, 4]]), np.int32([1, 1, 0])).tolist()
+    [[3.0, 4.0], [3.0, 4.0], [1.0, 2.0]]
+    """
+    return dequantize(table[tokens])
+
+
+def quantize_q8_0(weights: Floats) -> LowBit:
+    """scale = absmax / 127 for each 32 columns, and code = weight / scale, rounded (spec WEIGHT-5).
+
+    >>> quantize_q8_0(np.float32([[254, -3, 1]])).planes[0].codes.tolist()  # halves round away from zero
+    [[127, -2, 1]]
+    """
+    groups = split(weights, 32)  # [outputs, groups, 32]
+    scales = np.abs(groups).max(axis=-1, keepdims=True) / np.float32(127)
+    scaled = groups * _reciprocal(scales)
+    whole = np.trunc(scaled)
+    return _one_plane("q8_0", whole + np.trunc(2 * (scaled - whole)), scales, weights.shape[1])
+
+
+def quantize_q4_0(weights: Floats) -> LowBit:
+    """In each 32 columns the weight of largest size becomes the code -8, and sets the scale (spec WEIGHT-6).
+
+    >>> plane = quantize_q4_0(np.float32([[4, -4, 1]])).planes[0]
+    >>> plane.codes.tolist(), plane.scales.tolist()
+    ([[-8, 7, -2]], [[-0.5]])
+    """
+    groups = split(weights, 32)  # [outputs, groups, 32]
+    largest = np.take_along_axis(groups, np.abs(groups).argmax(axis=-1, keepdims=True), axis=-1)
+    scales = largest / np.float32(-8)
+    codes = np.minimum(np.trunc(groups * _reciprocal(scales) + np.float32(8.5)), 15) - 8
+    return _one_plane("q4_0", codes, scales, weights.shape[1])
+
+
+QUANTIZERS = {"q8_0": quantize_q8_0, "q4_0": quantize_q4_0}
+
+
+def _reciprocal(scales: Floats) -> Floats:
+    """1 / scale, or 0 for a scale so small that the reciprocal could overflow."""
+    normal = np.abs(scales) >= np.finfo(np.float32).tiny
+    return np.asarray(np.divide(1, scales, out=np.zeros_like(scales), where=normal))
+
+
+def _one_plane(name: str, codes: Floats, scales: Floats, columns: int) -> LowBit:
+    flat_codes = codes.astype(np.int8).reshape(len(codes), -1)[:, :columns]
+    return LowBit(LAYOUTS[name], (Plane(flat_codes, scales[..., 0].astype(np.float16)),))

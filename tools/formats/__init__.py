@@ -1,0 +1,1 @@
+"""Files that come from outside: models, tokenizers, chat templates and text."""
