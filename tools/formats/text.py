@@ -1,0 +1,87 @@
+"""Text and JSON files, as editors and shells on any system save them."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from ...refimpl.errors import Error
+
+SIZE_LIMIT = 256 * 2**20  # bytes; it also ends a read of /dev/zero
+
+# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF8: "UTF-8",
+    codecs.BOM_UTF32_LE: "UTF-32-LE",
+    codecs.BOM_UTF32_BE: "UTF-32-BE",
+    codecs.BOM_UTF16_LE: "UTF-16-LE",
+    codecs.BOM_UTF16_BE: "UTF-16-BE",
+}
+
+
+def decode_text(data: bytes, source: str) -> str:
+    """The text in `data`, with LF line ends. `source` names it in errors."""
+    mark = next((mark for mark in _BYTE_ORDER_MARKS if data.startswith(mark)), b"")
+    encoding = _BYTE_ORDER_MARKS[mark] if mark else _unmarked_encoding(data)
+    data = data.removeprefix(mark)
+    try:
+        text = _with_lf(data.decode(encoding))
+    except UnicodeDecodeError as error:
+        place = _place_after(_with_lf(data[: error.start].decode(encoding)))
+        raise Error(
+            f"{source} is not {encoding} text (byte 0x{data[error.start]:02X} at {place}): save it as UTF-8"
+        ) from None
+    if "\0" in text:
+        place = _place_after(text[: text.index("\0")])
+        raise Error(f"{source} is not text (a NUL at {place}): give a text file saved as UTF-8")
+    return text
+
+
+def read_text(path: Path) -> str:
+    """The text of a file or a pipe."""
+    data = bytearray()
+    try:
+        with path.open("rb") as file:
+            while len(data) <= SIZE_LIMIT and (block := file.read1(2**20)):
+                data += block
+    except FileNotFoundError:
+        raise Error(f"{path} does not exist: check the path") from None
+    except IsADirectoryError:
+        raise Error(f"{path} is a folder: name a file") from None
+    except OSError as error:
+        raise Error(f"cannot read {path} ({error.strerror}): check the path and its permissions") from None
+    if len(data) > SIZE_LIMIT:
+        raise Error(f"{path} is over the limit of {SIZE_LIMIT // 2**20} MiB for text: give a smaller file")
+    return decode_text(bytes(data), str(path))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file."""
+    remedy = "correct it or download it again"
+    try:
+        value = json.loads(read_text(path))
+    except RecursionError:
+        raise Error(f"{path} nests its JSON too deeply: {remedy}") from None
+    except ValueError as error:
+        raise Error(f"{path} is not valid JSON ({error}): {remedy}") from None
+    if not isinstance(value, dict):
+        raise Error(f"{path} does not hold a JSON object: {remedy}")
+    return value
+
+
+def _unmarked_encoding(data: bytes) -> str:
+    """UTF-8 text has no zero bytes. UTF-16 has one in each ASCII character, always on the same side."""
+    sample = data[:4096]
+    even, odd = sample[0::2].count(0), sample[1::2].count(0)
+    if len(data) % 2 == 0 and abs(even - odd) > len(sample) / 4:
+        return "UTF-16-BE" if even > odd else "UTF-16-LE"
+    return "UTF-8"
+
+
+def _with_lf(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _place_after(text: str) -> str:
+    line, column = text.count("\n") + 1, len(text) - text.rfind("\n")
+    return f"line {line}, column {column}"
