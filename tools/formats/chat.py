@@ -1,0 +1,182 @@
+"""Chat templates: a conversation to the ids of a prompt."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from ...refimpl.errors import Error
+from .text import read_text
+from .tokenizer import BREAK, Tokenizer
+from .tokenizer_folder import named_spellings, read_config
+from .tokenizer_gguf import named_tokens, value
+
+if TYPE_CHECKING:
+    import jinja2
+
+_PRINTED_BREAK = ascii(BREAK)[1:-1]  # what a template makes of BREAK by printing a dict, or ASCII-only JSON
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    source: str
+    tokens: Mapping[str, str]  # the spellings of "bos_token" and the like
+    tool_source: str | None = None  # some models have a second template, for conversations with tools
+
+    def encode(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tokenizer: Tokenizer,
+        *,
+        add_generation_prompt: bool = True,
+        **variables: Any,
+    ) -> list[int]:
+        """The prompt's ids. Control tokens come from the template, never from messages or variables."""
+        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+            raise Error("messages must be a list of one or more objects, each with a role and content")
+        source = (variables.get("tools") is not None and self.tool_source) or self.source
+
+        def escape(text: str) -> str:
+            return tokenizer.escape(text).replace(_PRINTED_BREAK, "\\" + BREAK + _PRINTED_BREAK[1:])
+
+        try:
+            conversation = [_escaped(_message(message, i), escape) for i, message in enumerate(messages)]
+            variables = _escaped(variables, escape)
+        except RecursionError:
+            raise Error("the messages nest too deeply: flatten them") from None
+        if "</think>" in source:
+            _expose_reasoning(conversation, escape)
+
+        context = {"tools": None, "documents": None, **self.tokens, **variables}
+        try:
+            text = _compile(source).render(
+                context, messages=conversation, add_generation_prompt=add_generation_prompt
+            )
+        except Error:
+            raise
+        except Exception as error:  # a template is a program, and can raise anything
+            cause = _one_line(f"{type(error).__name__}: {error}")
+            raise Error(
+                f"the chat template failed ({cause}): check the messages, or give a raw prompt"
+            ) from None
+        return tokenizer.with_bos(tokenizer.encode_escaped(text.replace(_PRINTED_BREAK, BREAK)))
+
+
+def template_from_folder(folder: Path) -> ChatTemplate | None:
+    config = read_config(folder)
+    stated = config.get("chat_template") or []
+    try:
+        sources = (
+            {"default": stated} if isinstance(stated, str) else {t["name"]: t["template"] for t in stated}
+        )
+    except (KeyError, TypeError):
+        sources = {"default": None}
+    files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+    sources |= {name: read_text(folder / file) for name, file in files.items() if (folder / file).exists()}
+    if not all(isinstance(source, str) for source in sources.values()):
+        raise Error(f"chat_template in {folder / 'tokenizer_config.json'} is malformed: make it a string")
+    if not (source := sources.get("default")):
+        return None
+    return ChatTemplate(source, named_spellings(config), sources.get("tool_use"))
+
+
+def template_from_gguf(metadata: Mapping[str, Any]) -> ChatTemplate | None:
+    if not (source := value(metadata, "chat_template", str)):
+        return None
+    names = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+    ids = named_tokens(metadata)
+    tokens = {
+        name: metadata["tokenizer.ggml.tokens"][ids[role]] for role, name in names.items() if role in ids
+    }
+    return ChatTemplate(source, tokens, value(metadata, "chat_template.tool_use", str))
+
+
+def _message(message: object, index: int) -> dict[str, Any]:
+    """The message in the form that templates expect: its content one string, and no field None."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
+        raise Error(
+            f'messages[{index}] has no role: give an object such as {{"role": "user", "content": "Hi"}}'
+        )
+    content = message.get("content")
+    if content is None and message.get("tool_calls"):
+        content = ""
+    elif isinstance(content, list | tuple) and all(map(_is_text_part, content)):
+        content = "\n".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise Error(f"the content of messages[{index}] is not text: give a string or a list of text parts")
+    return {key: field for key, field in message.items() if field is not None} | {"content": content}
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def _escaped(data: Any, escape: Callable[[str], str]) -> Any:
+    """A copy with every string escaped. Only JSON's types pass: a template could call any other's methods."""
+    if isinstance(data, str):
+        return escape(data)
+    if isinstance(data, Mapping):
+        return {_escaped(key, escape): _escaped(item, escape) for key, item in data.items()}
+    if isinstance(data, list | tuple):
+        return [_escaped(item, escape) for item in data]
+    if data is None or type(data) in (bool, int, float):
+        return data
+    raise Error(f"a chat template cannot take a value of type {type(data).__name__}: give only JSON's types")
+
+
+def _expose_reasoning(conversation: list[dict[str, Any]], escape: Callable[[str], str]) -> None:
+    """Show the template the tags around the reasoning that opens an earlier answer, so it can cut that out."""
+    opening, closing = re.escape(escape("<think>")), re.escape(escape("</think>"))
+    for message in conversation:
+        if message["role"] == "assistant":
+            content = message["content"]
+            if found := re.match(rf"(\s*{opening})?(.*?){closing}", content, re.DOTALL):
+                start = (found[1] or "").replace(BREAK, "")
+                message["content"] = f"{start}{found[2]}</think>{content[found.end() :]}"
+
+
+@lru_cache(maxsize=8)
+def _compile(source: str) -> "jinja2.Template":
+    """Compile in Jinja's sandbox, with the settings and the extras that templates get from transformers."""
+    from jinja2 import ext, nodes, parser, sandbox  # late, since a raw prompt needs none of it
+
+    class Generation(ext.Extension):
+        """{% generation %} marks the assistant's text for training. Here it only renders its body."""
+
+        tags = {"generation"}  # noqa: RUF012
+
+        def parse(self, parser: parser.Parser) -> nodes.Node:
+            next(parser.stream)
+            return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+    environment = sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    extras = {"raise_exception": _refuse, "strftime_now": lambda format: datetime.now().strftime(format)}
+    return environment.from_string(source, globals=extras)
+
+
+def _to_json(
+    data: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
+    return json.dumps(
+        data, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _refuse(reason: object) -> NoReturn:
+    raise Error(f"the chat template refuses these messages: {_one_line(str(reason))}")
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.replace(BREAK, "").split())
