@@ -116,7 +116,7 @@ def _is_text_part(part: object) -> bool:
 
 
 def _escaped(data: Any, escape: Callable[[str], str]) -> Any:
-    """A copy with every string escaped. Only JSON's types pass: a template could call any other's methods."""
+    """A copy with every string escaped. Only JSON's types pass, since a template can call methods."""
     if isinstance(data, str):
         return escape(data)
     if isinstance(data, Mapping):
@@ -129,7 +129,7 @@ def _escaped(data: Any, escape: Callable[[str], str]) -> Any:
 
 
 def _expose_reasoning(conversation: list[dict[str, Any]], escape: Callable[[str], str]) -> None:
-    """Show the template the tags around the reasoning that opens an earlier answer, so it can cut that out."""
+    """Unescape the tags around the reasoning that opens an answer, so that the template can cut it out."""
     opening, closing = re.escape(escape("<think>")), re.escape(escape("</think>"))
     for message in conversation:
         if message["role"] == "assistant":

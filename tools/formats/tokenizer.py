@@ -38,7 +38,7 @@ class Tokenizer:
         return digest.hexdigest()[:32]
 
     def encode(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
-        """`add_special` starts the ids with BOS. Without `parse_special`, no control token is found in text."""
+        """`add_special` starts the ids with BOS. Without `parse_special`, control tokens stay text."""
         ids = self.encode_escaped(_checked(text) if parse_special else self.escape(text))
         return self.with_bos(ids) if add_special else ids
 
@@ -70,7 +70,7 @@ class Tokenizer:
         return ids
 
     def decode(self, ids: Iterable[int], *, special: bool = True) -> str:
-        """The text, with U+FFFD for bytes that are not UTF-8. Without `special`, control tokens are left out."""
+        """The text, with U+FFFD for bytes that are not UTF-8. `special` keeps control tokens in it."""
         stream = TextStream(self._vocabulary, self._control, special)
         return "".join(map(stream.push, ids)) + stream.flush()
 
