@@ -1,0 +1,116 @@
+"""The number formats of model files: plain floats, and ggml's blocks, which decode to planes without loss."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ...backends.checkpoint import Format
+from ...refimpl.weights import LAYOUTS, LowBit, Matrix, Plane
+
+Raw = NDArray[np.uint8]
+Blocks = NDArray[np.void]  # [rows, blocks in a row], with the fields of one of the dtypes below
+
+
+@dataclass(frozen=True)
+class Encoding:
+    format: Format
+    block_weights: int
+    block_bytes: int
+    decode: Callable[[Raw], Matrix]  # from [rows, bytes in a row]
+
+
+def _floats(kind: DTypeLike) -> Encoding:
+    dtype = np.dtype(kind)
+    return Encoding(dtype, 1, dtype.itemsize, lambda raw: raw.view(dtype))
+
+
+def _blocks(name: str, codes: Callable[[Blocks], Raw], **fields: str) -> Encoding:
+    """`fields` are a block's parts in file order, and `codes` unpacks them as they are stored."""
+    layout, block = LAYOUTS[name], np.dtype(list(fields.items()))
+
+    def decode(raw: Raw) -> LowBit:
+        blocks = raw.view(block)
+        stored = codes(blocks)
+        # Only Q8_0 stores signed codes. The subtraction wraps, which is right once viewed as int8.
+        parts = {"codes": stored if layout.bits == 8 else stored - np.uint8(layout.zero)}
+        if "sub_scales" in fields:
+            parts["sub_scales"] = blocks["sub_scales"]
+        if "sixes" in fields:
+            parts["sub_scales"], parts["sub_offsets"] = _six_bit_pairs(blocks["sixes"])
+        plane: dict[str, Any] = {key: _by_row(part).view(np.int8) for key, part in parts.items()}
+        if "offset" in fields:
+            plane["offset_scales"] = _by_row(blocks["offset"])
+        if "minimum" in fields:
+            plane["offset_scales"] = -blocks["minimum"]
+        return LowBit(layout, (Plane(scales=_by_row(blocks["scale"]), **plane),))
+
+    return Encoding(layout, layout.group, block.itemsize, decode)
+
+
+def _by_row(part: NDArray[Any]) -> NDArray[Any]:
+    return np.ascontiguousarray(part).reshape(len(part), -1)
+
+
+def _unpack(packed: Raw, bits: int, run: int) -> Raw:
+    """Each `run` bytes hold 8 / bits runs of values, the first run in the lowest bits: [rows, values]."""
+    words = _by_row(packed).view(np.uint64)  # shift and mask eight bytes at once
+    mask = np.uint64(0x0101010101010101 * (2**bits - 1))
+    whole_run = np.dtype((np.void, run))  # and move a run as one item
+    runs = [(words >> np.uint64(shift) & mask).view(whole_run) for shift in range(0, 8, bits)]
+    return np.stack(runs, axis=-1).reshape(len(packed), -1).view(np.uint8)
+
+
+def _six_bit_pairs(packed: Raw) -> tuple[Raw, Raw]:
+    """A K-quant's eight sub-scales and eight sub-offsets, from 12 bytes.
+
+    The first four of each have a byte. The last four have a nibble, and the top two bits of those bytes.
+    """
+    scales, offsets, nibbles = np.split(packed, 3, axis=-1)
+    return (
+        np.concatenate([scales & 63, nibbles & 15 | scales >> 6 << 4], axis=-1),
+        np.concatenate([offsets & 63, nibbles >> 4 | offsets >> 6 << 4], axis=-1),
+    )
+
+
+def _q8(blocks: Blocks) -> Raw:
+    return np.asarray(blocks["low"])
+
+
+def _q4(blocks: Blocks) -> Raw:
+    return _unpack(blocks["low"], bits=4, run=16)
+
+
+def _q5(blocks: Blocks) -> Raw:
+    return _q4(blocks) | np.unpackbits(_by_row(blocks["high"]), axis=-1, bitorder="little") * np.uint8(16)
+
+
+def _q4_k(blocks: Blocks) -> Raw:
+    return _unpack(blocks["low"], bits=4, run=32)
+
+
+def _q5_k(blocks: Blocks) -> Raw:
+    return _q4_k(blocks) | _unpack(blocks["high"], bits=1, run=32) * np.uint8(16)
+
+
+def _q6_k(blocks: Blocks) -> Raw:
+    return _unpack(blocks["low"], bits=4, run=64) | _unpack(blocks["high"], bits=2, run=32) * np.uint8(16)
+
+
+# An `offset` is added to a weight, and a `minimum` is subtracted.
+ENCODINGS = {
+    "F32": _floats(np.float32),
+    "F16": _floats(np.float16),
+    "BF16": _floats(ml_dtypes.bfloat16),
+    "Q8_0": _blocks("q8_0", _q8, scale="f2", low="32u1"),
+    "Q4_0": _blocks("q4_0", _q4, scale="f2", low="16u1"),
+    "Q4_1": _blocks("q4_1", _q4, scale="f2", offset="f2", low="16u1"),
+    "Q5_0": _blocks("q5_0", _q5, scale="f2", high="4u1", low="16u1"),
+    "Q5_1": _blocks("q5_1", _q5, scale="f2", offset="f2", high="4u1", low="16u1"),
+    "Q4_K": _blocks("q4_k", _q4_k, scale="f2", minimum="f2", sixes="12u1", low="128u1"),
+    "Q5_K": _blocks("q5_k", _q5_k, scale="f2", minimum="f2", sixes="12u1", high="32u1", low="128u1"),
+    "Q6_K": _blocks("q6_k", _q6_k, low="128u1", high="64u1", sub_scales="16u1", scale="f2"),
+}
