@@ -1,0 +1,134 @@
+"""The GGUF container, versions 2 and 3: its metadata and where its tensors lie."""
+
+import mmap
+import re
+import struct
+from pathlib import Path
+from typing import Any
+
+from ...refimpl.errors import Error
+from .tensors import FileTensor, cut_short, damaged, foreign
+
+# The types that we cannot decode are here so that an error can name them.
+TENSOR_TYPES = {
+    0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 9: "Q8_1",
+    10: "Q2_K", 11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS",
+    18: "IQ3_XXS", 19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 24: "I8", 25: "I16",
+    26: "I32", 27: "I64", 28: "F64", 29: "IQ1_M", 30: "BF16", 34: "TQ1_0", 35: "TQ2_0", 36: "I2_S",
+    39: "MXFP4", 40: "NVFP4", 41: "Q1_0", 42: "Q2_0",
+}  # fmt: skip
+NUMBER_TYPES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+STRING, ARRAY = 8, 9
+
+# Far above any real model's, and low enough that a false count fails quickly.
+MAX_ENTRIES = 2**16  # keys, or tensors
+MAX_ITEMS = 2**22  # of all arrays together
+MAX_HEADER_BYTES = 2**28
+
+PART_SUFFIX = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+
+
+def part_names(name: str) -> list[str]:
+    """The files of the split set that `name` belongs to, in order. A whole file is its own set."""
+    match = PART_SUFFIX.search(name)
+    if not match or not int(match[1]):
+        return [name]
+    return [f"{name[: match.start()]}-{part + 1:05}-of-{match[1]}.gguf" for part in range(int(match[1]))]
+
+
+def read_gguf(path: Path) -> tuple[dict[str, Any], list[FileTensor]]:
+    """The metadata and tensors of a file, or of the whole split set that it belongs to."""
+    parts = [path.with_name(name) for name in part_names(path.name)]
+    for part in parts:
+        if not part.is_file():
+            raise Error(f"{part} is missing: put all {len(parts)} parts of the model in one folder")
+    headers = [_read_part(part) for part in parts]
+    metadata = headers[0][0]
+    if (count := metadata.get("split.count") or 1) != len(parts):
+        raise Error(f"{path} is one of {count!r:.20} parts: keep their names, which end in -00001-of-N.gguf")
+    return metadata, [tensor for _, tensors in headers for tensor in tensors]
+
+
+def _read_part(path: Path) -> tuple[dict[str, Any], list[FileTensor]]:
+    with path.open("rb") as file:
+        if file.read(4) != b"GGUF":
+            raise foreign(path, "GGUF")
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return _Parser(path, data).header()
+
+
+class _Parser:
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self.path, self.data = path, data
+        self.position = 4  # after the magic
+        self.limit = min(len(data), MAX_HEADER_BYTES)
+        self.items = 0
+
+    def header(self) -> tuple[dict[str, Any], list[FileTensor]]:
+        (version,) = self.numbers("I")
+        if version in (2 << 24, 3 << 24):
+            raise Error(f"{self.path} is big-endian: use the little-endian file")
+        if version not in (2, 3):
+            raise Error(f"{self.path} is GGUF version {version}: use a file of version 2 or 3")
+        tensor_count, key_count = self.numbers("QQ")
+        if max(tensor_count, key_count) > MAX_ENTRIES:
+            raise damaged(self.path, f"it claims {tensor_count} tensors and {key_count} keys")
+        metadata = {self.strings(1)[0]: self.value() for _ in range(key_count)}
+        entries = [self.tensor_entry() for _ in range(tensor_count)]
+
+        alignment = metadata.get("general.alignment", 32)
+        if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
+            raise damaged(self.path, f"its alignment is {alignment!r:.20}")
+        start = self.position + -self.position % alignment
+        return metadata, [
+            FileTensor(name, self.path, start + offset, shape, kind) for name, offset, shape, kind in entries
+        ]
+
+    def tensor_entry(self) -> tuple[str, int, tuple[int, ...], str]:
+        (name,), (rank,) = self.strings(1), self.numbers("I")
+        if rank > 4:
+            raise damaged(self.path, f"{name!r:.100} has {rank} dimensions")
+        *innermost_first, kind, offset = self.numbers(f"{rank}QIQ")
+        return name, offset, tuple(reversed(innermost_first)), TENSOR_TYPES.get(kind, f"number {kind}")
+
+    def value(self) -> Any:
+        (kind,) = self.numbers("I")
+        if kind != ARRAY:
+            return self.values(kind, 1)[0]
+        kind, count = self.numbers("IQ")
+        self.items += count
+        if self.items > MAX_ITEMS:
+            raise damaged(self.path, f"it claims {self.items} array items")
+        return self.values(kind, count)
+
+    def values(self, kind: int, count: int) -> list[Any]:
+        if kind == STRING:
+            return self.strings(count)
+        if kind not in NUMBER_TYPES:  # llama.cpp refuses nested arrays too
+            raise damaged(self.path, "it nests arrays" if kind == ARRAY else f"a value has type {kind}")
+        return list(self.numbers(f"{count}{NUMBER_TYPES[kind]}"))
+
+    def numbers(self, codes: str) -> tuple[Any, ...]:
+        start = self.position
+        self.position += struct.calcsize(f"<{codes}")
+        if self.position > self.limit:
+            raise self.overrun(self.position)
+        return struct.unpack_from(f"<{codes}", self.data, start)
+
+    def strings(self, count: int) -> list[str]:
+        """One tight loop, since a vocabulary and its merges are several hundred thousand strings."""
+        data, end, limit, length_at = self.data, self.position, self.limit, struct.Struct("<Q").unpack_from
+        strings = []
+        for _ in range(count):
+            start = end + 8
+            end = start + length_at(data, end)[0] if start <= limit else start
+            if end > limit:
+                raise self.overrun(end)
+            strings.append(data[start:end].decode(errors="replace"))
+        self.position = end
+        return strings
+
+    def overrun(self, end: int) -> Error:
+        if end > MAX_HEADER_BYTES:
+            return damaged(self.path, f"it claims a header of {end} bytes")
+        return cut_short(self.path, end)

@@ -1,0 +1,141 @@
+"""Tensors as they lie in a file, whichever the container, and how their rows are read."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ...backends.checkpoint import StoredTensor
+from ...refimpl.errors import Error
+from ...refimpl.weights import LAYOUTS, QUANTIZERS, Dense, LowBit, Matrix
+from .encodings import ENCODINGS, Encoding, Raw
+
+
+@dataclass(frozen=True)
+class FileTensor:
+    name: str  # the file's name for it
+    path: Path
+    offset: int
+    shape: tuple[int, ...]  # outermost first
+    kind: str  # a key of ENCODINGS, if we can read it
+
+    def __str__(self) -> str:
+        return f"tensor {self.name!r:.100} of {self.path}"
+
+    @property
+    def encoding(self) -> Encoding:
+        if self.kind not in ENCODINGS:
+            raise Error(
+                f"{self} has the unsupported type {self.kind!r:.30}: use a file with {', '.join(ENCODINGS)}"
+            )
+        return ENCODINGS[self.kind]
+
+    @property
+    def row_bytes(self) -> int:
+        """A vector counts as one column."""
+        blocks, spare = divmod(math.prod(self.shape[1:]), self.encoding.block_weights)
+        if spare:
+            raise damaged(self.path, f"the rows of {self.name!r:.100} are not whole {self.kind} blocks")
+        return blocks * self.encoding.block_bytes
+
+    @property
+    def end(self) -> int:
+        return self.offset + math.prod(self.shape[:1]) * self.row_bytes
+
+
+def damaged(path: Path, reason: str) -> Error:
+    return Error(f"{path} is damaged ({reason}): download it again")
+
+
+def cut_short(path: Path, expected: int) -> Error:
+    size = path.stat().st_size
+    return Error(f"{path} is cut short: expected at least {expected} bytes, found {size}; download it again")
+
+
+def foreign(path: Path, container: str) -> Error:
+    """Say what a file is that should have been a `container` file."""
+    with path.open("rb") as file:
+        start = file.read(64)
+    if not start:
+        return Error(f"{path} is empty: download it again")
+    if start.startswith(b"version https://git-lfs"):
+        return Error(f"{path} is a Git LFS pointer: run `git lfs pull` to fetch the weights")
+    if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
+        return Error(f"{path} is a web page, not a {container} file: download the file that it links to")
+    return Error(f"{path} is not a {container} file: give a .gguf file or a folder of safetensors")
+
+
+def check_extents(tensors: Collection[FileTensor]) -> None:
+    """Refuse a type that we cannot decode, and a file that ends before its tensors do."""
+    for tensor in sorted(tensors, key=lambda tensor: tensor.end, reverse=True):
+        if tensor.end > tensor.path.stat().st_size:
+            raise cut_short(tensor.path, tensor.end)
+
+
+def stored_tensor(tensor: FileTensor, quant: str | None = None, interleaved_head: int = 0) -> StoredTensor:
+    """Vectors read as float32, and `quant` converts a dense matrix.
+
+    `interleaved_head` is the size of a head whose RoPE pairs are stored side by side, or 0.
+    """
+    encoding, is_vector = tensor.encoding, len(tensor.shape) == 1
+    if is_vector or not isinstance(encoding.format, np.dtype):
+        quant = None
+
+    def read(start: int, stop: int) -> Matrix:
+        stop = min(stop, tensor.shape[0])
+        if interleaved_head:
+            raw = _read_half_split(tensor, start, stop, interleaved_head)
+        else:
+            raw = _read_rows(tensor, start, stop)
+        rows = encoding.decode(raw)
+        if not _is_finite(rows):
+            raise Error(f"{tensor} holds a NaN or an infinity: download or convert the model again")
+        if isinstance(rows, LowBit):
+            return rows
+        if quant:
+            with np.errstate(over="ignore"):
+                quantized = QUANTIZERS[quant](rows.astype(np.float32, copy=False))
+            if not _is_finite(quantized):
+                raise Error(f"{tensor} holds a weight too large for {quant}: use --quant none")
+            return quantized
+        return rows[:, 0].astype(np.float32) if is_vector else rows
+
+    if is_vector:
+        return StoredTensor(tensor.shape, np.dtype(np.float32), read)
+    return StoredTensor(tensor.shape, LAYOUTS[quant] if quant else encoding.format, read)
+
+
+def _read_rows(tensor: FileTensor, start: int, stop: int) -> Raw:
+    """A plain read, so that threads share no state and none of the file stays resident."""
+    raw = np.empty((stop - start, tensor.row_bytes), np.uint8)
+    try:
+        with tensor.path.open("rb") as file:
+            file.seek(tensor.offset + start * tensor.row_bytes)
+            if file.readinto(raw.data) < raw.size:
+                raise cut_short(tensor.path, tensor.end)
+    except OSError as error:
+        raise Error(f"cannot read {tensor}: {error.strerror}") from error
+    return raw
+
+
+def _read_half_split(tensor: FileTensor, start: int, stop: int, head_dim: int) -> Raw:
+    """Reorder each head's rows from a0 b0 a1 b1 ... to a0 a1 ... b0 b1 ..."""
+    first, last = start - start % head_dim, stop + -stop % head_dim
+    pairs = _read_rows(tensor, first, last).reshape(-1, head_dim // 2, 2, tensor.row_bytes)
+    return pairs.swapaxes(1, 2).reshape(-1, tensor.row_bytes)[start - first : stop - first]
+
+
+def _is_finite(matrix: Matrix) -> bool:
+    if isinstance(matrix, LowBit):
+        scales = [part for plane in matrix.planes for part in (plane.scales, plane.offset_scales)]
+        return all(_is_finite(part) for part in scales if part is not None)
+    return not _has_full_exponent(matrix)
+
+
+def _has_full_exponent(floats: Dense) -> bool:
+    """Many times quicker than `np.isfinite` on 16-bit floats."""
+    unsigned = f"u{floats.itemsize}"
+    exponent = np.array(np.inf, floats.dtype).view(unsigned)
+    return bool((floats.view(unsigned) & exponent).max(initial=0) == exponent)
