@@ -1,0 +1,90 @@
+"""Open a model by hub name, folder or file. Its weights stay on disk until a backend asks for them."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...backends.checkpoint import Checkpoint, Progress, no_progress
+from ...refimpl.errors import Error
+from ...refimpl.weights import QUANTIZERS
+from . import hub
+from .chat import ChatTemplate, template_from_folder, template_from_gguf
+from .checkpoint import checkpoint_from_gguf, checkpoint_from_safetensors
+from .config import config_from_json
+from .gguf import part_names, read_gguf
+from .safetensors import read_safetensors
+from .text import read_json
+from .tokenizer import Tokenizer, tokenizer_from_folder, tokenizer_from_gguf
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+QUANTS = (*QUANTIZERS, "none")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    checkpoint: Checkpoint
+    tokenizer: Tokenizer
+    chat_template: ChatTemplate | None
+    end_tokens: frozenset[int]  # all within the checkpoint's vocabulary
+    path: Path  # the folder, or the first GGUF file
+
+
+def open_model(
+    model: str | os.PathLike[str], quant: str | None = None, progress: Progress = no_progress
+) -> ModelFiles:
+    """`quant` converts dense matrices. By default safetensors become q8_0, and GGUF stays as it is."""
+    if quant is not None and quant not in QUANTS:
+        raise Error(f"unknown quant {quant!r}: choose from {', '.join(QUANTS)}")
+    try:
+        path = _locate(model, progress)
+        if path.is_dir():
+            return _open_folder(path, None if quant == "none" else quant or "q8_0")
+        return _open_gguf(path, None if quant == "none" else quant)
+    except OSError as error:
+        raise Error(f"cannot read {error.filename or model}: {error.strerror}") from error
+
+
+def _locate(model: str | os.PathLike[str], progress: Progress) -> Path:
+    name = os.path.expanduser(model)
+    path = Path(name).absolute()  # not resolved: links in the hub's cache lead to nameless blobs
+    if name and path.is_dir():
+        return path
+    if path.is_file():
+        return path.parent if path.suffix == ".safetensors" else path
+    if isinstance(model, str) and hub.is_hub_name(model):
+        return hub.fetch(model, progress)
+    raise Error(f"no model at {name!r}: give a folder, a .gguf file or a hub name such as {DEFAULT_MODEL}")
+
+
+def _open_folder(folder: Path, quant: str | None) -> ModelFiles:
+    config_path = folder / "config.json"
+    if not config_path.is_file():
+        remedy = min(folder.glob("*.gguf"), default="a model's folder or a .gguf file")
+        raise Error(f"{folder} has no config.json: give {remedy}")
+    config = config_from_json(config_path, read_json(config_path))
+    checkpoint = checkpoint_from_safetensors(folder, config, read_safetensors(folder), quant)
+    tokenizer = tokenizer_from_folder(folder)
+    ends = [*tokenizer.end_tokens, *_eos_ids(config_path), *_eos_ids(folder / "generation_config.json")]
+    return ModelFiles(checkpoint, tokenizer, template_from_folder(folder), _known(ends, checkpoint), folder)
+
+
+def _open_gguf(path: Path, quant: str | None) -> ModelFiles:
+    first = path.with_name(part_names(path.name)[0])
+    metadata, tensors = read_gguf(first)
+    checkpoint = checkpoint_from_gguf(first, metadata, tensors, quant)
+    tokenizer = tokenizer_from_gguf(metadata)
+    ends = _known(tokenizer.end_tokens, checkpoint)
+    return ModelFiles(checkpoint, tokenizer, template_from_gguf(metadata), ends, first)
+
+
+def _eos_ids(path: Path) -> list[int]:
+    value = read_json(path).get("eos_token_id") if path.is_file() else None
+    ids = [] if value is None else value if isinstance(value, list) else [value]
+    if any(type(token) is not int for token in ids):
+        raise Error(f"{path}: eos_token_id is {value!r:.60}, and must be an id or a list of ids")
+    return ids
+
+
+def _known(tokens: Iterable[int], checkpoint: Checkpoint) -> frozenset[int]:
+    return frozenset(token for token in tokens if 0 <= token < checkpoint.config.vocabulary)
