@@ -64,7 +64,7 @@ def checkpoint_from_gguf(
     matched = _match(path, config, found, GGUF)
 
     matrices = [tensor for tensor in matched.values() if len(tensor.shape) == 2]
-    if quant and not any(isinstance(tensor.encoding.format, np.dtype) for tensor in matrices):
+    if quant and not any(tensor.encoding.is_dense for tensor in matrices):
         [(kind, _)] = Counter(tensor.kind for tensor in matrices).most_common(1)
         if kind.lower() != quant:
             raise Error(f"{path} is already {kind}: leave out --quant, or convert an F16 file to {quant}")

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from ...backends.checkpoint import Format
-from ...refimpl.weights import LAYOUTS, LowBit, Matrix, Plane
+from ...refimpl.weights import LAYOUTS, Layout, LowBit, Matrix, Plane
 
 Raw = NDArray[np.uint8]
 Blocks = NDArray[np.void]  # [rows, blocks in a row], with the fields of one of the dtypes below
@@ -17,15 +16,29 @@ Blocks = NDArray[np.void]  # [rows, blocks in a row], with the fields of one of 
 
 @dataclass(frozen=True)
 class Encoding:
-    format: Format
+    numbers: Layout | str  # a float type goes by name until it is needed
     block_weights: int
     block_bytes: int
     decode: Callable[[Raw], Matrix]  # from [rows, bytes in a row]
 
+    @property
+    def is_dense(self) -> bool:
+        return isinstance(self.numbers, str)
 
-def _floats(kind: DTypeLike) -> Encoding:
-    dtype = np.dtype(kind)
-    return Encoding(dtype, 1, dtype.itemsize, lambda raw: raw.view(dtype))
+    @property
+    def format(self) -> Format:
+        return _float_type(self.numbers) if isinstance(self.numbers, str) else self.numbers
+
+
+def _float_type(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        # It registers the name, and takes most of a second: too long for a start from cached weights.
+        import ml_dtypes  # noqa: F401
+    return np.dtype(name)
+
+
+def _floats(name: str, size: int) -> Encoding:
+    return Encoding(name, 1, size, lambda raw: raw.view(_float_type(name)))
 
 
 def _blocks(name: str, codes: Callable[[Blocks], Raw], **fields: str) -> Encoding:
@@ -102,9 +115,9 @@ def _q6_k(blocks: Blocks) -> Raw:
 
 # An `offset` is added to a weight, and a `minimum` is subtracted.
 ENCODINGS = {
-    "F32": _floats(np.float32),
-    "F16": _floats(np.float16),
-    "BF16": _floats(ml_dtypes.bfloat16),
+    "F32": _floats("float32", 4),
+    "F16": _floats("float16", 2),
+    "BF16": _floats("bfloat16", 2),
     "Q8_0": _blocks("q8_0", _q8, scale="f2", low="32u1"),
     "Q4_0": _blocks("q4_0", _q4, scale="f2", low="16u1"),
     "Q4_1": _blocks("q4_1", _q4, scale="f2", offset="f2", low="16u1"),

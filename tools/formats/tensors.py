@@ -80,7 +80,7 @@ def stored_tensor(tensor: FileTensor, quant: str | None = None, interleaved_head
     `interleaved_head` is the size of a head whose RoPE pairs are stored side by side, or 0.
     """
     encoding, is_vector = tensor.encoding, len(tensor.shape) == 1
-    if is_vector or not isinstance(encoding.format, np.dtype):
+    if is_vector or not encoding.is_dense:
         quant = None
 
     def read(start: int, stop: int) -> Matrix:

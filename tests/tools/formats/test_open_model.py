@@ -1,6 +1,8 @@
 import json
 import os
 import struct
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import gguf
@@ -242,3 +244,10 @@ def test_the_fingerprint_follows_the_file_the_quant_and_the_config(folder):
     (folder / "config.json").write_text(json.dumps(make_config(num_attention_heads=8, num_key_value_heads=4)))
     seen.add(fingerprint())
     assert len(seen) == 5
+
+
+def test_opening_bfloat16_for_quantising_skips_the_slow_imports(tmp_path):
+    script = "import sys, tritspec.tools.formats.model as m; m.open_model(sys.argv[1]); print(*sys.modules)"
+    path = write_folder(tmp_path, torch_dtype="bfloat16")
+    modules = subprocess.check_output([sys.executable, "-c", script, path], text=True).split()
+    assert {"numpy", "ml_dtypes", "huggingface_hub.file_download"} & set(modules) == {"numpy"}
