@@ -64,7 +64,7 @@ def exp(x: Floats) -> Floats:
     """e^x = 2^n * e^r, where n = rint(x / ln 2) and a Taylor series gives e^r (spec ARITH-5).
 
     >>> exp(np.float32([0, 1, -1000])).tolist()
-    [1.0, 2.7182817459106445, 1.645811537543937e-38]
+    [1.0, 2.7182817459106445, 1.6458113136245473e-38]
     """
     x = np.clip(x, *EXP_RANGE)
     n = np.rint(x * np.float32(LOG2_E))

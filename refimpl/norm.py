@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .arithmetic import Floats, sum_strided
+from .arithmetic import Floats, split, sum_strided
 
 
 def rms_norm(x: Floats, gain: Floats, epsilon: float) -> Floats:
@@ -13,7 +13,7 @@ def rms_norm(x: Floats, gain: Floats, epsilon: float) -> Floats:
     >>> rms_norm(np.float32([[2, -2, 8, 8]]), gain=np.float32([1, 3]), epsilon=0).tolist()
     [[1.0, -3.0, 1.0, 3.0]]
     """
-    runs = x.reshape(len(x), -1, len(gain))  # [rows, runs, width]
+    runs = split(x, len(gain))  # [rows, runs, width]
     mean_square = sum_strided(runs * runs) / np.float32(len(gain))  # [rows, runs]
     inverse_root = np.float32(1) / np.sqrt(mean_square + np.float32(epsilon))
     return ((runs * inverse_root[..., None]) * gain).reshape(x.shape)

@@ -1,0 +1,98 @@
+"""What a backend supplies, and what the engine may ask of a loaded model (spec/backends.md)."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..refimpl.arithmetic import Floats
+from ..refimpl.decoder import DecoderConfig
+from ..refimpl.eager import REFERENCE, Kernels
+from ..refimpl.errors import Error
+from ..refimpl.kv import Ledger, Row
+from ..refimpl.weights import Matrix
+from .checkpoint import Checkpoint, Progress
+
+MAX_ROWS = 128  # of one step: enough to pay for reading the weights, few enough for the inputs to stay in L2
+TOP_K = 8
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    """A model to load, and the room that it needs."""
+
+    checkpoint: Checkpoint
+    context: int  # slots of one sequence
+    sequences: int = 1
+    capacity: int | None = None  # slots of all sequences together; by default, every one can be full
+    taps: tuple[int, ...] = ()  # the layers whose hidden states each step returns
+
+
+class Outputs(NamedTuple):
+    """What a step returns. The arrays may be overwritten by the model's next call."""
+
+    logits: Floats  # [rows that want logits, vocabulary]
+    top: NDArray[np.int32]  # [rows that want logits, TOP_K]: the ids of their highest logits, best first
+    hidden: tuple[Floats, ...] = ()  # [rows, width], for each tapped layer
+
+
+class Model(ABC):
+    """A loaded model with its cache. One thread at a time may use it, and those loaded with it."""
+
+    def __init__(self, plan: ModelPlan, cache: Ledger) -> None:
+        self.config: DecoderConfig = plan.checkpoint.config
+        self.plan, self.cache = plan, cache
+
+    def step(self, rows: Sequence[Row]) -> Outputs:
+        """Run `rows`, which stay pending in the cache. A step that fails rolls its sequences back."""
+        if not 1 <= len(rows) <= MAX_ROWS:
+            raise Error(f"a step takes 1 to {MAX_ROWS} rows, not {len(rows)}")
+        for row in rows:
+            if not 0 <= row.token < self.config.vocabulary:
+                raise Error(f"token id {row.token} is outside the vocabulary of {self.config.vocabulary}")
+            if not 0 <= row.sequence < self.plan.sequences:
+                raise Error(f"sequence {row.sequence} is not one of the model's {self.plan.sequences}")
+        try:
+            return self._step(rows)
+        except BaseException:
+            for sequence in {row.sequence for row in rows}:
+                self.cache.rollback(sequence)
+            raise
+
+    def head(self, hidden: Floats) -> Outputs:
+        """Logits from hidden states of the last layer that an earlier step returned."""
+        if hidden.shape[1:] != (self.config.width,) or not 1 <= len(hidden) <= MAX_ROWS:
+            raise Error(f"the head takes 1 to {MAX_ROWS} rows of {self.config.width}, not {hidden.shape}")
+        return self._head(hidden)
+
+    @abstractmethod
+    def _step(self, rows: Sequence[Row]) -> Outputs: ...
+
+    @abstractmethod
+    def _head(self, hidden: Floats) -> Outputs: ...
+
+
+Loader = Callable[[Sequence[ModelPlan], int, Progress], list[Model]]  # (plans, threads, progress)
+
+
+@dataclass(frozen=True)
+class Backend:
+    """Kernels that give the reference's bits. One is enough: the reference fills in the rest."""
+
+    name: str
+    kernels: Kernels = field(default_factory=dict)  # by the reference function's name
+    prepare: Callable[[Matrix], Any] | None = None  # puts a matrix in the form that its `linear` takes
+    loader: Loader | None = None  # for a backend that runs whole steps itself
+
+    def __post_init__(self) -> None:
+        if unknown := sorted(set(self.kernels) - set(REFERENCE)):
+            raise Error(
+                f"backend {self.name} registers {unknown[0]!r}; the kernels are {', '.join(REFERENCE)}"
+            )
+        if self.prepare and "linear" not in self.kernels:
+            raise Error(
+                f"backend {self.name} prepares matrices, so it must register a linear that reads them"
+            )

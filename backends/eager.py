@@ -1,0 +1,71 @@
+"""A model that calls one kernel at a time: the `numpy` backend, and any backend with no loader of its own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..refimpl.arithmetic import Floats
+from ..refimpl.decoder import decoder, head
+from ..refimpl.eager import REFERENCE, EagerOps
+from ..refimpl.kv import KVCache, Row
+from ..refimpl.weights import LowBit, Matrix, Plane
+from .checkpoint import Progress, StoredTensor
+from .contract import TOP_K, Backend, Model, ModelPlan, Outputs
+
+ROWS_AT_ONCE = 1024
+
+
+class EagerModel(Model):
+    cache: KVCache
+
+    def __init__(self, plan: ModelPlan, backend: Backend, progress: Progress) -> None:
+        super().__init__(plan, KVCache(plan.context))
+        self._kernels = {**REFERENCE, **backend.kernels}
+        self._weights: dict[str, Any] = {}
+        tensors = plan.checkpoint.tensors
+        for done, (name, tensor) in enumerate(tensors.items(), 1):
+            self._weights[name] = _read_whole(tensor)
+            progress("Loading weights", done, len(tensors))
+
+        if prepare := backend.prepare:
+            # `embed` reads the table as it is stored, so a tied head gets a prepared copy.
+            table, embed = self._weights["embedding"], self._kernels["embed"]
+            self._kernels["embed"] = lambda _, tokens: embed(table, tokens)
+            for name, tensor in tensors.items():
+                if len(tensor.shape) == 2 and (name != "embedding" or self.config.tied_head):
+                    self._weights[name] = prepare(self._weights[name])
+
+    def _step(self, rows: Sequence[Row]) -> Outputs:
+        with np.errstate(all="ignore"):  # infinities and NaNs are results like any other
+            states, logits = decoder(self._ops(rows), self.config)
+        return self._outputs(logits)._replace(hidden=tuple(states[layer] for layer in self.plan.taps))
+
+    def _head(self, hidden: Floats) -> Outputs:
+        with np.errstate(all="ignore"):
+            return self._outputs(head(self._ops([]), self.config, hidden))
+
+    def _ops(self, rows: Sequence[Row]) -> EagerOps:
+        return EagerOps(self.config, self._weights, self.cache, rows, self._kernels)
+
+    def _outputs(self, logits: Floats) -> Outputs:
+        return Outputs(logits, self._kernels["top_k"](logits, min(TOP_K, self.config.vocabulary)))
+
+
+def _read_whole(tensor: StoredTensor) -> Matrix:
+    outputs = tensor.shape[0]
+    pieces = [
+        tensor.read(start, min(start + ROWS_AT_ONCE, outputs)) for start in range(0, outputs, ROWS_AT_ONCE)
+    ]
+    low_bit = [piece for piece in pieces if isinstance(piece, LowBit)]
+    if not low_bit:
+        return np.concatenate([np.asarray(piece) for piece in pieces])
+    return LowBit(
+        low_bit[0].layout, tuple(map(_stack, zip(*(piece.planes for piece in low_bit), strict=True)))
+    )
+
+
+def _stack(planes: Sequence[Plane]) -> Plane:
+    fields = zip(*(vars(plane).values() for plane in planes), strict=True)
+    parts: list[Any] = [None if field[0] is None else np.concatenate(field) for field in fields]
+    return Plane(*parts)

@@ -1,0 +1,1 @@
+"""SIMD kernels that llvmlite compiles for this CPU. docs/architecture.md gives the tour."""

@@ -1,0 +1,25 @@
+"""The `llvm` backends, one for each target."""
+
+from functools import partial
+
+from ...refimpl.eager import REFERENCE
+from ...refimpl.errors import Error
+from ..contract import Backend
+from .jit import best_target, why_unavailable
+from .kernels import SingleKernels
+from .model import load_native
+from .targets import TARGETS, Target
+
+
+def llvm_backend(target_name: str = "") -> Backend:
+    """The backend for the named target, or for the best one that this CPU runs."""
+    return backend_for(TARGETS[target_name] if target_name else best_target())
+
+
+def backend_for(target: Target) -> Backend:
+    name = f"llvm:{target.name}"
+    if reason := why_unavailable(target):
+        raise Error(f"backend {name} cannot run here: {reason}")
+    single = SingleKernels(target)
+    kernels = {kernel: getattr(single, kernel) for kernel in REFERENCE}
+    return Backend(name, kernels, single.prepare, partial(load_native, target))

@@ -1,0 +1,65 @@
+"""Read one row out of a packed matrix, so that a tied embedding is stored only once."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...refimpl.arithmetic import Floats
+from ...refimpl.weights import Layout
+from .kernel import BytePointer, Call, FloatPointer, Int, IntPointer, Kernel
+from .vector import F32, I32, Pointer, Value
+from .weights import CHUNK, Block, Packed, load_floats, load_quad
+
+
+def embed(table: Packed, tokens: NDArray[np.int32], out: Floats) -> Call:
+    """One item for each token."""
+    arguments = table.panels, table.panels.shape[1], table.shape[1], tokens, out
+    return Call(_emit_embed, *arguments, format=table.format)
+
+
+def _emit_embed(
+    k: Kernel,
+    panels: BytePointer,
+    panel_bytes: Int,
+    columns: Int,
+    tokens: IntPointer,
+    out: FloatPointer,
+    *,
+    format: Layout | np.dtype[Any],
+) -> None:
+    token = k.index(tokens[k.item])
+    panel, lane = panels + token // k.target.panel * panel_bytes, token % k.target.panel
+    out += k.item * columns
+    if not isinstance(format, Layout):
+        with k.loop(columns) as column:
+            weight = panel + (column * k.target.panel + lane) * format.itemsize
+            out[column] = load_floats(k, weight, 1, format.name).lane(0)
+        return
+
+    block = Block(format, k.target.panel)
+    with k.loop(columns, step=CHUNK) as chunk:
+        first_plane = panel + chunk // format.group * (format.planes * block.size)
+        for quad in range(CHUNK // 4):
+            column = chunk + 4 * quad
+            total = k.constant(F32, 0, 4)
+            for plane in range(format.planes):
+                total += _four_weights(k, block, first_plane + plane * block.size, lane, column, quad)
+            (out + column).store(total, columns - column)
+
+
+def _four_weights(k: Kernel, block: Block, at: Pointer, lane: Value, column: Value, quad: int) -> Value:
+    layout, column = block.layout, column % block.layout.group
+    chunk = at + column // CHUNK * (layout.bits * block.line) + lane * 4
+    codes = (load_quad(block, chunk, quad, 1).to(I32, signed=False) - layout.zero).to(F32)
+    sub_group = column // (layout.sub_group or layout.group)
+
+    scale = load_floats(k, at + block.scales + lane * 2, 1).lane(0)
+    if layout.sub_group:
+        scale *= at[sub_group * block.panel + lane + block.sub_scales].to(F32)
+    if not layout.offset:
+        return scale * codes
+    offset = load_floats(k, at + block.offset_scales + lane * 2, 1).lane(0)
+    if layout.sub_group:
+        offset *= at[(sub_group // 2 * block.panel + lane) * 2 + sub_group % 2 + block.sub_offsets].to(F32)
+    return scale * codes + offset

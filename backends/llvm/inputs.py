@@ -1,0 +1,128 @@
+"""Quantise a row of inputs, and add the sums of them that the matrix product would otherwise repeat."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...refimpl.arithmetic import Floats
+from ...refimpl.inputs import SMALLEST_SCALE
+from ...refimpl.weights import Layout
+from .arithmetic import rint
+from .kernel import BytePointer, Call, FloatPointer, Int, Kernel
+from .targets import Target
+from .vector import F32, I8, I16, I32, Pointer, Value
+from .weights import CHUNK
+
+
+@dataclass(frozen=True)
+class InputBlock:
+    """One group of one row: its codes, its scale, a correction for each run, and sums for the offsets.
+
+    Weights are stored as code + zero, since the hardware multiplies unsigned by signed bytes. A run's sum
+    therefore starts at its correction, -zero * (the sum of the run's inputs).
+    """
+
+    layout: Layout
+    target: Target
+
+    @property
+    def signed_codes(self) -> bool:
+        """Two products of full unsigned bytes overflow 16 bits, so the code's sign moves to the input."""
+        return self.layout.bits == 8 and not self.target.has_byte_dot
+
+    @property
+    def run(self) -> int:
+        """Columns that are summed before widening. 16-bit sums may wrap, so long as the true sum fits."""
+        layout = self.layout
+        run = layout.sub_group or layout.group
+        largest = max(layout.zero, 2**layout.bits - 1 - layout.zero)
+        if self.target.has_byte_dot or run // 2 * largest * 127 < 2**15:
+            return run
+        return max(n for n in (4, 8, 16, 32, 64, 128, 256) if run % n == 0 and n // 2 * largest * 127 < 2**15)
+
+    @property
+    def corrected(self) -> bool:
+        return self.layout.zero > 0 and not self.signed_codes
+
+    @property
+    def scale(self) -> int:  # float32
+        return self.layout.group
+
+    @property
+    def corrections(self) -> int:  # int32 [runs], or a pair of int16 where the sums are 16-bit
+        return self.scale + 4
+
+    @property
+    def sums(self) -> int:  # int16 [sub-groups], or one float32 for the group
+        return self.corrections + self.corrected * 4 * self.layout.group // self.run
+
+    @property
+    def size(self) -> int:
+        layout = self.layout
+        return self.sums + layout.offset * (2 * layout.group // layout.sub_group if layout.sub_group else 4)
+
+    def row_bytes(self, columns: int) -> int:
+        return -(-columns // self.layout.group) * self.size
+
+
+def quantize_inputs(x: Floats, layout: Layout, out: NDArray[np.uint8]) -> Call:
+    """One item for each row."""
+    return Call(_emit_quantize_inputs, x, x.shape[1], out, out.shape[1], layout=layout)
+
+
+def _emit_quantize_inputs(
+    k: Kernel, x: FloatPointer, columns: Int, out: BytePointer, row_bytes: Int, *, layout: Layout
+) -> None:
+    block, x = InputBlock(layout, k.target), x + k.item * columns
+
+    def chunk_at(column: Value) -> Value:
+        return (x + column).load(CHUNK, columns - column)
+
+    with k.loop(columns, step=layout.group) as first:
+        codes = out + k.item * row_bytes + first // layout.group * block.size
+
+        # Compared as integers, sizes keep their order, and a NaN is the largest.
+        largest = k.zeros(I32, CHUNK)
+        with k.loop(layout.group, step=CHUNK) as column:
+            largest.set(largest.at_least(chunk_at(first + column).view(I32) & 0x7FFFFFFF))
+        scale = (largest.reduce("smax").view(F32) / 127.0).at_least(SMALLEST_SCALE)
+        (codes + block.scale).cast(F32)[0] = scale
+
+        with k.loop(layout.group, step=CHUNK) as column:
+            scaled = chunk_at(first + column) / scale
+            codes[column] = scaled.equals(scaled).select(rint(scaled)[1], 0).to(I8)
+
+    # A pass of its own, so that it never waits for the stores above.
+    with k.loop(row_bytes, step=block.size) as offset:
+        _add_sums(k, block, out + k.item * row_bytes + offset)
+
+
+def _add_sums(k: Kernel, block: InputBlock, codes: Pointer) -> None:
+    layout = block.layout
+    if block.corrected:
+        with k.loop(layout.group // block.run) as run:
+            inputs = (codes + run * block.run).load(block.run)
+            if k.target.has_byte_dot:
+                correction = inputs.to(I32).reduce("add") * -layout.zero
+            else:
+                correction = (_sums_of_halves(inputs.to(I16)) * -layout.zero).view(I32).lane(0)
+            (codes + block.corrections).cast(I32)[run] = correction
+    if layout.offset and layout.sub_group:
+        with k.loop(layout.group // layout.sub_group) as sub_group:
+            inputs = (codes + sub_group * layout.sub_group).load(layout.sub_group)
+            (codes + block.sums).cast(I16)[sub_group] = inputs.to(I16).reduce("add")
+    elif layout.offset:
+        (codes + block.sums).cast(F32)[0] = codes.load(layout.group).to(I32).reduce("add").to(F32)
+
+
+def _sums_of_halves(inputs: Value) -> Value:
+    """The sum of every quad's first two inputs, and of its last two: one 16-bit lane gets each."""
+    lanes = inputs.lanes or 0
+    while lanes % 8 == 0:
+        lanes //= 2
+        inputs = inputs.shuffle(range(lanes)) + inputs.shuffle(range(lanes, 2 * lanes))
+    quads = inputs.shuffle(range(4))
+    for first in range(4, lanes, 4):
+        quads += inputs.shuffle(range(first, first + 4))
+    return quads.shuffle([0, 2]) + quads.shuffle([1, 3])

@@ -1,0 +1,82 @@
+"""How a kernel is declared and called.
+
+An emitter is a Python function that builds one native function. Its first parameter is the `Kernel`. Its
+other positional parameters arrive at run time, typed by their annotations. Its keyword-only parameters
+are fixed when it is compiled. Threads share the work by running the function on different items.
+"""
+
+import inspect
+import struct
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache
+from typing import Annotated, Any, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .targets import Target
+from .vector import F32, I8, I16, I32, I64, Builder, Pointer, Type, Value, bits_of
+
+Int, Float = Annotated[Value, I64], Annotated[Value, F32]
+BytePointer, HalfPointer = Annotated[Pointer, I8], Annotated[Pointer, I16]  # halves travel as their bits
+IntPointer, LongPointer = Annotated[Pointer, I32], Annotated[Pointer, I64]
+FloatPointer = Annotated[Pointer, F32]
+
+Emitter = Callable[..., None]
+Array = NDArray[Any]
+Count = NDArray[np.int64]  # [1]: a number that native code reads, and that may change from step to step
+
+
+class Kernel(Builder):
+    def __init__(self, name: str, target: Target) -> None:
+        super().__init__(name)
+        self.target = target
+        self.item, self.thread = (Value(self, raw) for raw in self.function.args[1:])
+
+
+class Call:
+    """An emitter with its arguments. It keeps the arrays among them alive."""
+
+    def __init__(self, emitter: Emitter, *arguments: Array | float, **constants: Hashable) -> None:
+        self.emitter, self.arguments, self.constants = emitter, arguments, tuple(constants.items())
+
+    def words(self) -> list[int]:
+        """The arguments as native code reads them: 64 bits each."""
+        return [_word(*pair) for pair in zip(self.arguments, _parameters(self.emitter), strict=True)]
+
+
+def count(number: int) -> Count:
+    return np.array([number], np.int64)
+
+
+def address(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def build(name: str, target: Target, emitter: Emitter, constants: Sequence[tuple[str, Hashable]]) -> str:
+    """The LLVM module of one kernel."""
+    k = Kernel(name, target)
+    words = Pointer(k, k.function.args[0], I64)
+    arguments = [
+        (words + i).follow(element) if kind is Pointer else (words + i).cast(element)[0]
+        for i, (kind, element) in enumerate(_parameters(emitter))
+    ]
+    emitter(k, *arguments, **dict(constants))
+    return k.finish()
+
+
+@cache
+def _parameters(emitter: Emitter) -> list[tuple[Any, ...]]:
+    _, *parameters = inspect.signature(emitter).parameters.values()
+    return [get_args(p.annotation) for p in parameters if p.kind is not p.KEYWORD_ONLY]
+
+
+def _word(argument: Array | float, parameter: tuple[type, Type]) -> int:
+    kind, element = parameter
+    if kind is Value:
+        return int(struct.unpack("=q", struct.pack("=f4x", argument))[0] if element == F32 else argument)
+    if not isinstance(argument, np.ndarray) or not argument.flags.c_contiguous:
+        raise TypeError("a pointer must be given as a contiguous array")
+    if 8 * argument.itemsize != bits_of(element) or (argument.dtype == np.float32) != (element == F32):
+        raise TypeError(f"an array of {argument.dtype} cannot be a pointer to {element}")
+    return address(argument)

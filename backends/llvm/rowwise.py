@@ -1,0 +1,90 @@
+"""The small operations between matrix products. An item is one row, so a chain of them needs no barrier."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...refimpl.arithmetic import STRIDES, Floats
+from .arithmetic import exp
+from .kernel import Call, Float, FloatPointer, Int, IntPointer, Kernel
+from .vector import F32
+
+
+def add(x: Floats, y: Floats, out: Floats) -> Call:
+    return Call(_emit_add, x, y, x.shape[1] if y.ndim == 2 else 0, out, x.shape[1])
+
+
+def _emit_add(
+    k: Kernel, x: FloatPointer, y: FloatPointer, y_stride: Int, out: FloatPointer, width: Int
+) -> None:
+    x, y, out, lanes = x + k.item * width, y + k.item * y_stride, out + k.item * width, k.target.panel
+    with k.loop(width, step=lanes) as i:
+        (out + i).store((x + i).load(lanes, width - i) + (y + i).load(lanes, width - i), width - i)
+
+
+def rms_norm(x: Floats, gain: Floats, epsilon: float, out: Floats) -> Call:
+    return Call(_emit_rms_norm, x, x.shape[1], gain, len(gain), epsilon, out)
+
+
+def _emit_rms_norm(
+    k: Kernel,
+    x: FloatPointer,
+    columns: Int,
+    gain: FloatPointer,
+    width: Int,
+    epsilon: Float,
+    out: FloatPointer,
+) -> None:
+    with k.loop((k.item + 1) * columns, step=width, start=k.item * columns) as run:
+        partial_sums = k.zeros(F32, STRIDES)
+        with k.loop(width, step=STRIDES) as i:
+            values = (x + run + i).load(STRIDES, width - i)
+            partial_sums += values * values
+        total = k.constant(F32, 0)
+        for lane in range(STRIDES):
+            total += partial_sums.lane(lane)
+        inverse_root = total.like(1.0) / (total / width.to(F32) + epsilon).apply("sqrt")
+
+        with k.loop(width, step=STRIDES) as i:
+            values, gains = (x + run + i).load(STRIDES, width - i), (gain + i).load(STRIDES, width - i)
+            (out + run + i).store((values * inverse_root) * gains, width - i)
+
+
+def rope(x: Floats, table: Floats, out: Floats) -> Call:
+    return Call(_emit_rope, x, x.shape[1], table, table.shape[2], out)
+
+
+def _emit_rope(
+    k: Kernel, x: FloatPointer, columns: Int, table: FloatPointer, pairs: Int, out: FloatPointer
+) -> None:
+    lanes, table = k.target.lanes, table + k.item * pairs * 2
+    with (
+        k.loop((k.item + 1) * columns, step=pairs * 2, start=k.item * columns) as head,
+        k.loop(pairs, lanes) as i,
+    ):
+        a, b, cos, sin = (
+            (at + i).load(lanes, pairs - i) for at in (x + head, x + head + pairs, table, table + pairs)
+        )
+        (out + head + i).store(a * cos - b * sin, pairs - i)
+        (out + head + pairs + i).store(a * sin + b * cos, pairs - i)
+
+
+def silu_gate(gate: Floats, up: Floats, out: Floats) -> Call:
+    return Call(_emit_silu_gate, gate, up, out, gate.shape[1])
+
+
+def _emit_silu_gate(k: Kernel, gate: FloatPointer, up: FloatPointer, out: FloatPointer, width: Int) -> None:
+    lanes, stop = 4 * k.target.lanes, (k.item + 1) * width  # four vectors, to fill the series' long latency
+    with k.loop(stop, step=lanes, start=k.item * width) as i:
+        x, y = (gate + i).load(lanes, stop - i), (up + i).load(lanes, stop - i)
+        (out + i).store(x / (exp(x * -1.0) + 1.0) * y, stop - i)
+
+
+def select(x: Floats, rows: NDArray[np.int32], out: Floats) -> Call:
+    """out[item] = x[rows[item]]. It reads other items' rows, so it does need a barrier."""
+    return Call(_emit_select, x, rows, out, x.shape[1])
+
+
+def _emit_select(k: Kernel, x: FloatPointer, rows: IntPointer, out: FloatPointer, width: Int) -> None:
+    x, out, lanes = x + k.index(rows[k.item]) * width, out + k.item * width, k.target.panel
+    with k.loop(width, step=lanes) as i:
+        (out + i).store((x + i).load(lanes, width - i), width - i)

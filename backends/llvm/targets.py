@@ -1,0 +1,132 @@
+"""Instruction sets. Each supplies a few leaves, and every leaf has a portable definition."""
+
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from .vector import F16, F32, I8, I16, I32, VOID, Builder, Value, vector
+
+
+@dataclass(frozen=True)
+class Target:
+    """Portable leaves, in plain integer and float operations that LLVM can lower for any CPU."""
+
+    name: str
+    lanes: int  # 32-bit lanes of one vector
+    registers: int = 16
+    has_byte_dot: bool = False  # whether `dot_bytes` is one instruction, so that sums need not be 16-bit
+    features: tuple[str, ...] = ()  # that the CPU must have
+
+    def emulated(self) -> "Target":
+        """The same widths and tiles on portable leaves, so that any CPU can test this target's kernels."""
+        return Target(f"{self.name}-emulated", self.lanes, self.registers, self.has_byte_dot)
+
+    @property
+    def panel(self) -> int:
+        """Output rows that are packed together: two vectors, so each broadcast input is used twice."""
+        return 2 * self.lanes
+
+    @property
+    def tile_rows(self) -> int:
+        """Input rows that share one unpacking of the weights, with all their sums in registers."""
+        return 4 if self.registers == 16 else 6
+
+    def multiply_bytes(self, unsigned: Value, signed: Value) -> Value:
+        """u0 * s0 + u1 * s1 in each 16-bit lane. The caller keeps that within 16 bits."""
+        u, s = unsigned.view(I16), signed.view(I16)
+        return (u & 0xFF) * (s << 8 >> 8) + u.shift_down(8) * (s >> 8)
+
+    def multiply_words(self, left: Value, right: Value) -> Value:
+        """a0 * b0 + a1 * b1 in each 32-bit lane."""
+        a, b = left.view(I32), right.view(I32)
+        return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
+
+    def dot_bytes(self, total: Value, unsigned: Value, signed: Value) -> Value:
+        """total + u0 * s0 + ... + u3 * s3 in each 32-bit lane."""
+        u, s = unsigned.view(I32), signed.view(I32)
+        for shift in 0, 8, 16, 24:
+            total = total + (u >> shift & 0xFF) * (s << 24 - shift >> 24)
+        return total
+
+    def negate_where(self, x: Value, signs: Value) -> Value:
+        """-x in each byte where `signs` is negative. Where that is zero, the result may be x or 0."""
+        return (signs < 0).select(x.like(0) - x, x)
+
+    def add_exact_product(self, total: Value, a: Value, b: Value) -> Value:
+        """total + a * b. The product must be exact, so that fusing the two changes nothing."""
+        return total + a * b
+
+    def from_half(self, halves: Value) -> Value:
+        """float16 bits to float32. LLVM's own `half` calls a missing library function without F16C."""
+        bits = halves.to(I32, signed=False)
+        size = bits & 0x7FFF
+        normal = (size << 13) + ((127 - 15) << 23)
+        subnormal = (size.to(F32) * 2.0**-24).view(I32)
+        widened = (size < 0x0400).select(subnormal, (size >= 0x7C00).select(normal | 0x7F800000, normal))
+        return (widened | (bits & 0x8000) << 16).view(F32)
+
+    def to_half(self, x: Value) -> Value:
+        """float32, at most 65504 in size, to float16 bits."""
+        size = x.view(I32) & 0x7FFFFFFF
+        normal = (size - ((127 - 15) << 23) + 0xFFF + (size >> 13 & 1)) >> 13  # the carry rounds to even
+        subnormal = (size.view(F32) + 0.5).view(I32) - 0x3F000000  # floats near 0.5 are 2^-24 apart
+        rounded = (size < (127 - 14) << 23).select(subnormal, (size > 0x7F800000).select(0x7E00, normal))
+        return (rounded | x.view(I32).shift_down(16) & 0x8000).to(I16)
+
+    def settle(self, x: Value) -> Value:
+        """`x` itself, but computed here: left alone, LLVM regroups long integer sums and spills them."""
+        return x
+
+    def pause(self, k: Builder) -> None:
+        """Tell the core that this thread is only waiting."""
+
+
+@dataclass(frozen=True)
+class X86(Target):
+    def _call(self, avx2: str, avx512: str, element: object, *operands: Value) -> Value:
+        name = f"llvm.x86.avx512.{avx512}.512" if self.lanes == 16 else f"llvm.x86.avx2.{avx2}"
+        lanes = self.lanes * {I8: 4, I16: 2, I32: 1}[element]
+        return operands[0].k.call(name, vector(element, lanes), *operands)
+
+    def multiply_bytes(self, unsigned: Value, signed: Value) -> Value:
+        return self._call("pmadd.ub.sw", "pmaddubs.w", I16, unsigned.view(I8), signed.view(I8))
+
+    def multiply_words(self, left: Value, right: Value) -> Value:
+        return self._call("pmadd.wd", "pmaddw.d", I32, left.view(I16), right.view(I16))
+
+    def dot_bytes(self, total: Value, unsigned: Value, signed: Value) -> Value:
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"  # the 256-bit form serves AVX-VNNI too
+        return total.k.call(name, vector(I32, self.lanes), total, unsigned.view(I8), signed.view(I8))
+
+    def negate_where(self, x: Value, signs: Value) -> Value:
+        return x.k.call("llvm.x86.avx2.psign.b", vector(I8, 32), x, signs)
+
+    def add_exact_product(self, total: Value, a: Value, b: Value) -> Value:
+        return total.like(a).apply("fma", total.like(b), total)
+
+    def from_half(self, halves: Value) -> Value:
+        return halves.view(F16).to(F32)
+
+    def to_half(self, x: Value) -> Value:
+        return x.to(F16).view(I16)
+
+    def settle(self, x: Value) -> Value:
+        raw = x.raw
+        return Value(x.k, x.k.ir.asm(ir.FunctionType(raw.type, [raw.type]), "", "=v,0", [raw], True))
+
+    def pause(self, k: Builder) -> None:
+        k.call("llvm.x86.sse2.pause", VOID)
+
+
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+
+TARGETS = {  # fastest first
+    target.name: target
+    for target in (
+        X86("avx512", lanes=16, registers=32, has_byte_dot=True, features=_AVX512),
+        X86("avxvnni", lanes=8, has_byte_dot=True, features=(*_AVX2, "avxvnni")),
+        X86("avx2", lanes=8, features=_AVX2),
+        Target("portable", lanes=4),
+    )
+}

@@ -1,0 +1,61 @@
+"""Find a backend by name. None is imported until it is asked for."""
+
+import logging
+from collections.abc import Sequence
+
+from ..refimpl.errors import Error
+from .checkpoint import Progress, no_progress
+from .contract import Backend, Model, ModelPlan
+from .eager import EagerModel
+
+ENTRY_POINTS = "tritspec.backends"
+BUILT_IN = ("llvm", "llvm:avx512", "llvm:avxvnni", "llvm:avx2", "llvm:portable", "numpy")
+
+
+def backend_names() -> list[str]:
+    """Every name that `get_backend` knows, whether or not it runs on this machine."""
+    from importlib.metadata import entry_points
+
+    return [*BUILT_IN, *sorted(entry_points(group=ENTRY_POINTS).names - set(BUILT_IN))]
+
+
+def get_backend(name: str | None = None) -> Backend:
+    """The named backend, or an `Error` that says why it cannot run. With no name, the fastest that can."""
+    if name is None:
+        try:
+            return get_backend("llvm")
+        except Error as reason:
+            logging.getLogger("tritspec").warning("%s; using the slow numpy backend", reason)
+            return get_backend("numpy")
+    if name == "numpy":
+        return Backend("numpy")
+    if name not in BUILT_IN:
+        return _outside_backend(name)
+    try:
+        from .llvm.backend import llvm_backend
+    except (ImportError, OSError) as reason:
+        raise Error(f"backend {name} needs llvmlite, which did not load: {reason}") from reason
+    return llvm_backend(name.partition(":")[2])
+
+
+def _outside_backend(name: str) -> Backend:
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group=ENTRY_POINTS, name=name):
+        try:
+            backend = entry.load()()
+        except ImportError as reason:
+            raise Error(f"backend {name} did not load: {reason}") from reason
+        if not isinstance(backend, Backend):
+            raise Error(f"the entry point of backend {name} must be a function that returns a Backend")
+        return backend
+    raise Error(f"unknown backend {name!r}; choose one of {', '.join(backend_names())}")
+
+
+def load_models(
+    backend: Backend, plans: Sequence[ModelPlan], threads: int = 1, progress: Progress = no_progress
+) -> list[Model]:
+    """One model for each plan. Models that are loaded together share their threads and their arena."""
+    if backend.loader:
+        return backend.loader(plans, threads, progress)
+    return [EagerModel(plan, backend, progress) for plan in plans]

@@ -1,0 +1,142 @@
+"""The key/value cache, as transactions: a step writes a tree of rows, and then one path of it is kept."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .arithmetic import Floats, Halves, to_half
+from .attention import View
+from .errors import Error
+
+COMMITTED = -1  # the parent of a row that directly follows its sequence's committed positions
+
+
+class Row(NamedTuple):
+    """One token of a step (spec KV-1). Prompts, draft trees and several users' requests are all just rows."""
+
+    token: int
+    sequence: int = 0
+    parent: int = COMMITTED  # or the row that this one follows, counted among its sequence's pending rows
+    logits: bool = False  # whether the step returns this row's logits
+    visible: int = 0  # if set, the row sees this many slots, later ones too, instead of its ancestors
+
+
+def chain(tokens: Sequence[int], sequence: int = 0, logits: int = 1) -> list[Row]:
+    """Rows for plain text, of which the last `logits` want their logits.
+
+    >>> [(row.token, row.parent, row.logits) for row in chain([7, 8, 9])]
+    [(7, -1, False), (8, 0, False), (9, 1, True)]
+    """
+    return [Row(token, sequence, i - 1, i >= len(tokens) - logits) for i, token in enumerate(tokens)]
+
+
+class Place(NamedTuple):
+    sequence: int
+    slot: int  # where the row's key and value are stored
+    position: int  # what RoPE sees: siblings share a position, but never a slot
+    view: View
+
+
+class Ledger:
+    """Which slot holds which row. A cache adds the storage, and the way to move a slot.
+
+    Below, row 0 has two children. The second is kept, so it moves into its sibling's slot:
+
+    >>> ledger = Ledger(context=8)
+    >>> places = ledger.place([Row(5), Row(6, parent=0), Row(7, parent=0)])
+    >>> [(place.slot, place.position, place.view.slots()) for place in places]
+    [(0, 0, [0]), (1, 1, [0, 1]), (2, 1, [0, 2])]
+    >>> ledger.commit(0, path=[0, 2]), ledger.length(0)
+    ([(2, 1)], 2)
+    """
+
+    def __init__(self, context: int) -> None:
+        self.context = context
+        self._lengths: dict[int, int] = defaultdict(int)
+        self._pending: dict[int, list[tuple[int, View]]] = defaultdict(list)  # (parent, lineage) of each row
+
+    def length(self, sequence: int) -> int:
+        """How many positions are committed."""
+        return self._lengths[sequence]
+
+    def used(self, sequence: int) -> int:
+        """How many slots are taken, by committed positions and pending rows."""
+        return self._lengths[sequence] + len(self._pending[sequence])
+
+    def place(self, rows: Sequence[Row]) -> list[Place]:
+        """Give each row the next free slot, as a pending row of its sequence (spec KV-2)."""
+        places = [self._place(row) for row in rows]
+        for row in rows:
+            if not 0 <= row.visible <= self.used(row.sequence):
+                raise Error(
+                    f"a row cannot see {row.visible} slots: its sequence has {self.used(row.sequence)}"
+                )
+        return places
+
+    def _place(self, row: Row) -> Place:
+        pending, slot = self._pending[row.sequence], self.used(row.sequence)
+        if slot >= self.context:
+            raise Error(f"the context of {self.context} tokens is full")
+        if not COMMITTED <= row.parent < len(pending):
+            raise Error(f"a row's parent is {row.parent}, but only {len(pending)} rows come before it")
+        before = View(self.length(row.sequence)) if row.parent == COMMITTED else pending[row.parent][1]
+        lineage = View(slot + 1) if before == View(slot) else View(before.prefix, (*before.branch, slot))
+        pending.append((row.parent, lineage))
+        position = lineage.prefix + len(lineage.branch) - 1
+        return Place(row.sequence, slot, position, View(row.visible) if row.visible else lineage)
+
+    def commit(self, sequence: int, path: Sequence[int]) -> list[tuple[int, int]]:
+        """Keep the pending rows on `path` and drop the rest (spec KV-3). Returns the (from, to) moves."""
+        pending, length = self._pending[sequence], self.length(sequence)
+        for parent, row in zip([COMMITTED, *path], path, strict=False):
+            if not 0 <= row < len(pending) or pending[row][0] != parent:
+                raise Error(f"{list(path)} is not a path down from the root of the pending rows")
+        moves = [(length + row, length + depth) for depth, row in enumerate(path) if row != depth]
+        for source, destination in moves:
+            self._move(sequence, source, destination)
+        self._resize(sequence, length + len(path))
+        return moves
+
+    def rollback(self, sequence: int) -> None:
+        """Drop the pending rows (spec KV-4)."""
+        self._resize(sequence, self.length(sequence))
+
+    def truncate(self, sequence: int, length: int) -> None:
+        """Drop the pending rows, and keep only the first `length` positions (spec KV-4)."""
+        if not 0 <= length <= self.length(sequence):
+            raise Error(f"cannot keep {length} positions of a sequence that has {self.length(sequence)}")
+        self._resize(sequence, length)
+
+    def _resize(self, sequence: int, length: int) -> None:
+        self._lengths[sequence], self._pending[sequence] = length, []
+
+    def _move(self, sequence: int, source: int, destination: int) -> None:
+        """Copy one slot's keys and values, in every layer."""
+
+
+class KVCache(Ledger):
+    """The plainest storage: a list of (key, value) for each sequence and layer, copied whenever it is read."""
+
+    def __init__(self, context: int) -> None:
+        super().__init__(context)
+        self._slots: dict[int, dict[int, list[Halves]]] = defaultdict(lambda: defaultdict(list))
+
+    def write(self, sequence: int, layer: int, key: Floats, value: Floats) -> None:
+        """Store the sequence's next row, as float16 (spec KV-5)."""
+        self._slots[sequence][layer].append(to_half(np.stack([key, value])))
+
+    def read(self, sequence: int, layer: int) -> tuple[Halves, Halves]:
+        """The keys and the values of every slot: [slots, kv_heads * head_dim] each."""
+        keys, values = np.stack(self._slots[sequence][layer], axis=1)
+        return keys, values
+
+    def _resize(self, sequence: int, length: int) -> None:
+        super()._resize(sequence, length)
+        for slots in self._slots[sequence].values():
+            del slots[length:]
+
+    def _move(self, sequence: int, source: int, destination: int) -> None:
+        for slots in self._slots[sequence].values():
+            slots[destination] = slots[source]

@@ -1,0 +1,12 @@
+import pytest
+from llvm_targets import EVERY_TARGET, target_name
+
+from tritspec.backends.llvm.backend import backend_for
+from tritspec.tools.conform.check import check_contract
+from tritspec.tools.conform.contracts import CONTRACTS
+
+
+@pytest.mark.parametrize("contract", CONTRACTS, ids=lambda contract: contract.name)
+@pytest.mark.parametrize("target", EVERY_TARGET, ids=target_name)
+def test_kernel_gives_the_references_bits(target, contract):
+    check_contract(backend_for(target), contract, examples=40)

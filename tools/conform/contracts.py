@@ -1,0 +1,52 @@
+"""The one table that ties each kernel to its spec clause, its reference function and its inputs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from hypothesis.strategies import SearchStrategy
+
+from ...refimpl.eager import REFERENCE
+from ...refimpl.weights import Layout
+from . import strategies
+from .strategies import FORMATS, HEAD_DIMS, Arguments
+
+
+@dataclass(frozen=True)
+class Contract:
+    kernel: str  # the name of the reference function, under which backends register theirs
+    clause: str
+    arguments: SearchStrategy[Arguments]
+    variant: str = ""  # a backend may well have separate code for each, so each gets its own examples
+
+    @property
+    def name(self) -> str:
+        return f"{self.kernel}-{self.variant}" if self.variant else self.kernel
+
+    @property
+    def reference(self) -> Callable[..., Any]:
+        return REFERENCE[self.kernel]
+
+
+CONTRACTS = [
+    *(
+        Contract("embed", "WEIGHT-4", strategies.embed_arguments(format), name)
+        for name, format in FORMATS.items()
+    ),
+    Contract("quantize_inputs", "INPUT-1", strategies.quantize_inputs_arguments()),
+    *(
+        Contract(
+            "linear",
+            "LINEAR-1" if isinstance(format, Layout) else "LINEAR-2",
+            strategies.linear_arguments(format),
+            name,
+        )
+        for name, format in FORMATS.items()
+    ),
+    Contract("add", "LINEAR-3", strategies.add_arguments()),
+    Contract("rms_norm", "NORM-1", strategies.rms_norm_arguments()),
+    Contract("rope", "ROPE-4", strategies.rope_arguments()),
+    Contract("silu_gate", "MLP-1", strategies.silu_gate_arguments()),
+    *(Contract("attention", "ATTN-1", strategies.attention_arguments(size), str(size)) for size in HEAD_DIMS),
+    Contract("top_k", "SAMPLE-1", strategies.top_k_arguments()),
+]
