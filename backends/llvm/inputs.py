@@ -1,6 +1,7 @@
 """Quantise a row of inputs, and add the sums of them that the matrix product would otherwise repeat."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,9 +28,12 @@ class InputBlock:
     target: Target
 
     @property
-    def signed_codes(self) -> bool:
-        """Two products of full unsigned bytes overflow 16 bits, so the code's sign moves to the input."""
-        return self.layout.bits == 8 and not self.target.has_byte_dot
+    def multiply(self) -> Literal["dot", "bytes", "words"]:
+        """How a quad is multiplied: by one dot product, as bytes into 16-bit sums, or as 16-bit words.
+
+        Two products of whole bytes overflow 16 bits. Words are then faster than moving signs about.
+        """
+        return "dot" if self.target.has_byte_dot else "words" if self.layout.bits == 8 else "bytes"
 
     @property
     def run(self) -> int:
@@ -37,17 +41,13 @@ class InputBlock:
         layout = self.layout
         run = layout.sub_group or layout.group
         largest = max(layout.zero, 2**layout.bits - 1 - layout.zero)
-        if self.target.has_byte_dot or run // 2 * largest * 127 < 2**15:
+        if self.multiply != "bytes":
             return run
         return max(n for n in (4, 8, 16, 32, 64, 128, 256) if run % n == 0 and n // 2 * largest * 127 < 2**15)
 
     @property
-    def corrected(self) -> bool:
-        return self.layout.zero > 0 and not self.signed_codes
-
-    @property
-    def scale(self) -> int:  # float32
-        return self.layout.group
+    def scale(self) -> int:  # float32; the codes before it are int8, or for words int16 as (0, 2, 1, 3)
+        return self.layout.group * (2 if self.multiply == "words" else 1)
 
     @property
     def corrections(self) -> int:  # int32 [runs], or a pair of int16 where the sums are 16-bit
@@ -55,7 +55,7 @@ class InputBlock:
 
     @property
     def sums(self) -> int:  # int16 [sub-groups], or one float32 for the group
-        return self.corrections + self.corrected * 4 * self.layout.group // self.run
+        return self.corrections + (4 * self.layout.group // self.run if self.layout.zero else 0)
 
     @property
     def size(self) -> int:
@@ -91,7 +91,12 @@ def _emit_quantize_inputs(
 
         with k.loop(layout.group, step=CHUNK) as column:
             scaled = chunk_at(first + column) / scale
-            codes[column] = scaled.equals(scaled).select(rint(scaled)[1], 0).to(I8)
+            rounded = scaled.equals(scaled).select(rint(scaled)[1], 0)
+            if block.multiply == "words":
+                order = [quad + i for quad in range(0, CHUNK, 4) for i in (0, 2, 1, 3)]
+                codes.cast(I16)[column] = rounded.to(I16).shuffle(order)
+            else:
+                codes[column] = rounded.to(I8)
 
     # A pass of its own, so that it never waits for the stores above.
     with k.loop(row_bytes, step=block.size) as offset:
@@ -100,20 +105,21 @@ def _emit_quantize_inputs(
 
 def _add_sums(k: Kernel, block: InputBlock, codes: Pointer) -> None:
     layout = block.layout
-    if block.corrected:
+    typed = codes.cast(I16) if block.multiply == "words" else codes
+    if layout.zero:
         with k.loop(layout.group // block.run) as run:
-            inputs = (codes + run * block.run).load(block.run)
-            if k.target.has_byte_dot:
+            inputs = (typed + run * block.run).load(block.run)
+            if block.multiply != "bytes":
                 correction = inputs.to(I32).reduce("add") * -layout.zero
             else:
                 correction = (_sums_of_halves(inputs.to(I16)) * -layout.zero).view(I32).lane(0)
             (codes + block.corrections).cast(I32)[run] = correction
     if layout.offset and layout.sub_group:
         with k.loop(layout.group // layout.sub_group) as sub_group:
-            inputs = (codes + sub_group * layout.sub_group).load(layout.sub_group)
+            inputs = (typed + sub_group * layout.sub_group).load(layout.sub_group)
             (codes + block.sums).cast(I16)[sub_group] = inputs.to(I16).reduce("add")
     elif layout.offset:
-        (codes + block.sums).cast(F32)[0] = codes.load(layout.group).to(I32).reduce("add").to(F32)
+        (codes + block.sums).cast(F32)[0] = typed.load(layout.group).to(I32).reduce("add").to(F32)
 
 
 def _sums_of_halves(inputs: Value) -> Value:

@@ -13,7 +13,7 @@ from ...refimpl.arithmetic import Floats
 from ...refimpl.weights import Layout
 from .inputs import InputBlock
 from .kernel import Array, BytePointer, Call, Count, FloatPointer, Int, Kernel, LongPointer
-from .vector import F32, I8, I16, I32, Pointer, Value, Variable
+from .vector import F32, I16, I32, Pointer, Value, Variable
 from .weights import CHUNK, Block, Packed, load_floats, load_quad
 
 CACHE_LINE = 64
@@ -134,43 +134,49 @@ def _group_dots(k: Kernel, block: Block, weights: Pointer, xs: list[Pointer], pr
 def _run_sums(
     k: Kernel, block: Block, weights: Pointer, xs: list[Pointer], column: Value, first_quad: int
 ) -> Tile:
-    """The sums of code * input over one run: int32, or two int16 for each output where there is no byte dot."""
+    """The sums of code * input over one run: for each output, one int32 or two int16."""
     target, lanes, inputs = k.target, k.target.lanes, InputBlock(block.layout, k.target)
 
     def start(row: int) -> Value:
-        if not inputs.corrected:
+        if not block.layout.zero:
             return k.constant(I32, 0, lanes)
         return (xs[row] + inputs.corrections).cast(I32)[column // inputs.run].splat(lanes)
 
-    sums = _new_tile(len(xs), lambda row: start(row).view(I32 if target.has_byte_dot else I16))
+    sums = _new_tile(len(xs), lambda row: start(row).view(I16 if inputs.multiply == "bytes" else I32))
+
+    def accumulate(codes: list[Value], word: Value) -> None:
+        """Multiply the codes by one 32-bit word of each row's inputs."""
+        for row, x in enumerate(xs):
+            broadcast = x.cast(I32)[word].splat(lanes)
+            for half in HALVES:
+                total = sums[row, half]
+                if inputs.multiply == "dot":
+                    total.set(target.dot_bytes(total, codes[half], broadcast))
+                else:
+                    multiply = target.multiply_bytes if inputs.multiply == "bytes" else target.multiply_words
+                    total.set(target.settle(total + multiply(codes[half], broadcast)))
+
     for step in range(inputs.run // 4):
         chunk, quad = divmod(first_quad + step, CHUNK // 4)
         lines = weights + (column // CHUNK + chunk) * (block.layout.bits * block.line)
         codes = [load_quad(block, lines + half * lanes * 4, quad, lanes) for half in HALVES]
-        if inputs.signed_codes:
-            signs = [code ^ -128 for code in codes]
-            codes = [(sign < 0).select(sign.like(0) - sign, sign) for sign in signs]
-        for row, x in enumerate(xs):
-            four = (x + column).cast(I32)[step].splat(lanes).view(I8)
-            for half in HALVES:
-                total = sums[row, half]
-                if target.has_byte_dot:
-                    total.set(target.dot_bytes(total, codes[half], four))
-                elif inputs.signed_codes:
-                    total += target.multiply_bytes(codes[half], target.negate_where(four, signs[half]))
-                else:
-                    total.set(target.settle(total + target.multiply_bytes(codes[half], four)))
+        if inputs.multiply == "words":
+            accumulate([code.view(I16) & 0xFF for code in codes], column // 2 + 2 * step)
+            accumulate([code.view(I16).shift_down(8) for code in codes], column // 2 + (2 * step + 1))
+        else:
+            accumulate(codes, column // 4 + step)
     return sums
 
 
 def _widener(k: Kernel, block: Block, weights: Pointer, column: Value) -> Callable[[Value], Value]:
     """What turns a run's sums into int32 and applies its sub-scale: one multiplication does both."""
     target, sub_group = k.target, block.layout.sub_group
-    if sub_group:
-        scales = (weights + block.sub_scales + column // sub_group * block.panel).load(target.lanes)
-    else:
-        scales = k.constant(I8, 1, target.lanes)
-    if target.has_byte_dot:
+    narrow = InputBlock(block.layout, target).multiply == "bytes"
+    if not sub_group:
+        ones = k.constant(I16, 1, 2 * target.lanes)
+        return lambda sums: target.multiply_words(sums, ones) if narrow else sums
+    scales = (weights + block.sub_scales + column // sub_group * block.panel).load(target.lanes)
+    if not narrow:
         return lambda sums: sums * scales.to(I32)
     doubled = scales.shuffle([lane // 2 for lane in range(2 * target.lanes)]).to(I16)
     return lambda sums: target.multiply_words(sums, doubled)

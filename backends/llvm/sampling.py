@@ -36,7 +36,7 @@ def _emit_top_k(k: Kernel, logits: FloatPointer, vocabulary: Int, best: IntPoint
         insert(token, token)
     floor = Variable(value(best[size - 1]))
     with k.loop(vocabulary, step=lanes, start=size) as first:
-        with k.when(((logits + first).load(lanes, vocabulary - first) > floor).reduce("or")):  # noqa: SIM117
+        with k.when(((logits + first).load(lanes, vocabulary - first) > floor).reduce("or")):
             with (
                 k.loop(vocabulary.at_most(first + lanes), start=first) as token,
                 k.when(logits[token] > floor),

@@ -48,10 +48,6 @@ class Target:
             total = total + (u >> shift & 0xFF) * (s << 24 - shift >> 24)
         return total
 
-    def negate_where(self, x: Value, signs: Value) -> Value:
-        """-x in each byte where `signs` is negative. Where that is zero, the result may be x or 0."""
-        return (signs < 0).select(x.like(0) - x, x)
-
     def add_exact_product(self, total: Value, a: Value, b: Value) -> Value:
         """total + a * b. The product must be exact, so that fusing the two changes nothing."""
         return total + a * b
@@ -97,9 +93,6 @@ class X86(Target):
     def dot_bytes(self, total: Value, unsigned: Value, signed: Value) -> Value:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"  # the 256-bit form serves AVX-VNNI too
         return total.k.call(name, vector(I32, self.lanes), total, unsigned.view(I8), signed.view(I8))
-
-    def negate_where(self, x: Value, signs: Value) -> Value:
-        return x.k.call("llvm.x86.avx2.psign.b", vector(I8, 32), x, signs)
 
     def add_exact_product(self, total: Value, a: Value, b: Value) -> Value:
         return total.like(a).apply("fma", total.like(b), total)

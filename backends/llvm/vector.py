@@ -289,6 +289,14 @@ class Builder:
 
     @contextmanager
     def loop(self, stop: Value | int, step: Value | int = 1, start: Value | int = 0) -> Iterator[Value]:
+        if (
+            isinstance(stop, int)
+            and isinstance(step, int)
+            and isinstance(start, int)
+            and stop == start + step
+        ):
+            yield self.index(start)  # a loop of one pass would still pin its variables in registers
+            return
         counter = Variable(self.index(start))
         with self.forever() as loop:
             loop.leave_if(counter >= self.index(stop))
