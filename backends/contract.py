@@ -15,6 +15,8 @@ from ..refimpl.errors import Error
 from ..refimpl.kv import Ledger, Row
 from ..refimpl.weights import Matrix
 from .checkpoint import Checkpoint, Progress
+from .ngram import NgramCaches
+from .ngram_table import Table
 
 MAX_ROWS = 128  # of one step: enough to pay for reading the weights, few enough for the inputs to stay in L2
 TOP_K = 8
@@ -86,6 +88,7 @@ class Backend:
     kernels: Kernels = field(default_factory=dict)  # by the reference function's name
     prepare: Callable[[Matrix], Any] | None = None  # puts a matrix in the form that its `linear` takes
     loader: Loader | None = None  # for a backend that runs whole steps itself
+    ngram_caches: Callable[[Table], NgramCaches] | None = None  # given the static cache
 
     def __post_init__(self) -> None:
         if unknown := sorted(set(self.kernels) - set(REFERENCE)):

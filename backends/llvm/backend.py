@@ -8,6 +8,7 @@ from ..contract import Backend
 from .jit import best_target, why_unavailable
 from .kernels import SingleKernels
 from .model import load_native
+from .ngram import NativeCaches
 from .targets import TARGETS, Target
 
 
@@ -22,4 +23,4 @@ def backend_for(target: Target) -> Backend:
         raise Error(f"backend {name} cannot run here: {reason}")
     single = SingleKernels(target)
     kernels = {kernel: getattr(single, kernel) for kernel in REFERENCE}
-    return Backend(name, kernels, single.prepare, partial(load_native, target))
+    return Backend(name, kernels, single.prepare, partial(load_native, target), partial(NativeCaches, target))

@@ -1,0 +1,114 @@
+"""Drafting from counts of what followed the last few tokens, by the rule of llama.cpp's lookup decoding."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+Cache = dict[tuple[int, ...], dict[int, int]]  # key -> follower -> count
+
+CONTEXT, DYNAMIC, STATIC = range(3)
+MAX_ORDER, STATIC_ORDER = 4, 2
+STATIC_WEIGHT = 100
+MAX_COUNT = 2**31 - 1
+
+# cache -> order -> (least total, least percentage), in the order that they are tried
+THRESHOLDS = {
+    CONTEXT: {4: (1, 50), 3: (1, 50), 2: (2, 50), 1: (2, 66)},
+    DYNAMIC: {4: (2, 66), 3: (2, 66), 2: (3, 66), 1: (4, 75)},
+    STATIC: {2: (2, 50)},
+}
+
+
+class Drafted(NamedTuple):
+    """A token and the evidence for it: it followed the last `order` tokens `count` times in `total`."""
+
+    token: int
+    cache: int
+    order: int
+    count: int  # type: ignore[assignment]  # hides tuple.count
+    total: int
+
+
+def add(cache: Cache, key: tuple[int, ...], token: int, count: int) -> None:
+    """Counts saturate, so that they fit the 32 bits of a file (spec NGRAM-1)."""
+    followers = cache.setdefault(key, {})
+    followers[token] = min(followers.get(token, 0) + count, MAX_COUNT)
+
+
+def extend(context: Cache, history: list[int], tokens: Sequence[int]) -> None:
+    """Append each token to the history, and count it as a follower at every order (spec NGRAM-2).
+
+    >>> extend(context := {}, [], [7, 7, 8])
+    >>> context
+    {(7,): {7: 1, 8: 1}, (7, 7): {8: 1}}
+    """
+    for token in tokens:
+        for order in range(1, min(MAX_ORDER, len(history)) + 1):
+            add(context, tuple(history[-order:]), token, 1)
+        history.append(token)
+
+
+def merge(into: Cache, cache: Cache) -> None:
+    """Add one cache's counts to another's (spec NGRAM-3)."""
+    for key, followers in cache.items():
+        for token, count in followers.items():
+            add(into, key, token, count)
+
+
+def choose(followers: dict[int, int], static: dict[int, int]) -> int:
+    """The follower of the highest weighted count, and the lowest id among equals (spec NGRAM-4).
+
+    >>> choose({5: 60, 6: 60, 7: 1}, static={}), choose({5: 60, 6: 60, 7: 1}, static={7: 1})
+    (5, 7)
+    """
+
+    def score(token: int) -> int:
+        return followers[token] * (STATIC_WEIGHT * static[token] if token in static else 1)
+
+    return max(sorted(followers), key=score)
+
+
+def next_token(caches: Sequence[Cache], history: Sequence[int]) -> Drafted | None:
+    """The first choice to meet its thresholds, given the three caches (spec NGRAM-5)."""
+    if len(history) < STATIC_ORDER:
+        return None
+    static = caches[STATIC].get(tuple(history[-STATIC_ORDER:]), {})
+    for cache, orders in THRESHOLDS.items():
+        for order, (least_total, least_percentage) in orders.items():
+            if order <= len(history) and (followers := caches[cache].get(tuple(history[-order:]))):
+                token = choose(followers, {} if cache == STATIC else static)
+                count, total = followers[token], min(sum(followers.values()), MAX_COUNT)
+                if total >= least_total and 100 * count >= least_percentage * total:
+                    return Drafted(token, cache, order, count, total)
+    return None
+
+
+def draft(caches: Sequence[Cache], history: Sequence[int], limit: int) -> list[Drafted]:
+    """A chain of up to `limit` tokens, each following the history and those before it (spec NGRAM-6).
+
+    >>> extend(context := {}, history := [], [1, 2, 3, 4, 5, 1, 2, 3])
+    >>> [(drafted.token, drafted.order) for drafted in draft([context, {}, {}], history, limit=3)]
+    [(4, 3), (5, 4), (1, 4)]
+    """
+    chain: list[Drafted] = []
+    while len(chain) < limit and (drafted := next_token(caches, history)):
+        chain.append(drafted)
+        history = [*history, drafted.token]
+    return chain
+
+
+def replay(caches: Sequence[Cache], history: list[int], text: Sequence[int], limit: int) -> tuple[int, int]:
+    """How many tokens are drafted, and how many accepted, if the model writes `text` (spec NGRAM-7).
+
+    >>> replay([{}, {}, {}], [], [1, 2, 3, 1, 2, 3, 1, 2, 9], limit=4)  # drafts 1 2 3 1 after the second 3
+    (4, 2)
+    """
+    drafted = accepted = written = 0
+    while written < len(text):
+        chain, matched = draft(caches, history, limit), 0
+        for guess, truth in zip(chain, text[written:], strict=False):
+            if guess.token != truth:
+                break
+            matched += 1
+        extend(caches[CONTEXT], history, text[written : written + matched + 1])
+        drafted, accepted, written = drafted + len(chain), accepted + matched, written + matched + 1
+    return drafted, accepted

@@ -1,0 +1,86 @@
+"""Open and write n-gram cache files, ours and llama.cpp's."""
+
+import mmap
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from ...backends.files import replacing
+from ...backends.ngram_table import Pairs, Table, combine, tabulate
+from ...refimpl.errors import Error
+from .ngram_file import MAGIC, Stamp, TableFile, write_table
+from .ngram_llamacpp import read_records, write_records
+
+
+class CacheFile:
+    """A cache for the tokenizer of `stamp`. Without a stamp it must be in our format, which names its own."""
+
+    def __init__(self, path: Path, stamp: Stamp | None) -> None:
+        self.path = path
+        with self._reading():
+            if path.exists() and not path.is_file():
+                raise Error("it is not a regular file")
+            with path.open("rb") as file:
+                if not (start := file.read(len(MAGIC))):
+                    raise Error("it is empty")
+                self._memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            self._ours = TableFile(self._memory) if start == MAGIC else None
+        self.llama_cpp = self._ours is None
+        own = self._ours.stamp if self._ours else stamp
+        if own is None:
+            raise Error(f"{path} does not say which tokenizer it was made with: name the model with --model")
+        if stamp not in (None, own):
+            raise Error(
+                f"{path} was made with another tokenizer: use its model, or build a cache for this one"
+            )
+        self.stamp = own
+
+    def blocks(self) -> Iterator[Pairs]:
+        """Every pair, checked. Our files give them sorted, in blocks that split no key."""
+        with self._reading():
+            yield from (
+                self._ours.blocks() if self._ours else read_records(self._memory, self.stamp.vocabulary)
+            )
+
+    def table(self) -> Table:
+        """Our files are mapped and not read. llama.cpp's are read and sorted."""
+        if self._ours:
+            return self._ours.table
+        return tabulate(combine(np.concatenate(list(self.blocks()))), self.stamp.vocabulary)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise Error(
+                f"cannot read {self.path} ({error.strerror}): check the path and its permissions"
+            ) from None
+        except Error as reason:
+            raise unusable(self.path, reason) from None
+
+
+def unusable(path: Path, reason: Error) -> Error:
+    return Error(f"{path} is not a usable n-gram cache ({reason}): remove it or name another file")
+
+
+def write_cache(path: Path, blocks: Iterable[Pairs], stamp: Stamp, llama_cpp: bool = False) -> None:
+    """Write sorted blocks that split no key. Only a sound cache of the same tokenizer is ever replaced."""
+    try:
+        if exists := path.exists():
+            for _ in CacheFile(path, stamp).blocks():
+                pass
+        target = Path(os.path.realpath(path))  # a link stays a link
+        with replacing(target) as file:
+            if exists:
+                shutil.copymode(target, file.name)  # a dynamic cache holds its user's text
+            if llama_cpp:
+                write_records(file, blocks)
+            else:
+                write_table(file, blocks, stamp, target.parent)
+    except OSError as error:
+        raise Error(f"cannot write {path} ({error.strerror}): check the folder and its free space") from None
