@@ -26,6 +26,7 @@ class StoredTensor:
     shape: tuple[int, ...]  # [outputs, columns], or [width] for a gain or a bias, which is float32
     format: Format
     read: Callable[[int, int], Matrix]  # rows start to stop - 1; several threads may call it at once
+    whole: bool = False  # its rows depend on each other, so `read` must be asked for all of them
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,8 @@ class EagerModel(Model):
 
 def _read_whole(tensor: StoredTensor) -> Matrix:
     outputs = tensor.shape[0]
+    if tensor.whole:
+        return tensor.read(0, outputs)
     pieces = [
         tensor.read(start, min(start + ROWS_AT_ONCE, outputs)) for start in range(0, outputs, ROWS_AT_ONCE)
     ]

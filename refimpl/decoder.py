@@ -1,4 +1,4 @@
-"""The decoder of Llama, Qwen2 and Qwen3, written once for every backend."""
+"""The decoder of Llama, Qwen2, Qwen3 and BitNet, written once for every backend."""
 
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
@@ -21,6 +21,10 @@ class DecoderConfig:
     tied_head: bool = False  # the output head is the embedding table
     head_norms: bool = False  # Qwen3 normalises each query and key head
     biases: tuple[str, ...] = ()  # the projections that have one: "query", "key" and "value" in Qwen2
+    squared_relu: bool = False  # BitNet's gate, in place of SiLU
+    sub_norms: bool = False  # BitNet normalises the inputs of "output" and "down"
+    input_norm_epsilon: float | None = None  # if set, every projection has a norm of its own
+    rotated: bool = False  # the projections are stored in the Hadamard basis
 
 
 class Ops(Protocol[Tensor]):
@@ -36,6 +40,8 @@ class Ops(Protocol[Tensor]):
     def add_bias(self, x: Tensor, bias: str) -> Tensor: ...
     def rope(self, x: Tensor) -> Tensor: ...
     def silu_gate(self, gate: Tensor, up: Tensor) -> Tensor: ...
+    def relu2_gate(self, gate: Tensor, up: Tensor) -> Tensor: ...
+    def hadamard(self, x: Tensor) -> Tensor: ...
 
     def attention(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Store the rows' keys and values in the cache, then let each row attend to what it may see."""
@@ -62,23 +68,34 @@ def head(ops: Ops[Tensor], config: DecoderConfig, hidden: Tensor) -> Tensor:
 
 def _self_attention(ops: Ops[Tensor], config: DecoderConfig, layer: int, hidden: Tensor) -> Tensor:
     x = ops.rms_norm(hidden, f"{layer}.attention_norm", config.norm_epsilon)
-    query, key, value = (_project(ops, config, layer, name, x) for name in ("query", "key", "value"))
+    query, key, value = _project(ops, config, layer, x, "query", "key", "value")
     if config.head_norms:
         query = ops.rms_norm(query, f"{layer}.query_norm", config.norm_epsilon)
         key = ops.rms_norm(key, f"{layer}.key_norm", config.norm_epsilon)
     mixed = ops.attention(layer, ops.rope(query), ops.rope(key), value)
-    return _project(ops, config, layer, "output", mixed)
+    if config.sub_norms:
+        mixed = ops.rms_norm(mixed, f"{layer}.attention_sub_norm", config.norm_epsilon)
+    return _project(ops, config, layer, mixed, "output")[0]
 
 
 def _gated_mlp(ops: Ops[Tensor], config: DecoderConfig, layer: int, hidden: Tensor) -> Tensor:
     x = ops.rms_norm(hidden, f"{layer}.mlp_norm", config.norm_epsilon)
-    gate, up = (_project(ops, config, layer, name, x) for name in ("gate", "up"))
-    return _project(ops, config, layer, "down", ops.silu_gate(gate, up))
+    gate, up = _project(ops, config, layer, x, "gate", "up")
+    gated = ops.relu2_gate(gate, up) if config.squared_relu else ops.silu_gate(gate, up)
+    if config.sub_norms:
+        gated = ops.rms_norm(gated, f"{layer}.mlp_sub_norm", config.norm_epsilon)
+    return _project(ops, config, layer, gated, "down")[0]
 
 
-def _project(ops: Ops[Tensor], config: DecoderConfig, layer: int, name: str, x: Tensor) -> Tensor:
-    y = ops.linear(x, f"{layer}.{name}")
-    return ops.add_bias(y, f"{layer}.{name}_bias") if name in config.biases else y
+def _project(ops: Ops[Tensor], config: DecoderConfig, layer: int, x: Tensor, *names: str) -> list[Tensor]:
+    shared, epsilon = ops.hadamard(x) if config.rotated else x, config.input_norm_epsilon
+
+    def project(name: str) -> Tensor:
+        x = shared if epsilon is None else ops.rms_norm(shared, f"{layer}.{name}_input_norm", epsilon)
+        y = ops.linear(x, f"{layer}.{name}")
+        return ops.add_bias(y, f"{layer}.{name}_bias") if name in config.biases else y
+
+    return [project(name) for name in names]
 
 
 def weight_shapes(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
@@ -96,6 +113,10 @@ def weight_shapes(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
         "down": (width, config.mlp_width),
     }
     layer |= {f"{name}_bias": layer[name][:1] for name in config.biases}
+    if config.input_norm_epsilon is not None:
+        layer |= {f"{name}_input_norm": shape[1:] for name, shape in layer.items() if len(shape) == 2}
+    if config.sub_norms:
+        layer |= {"attention_sub_norm": (queries,), "mlp_sub_norm": (config.mlp_width,)}
     if config.head_norms:
         layer |= {"query_norm": (config.head_dim,), "key_norm": (config.head_dim,)}
     return {

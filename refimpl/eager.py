@@ -8,10 +8,11 @@ import numpy as np
 from .arithmetic import Floats
 from .attention import attention
 from .decoder import DecoderConfig
+from .hadamard import hadamard
 from .inputs import quantize_inputs
 from .kv import KVCache, Row
 from .linear import add, linear
-from .mlp import silu_gate
+from .mlp import relu2_gate, silu_gate
 from .norm import rms_norm
 from .rope import rope, rope_table
 from .sampling import top_k
@@ -22,8 +23,10 @@ Kernels = Mapping[str, Callable[..., Any]]
 # A backend replaces any of these, by name, with a function that gives the same bits.
 REFERENCE: Kernels = {
     function.__name__: function
-    for function in (embed, quantize_inputs, linear, add, rms_norm, rope, attention, silu_gate, top_k)
-}
+    for function in (
+        embed, quantize_inputs, linear, add, rms_norm, rope, attention, silu_gate, relu2_gate, hadamard, top_k
+    )
+}  # fmt: skip
 
 
 class EagerOps:
@@ -65,6 +68,12 @@ class EagerOps:
 
     def silu_gate(self, gate: Floats, up: Floats) -> Floats:
         return self._run("silu_gate", gate, up)
+
+    def relu2_gate(self, gate: Floats, up: Floats) -> Floats:
+        return self._run("relu2_gate", gate, up)
+
+    def hadamard(self, x: Floats) -> Floats:
+        return self._run("hadamard", x)
 
     def attention(self, layer: int, query: Floats, key: Floats, value: Floats) -> Floats:
         mixed, heads = np.empty_like(query), (-1, self.config.kv_heads, self.config.head_dim)

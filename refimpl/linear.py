@@ -6,11 +6,13 @@ import numpy as np
 
 from .arithmetic import Floats, integer_dots, split, sum_in_order
 from .inputs import quantize_inputs
+from .ternary import add_subtract
 from .weights import Dense, LowBit, Matrix
+from .widely_linear import PARTS
 
 
 def linear(x: Floats, matrix: Matrix) -> Floats:
-    """y = x W^T, for x: [rows, columns] and W: [outputs, columns] (spec LINEAR-1, LINEAR-2).
+    """y = x W^T, for x: [rows, columns] and W: [outputs, columns] (spec LINEAR-1, LINEAR-2, TERNARY-2, COMPLEX-4).
 
     >>> from .weights import LAYOUTS, Plane
     >>> plane = Plane(codes=np.int8([[1, -2]]), scales=np.float16([[0.5]]))
@@ -18,7 +20,12 @@ def linear(x: Floats, matrix: Matrix) -> Floats:
     >>> linear(x, LowBit(LAYOUTS["q4_0"], (plane,))).tolist()  # (0.5 * 2) * (127 - 10)
     [[117.0]]
     """
-    return sum_in_order(_group_terms(x, matrix) if isinstance(matrix, LowBit) else _column_terms(x, matrix))
+    if not isinstance(matrix, LowBit):
+        return sum_in_order(_column_terms(x, matrix))
+    terms = _group_terms if matrix.layout.inputs == "int8" else _add_subtract_terms
+    if matrix.layout.kind == "complex":
+        return sum_in_order(_complex_terms(*(terms(part, matrix) for part in np.hsplit(x, 2))))
+    return sum_in_order(terms(x, matrix))
 
 
 def _column_terms(x: Floats, matrix: Dense) -> Iterator[Floats]:
@@ -50,6 +57,22 @@ def _group_terms(x: Floats, matrix: LowBit) -> Iterator[Floats]:
                 if plane.sub_offsets is not None:
                     sums = sums * plane.sub_offsets.T[sub_groups, None]
                 yield (plane.offset_scales[:, group] * input_scale) * sums.sum(axis=0).astype(np.float32)
+
+
+def _add_subtract_terms(x: Floats, matrix: LowBit) -> Iterator[Floats]:
+    """weight scale * the signed sum of the inputs, for each group and plane."""
+    width = matrix.layout.group
+    for group in range(matrix.planes[0].scales.shape[1]):
+        columns = slice(group * width, (group + 1) * width)
+        for plane in matrix.planes:
+            yield plane.scales[:, group] * add_subtract(x[:, columns], plane.codes[:, columns])
+
+
+def _complex_terms(of_real: Iterator[Floats], of_imaginary: Iterator[Floats]) -> Iterator[Floats]:
+    """The eight sub-products of U x + W conj(x). A plane gives a from Re x, and b from Im x."""
+    for index, (a, b) in enumerate(zip(of_real, of_imaginary, strict=True)):
+        by_plane = (a, b), (-b, a), (a, -b), (b, a)  # (Re y, Im y) from Re U, Im U, Re W and Im W
+        yield np.hstack(by_plane[index % PARTS])
 
 
 def add(x: Floats, y: Floats) -> Floats:

@@ -12,3 +12,13 @@ def silu_gate(gate: Floats, up: Floats) -> Floats:
     [[0.0, 10.0]]
     """
     return gate / (np.float32(1) + exp(-gate)) * up
+
+
+def relu2_gate(gate: Floats, up: Floats) -> Floats:
+    """max(gate, 0)^2 * up: BitNet's squared ReLU (spec MLP-2).
+
+    >>> relu2_gate(np.float32([[-1, 3]]), np.float32([[5, 0.5]])).tolist()
+    [[0.0, 4.5]]
+    """
+    positive = np.maximum(gate, np.float32(0))
+    return positive * positive * up

@@ -1,12 +1,13 @@
 """Weight matrices: dense floats, or planes of small integers with a scale for each group of columns."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .arithmetic import Bytes, Floats, Halves, split, sum_in_order
+from .widely_linear import PARTS, to_real
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,36 @@ class Layout:
     sub_group: int = 0  # columns that share an integer sub-scale, or 0 where there are none
     offset: bool = False
     planes: int = 1
+    # A trit is -1, 0 or 1, and a sign is -1 or 1. Complex planes are trits, four a stage (spec COMPLEX-4).
+    kind: Literal["integer", "trit", "sign", "complex"] = "integer"
+    scale_type: Literal["float16", "float32"] = "float16"
+    inputs: Literal["int8", "float"] = "int8"  # float inputs are only added and subtracted (spec TERNARY-2)
+
+    @property
+    def parts(self) -> int:
+        """Of an input or output row: a complex one is its real part and then its imaginary part."""
+        return 2 if self.kind == "complex" else 1
+
+    @property
+    def scale_bytes(self) -> int:
+        return np.dtype(self.scale_type).itemsize
+
+    def groups(self, columns: int) -> int:
+        """In one plane of a matrix that has this many real columns."""
+        return -(-columns // (self.parts * self.group))
+
+
+def ternary_layout(group: int, **others: Any) -> Layout:
+    return Layout(bits=2, zero=1, group=group, kind="trit", **others)
+
+
+def complex_layout(group: int, stages: int, **others: Any) -> Layout:
+    return Layout(bits=2, zero=1, group=group, planes=PARTS * stages, kind="complex", **others)
+
+
+def whole_row(columns: int) -> int:
+    """The group of a matrix that has one scale for each row, or one for all."""
+    return columns + -columns % 32
 
 
 LAYOUTS = {
@@ -30,6 +61,10 @@ LAYOUTS = {
     "q4_k": Layout(bits=4, zero=0, group=256, sub_group=32, offset=True),
     "q5_k": Layout(bits=5, zero=0, group=256, sub_group=32, offset=True),
     "q6_k": Layout(bits=6, zero=32, group=256, sub_group=16),
+    "tq2_0": ternary_layout(group=256),
+    "q2_0": Layout(bits=2, zero=1, group=64),
+    "q2_0_g128": Layout(bits=2, zero=1, group=128),
+    "q1_0": Layout(bits=1, zero=1, group=128, kind="sign"),
 }
 
 
@@ -41,7 +76,7 @@ class Plane:
     """
 
     codes: Bytes  # [outputs, columns]
-    scales: Halves  # [outputs, groups]
+    scales: Halves | Floats  # [outputs, groups]
     sub_scales: Bytes | None = None  # [outputs, sub-groups]
     offset_scales: Halves | None = None  # [outputs, groups]
     sub_offsets: Bytes | None = None  # [outputs, sub-groups]
@@ -59,7 +94,7 @@ class LowBit:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.planes[0].codes.shape
+        return tuple(self.layout.parts * size for size in self.planes[0].codes.shape)
 
     def __getitem__(self, outputs: Any) -> "LowBit":
         return LowBit(self.layout, tuple(plane[outputs] for plane in self.planes))
@@ -67,6 +102,11 @@ class LowBit:
 
 Dense = NDArray[Any]  # float32, float16 or bfloat16
 Matrix = LowBit | Dense
+
+
+def one_scale(layout: Layout, codes: Bytes, scale: Any) -> Plane:
+    """A plane that has one scale for the whole tensor: each row has a copy."""
+    return Plane(codes, np.full((len(codes), 1), scale, layout.scale_type))
 
 
 def dequantize(matrix: Matrix) -> Floats:
@@ -78,7 +118,7 @@ def dequantize(matrix: Matrix) -> Floats:
     """
     if not isinstance(matrix, LowBit):
         return matrix.astype(np.float32)
-    layout, columns = matrix.layout, matrix.shape[1]
+    layout, columns = matrix.layout, matrix.planes[0].codes.shape[1]
 
     def for_each_column(part: NDArray[Any] | None, width: int) -> Floats:
         if part is None:
@@ -93,6 +133,8 @@ def dequantize(matrix: Matrix) -> Floats:
         offset_scale = for_each_column(plane.offset_scales, layout.group)
         return weight + offset_scale * for_each_column(plane.sub_offsets, layout.sub_group)
 
+    if layout.kind == "complex":
+        return to_real(np.stack([sum_in_order(map(values, matrix.planes[i::PARTS])) for i in range(PARTS)]))
     return sum_in_order(values(plane) for plane in matrix.planes)
 
 

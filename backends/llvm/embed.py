@@ -6,14 +6,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...refimpl.arithmetic import Floats
+from ...refimpl.errors import Error
 from ...refimpl.weights import Layout
 from .kernel import BytePointer, Call, FloatPointer, Int, IntPointer, Kernel
+from .packing import MaskBlock
 from .vector import F32, I32, Pointer, Value
 from .weights import CHUNK, Block, Packed, load_floats, load_quad
 
 
 def embed(table: Packed, tokens: NDArray[np.int32], out: Floats) -> Call:
     """One item for each token."""
+    if isinstance(table.format, Layout) and table.format.kind == "complex":
+        raise Error("an embedding table cannot be complex: keep it real")
     arguments = table.panels, table.panels.shape[1], table.shape[1], tokens, out
     return Call(_emit_embed, *arguments, format=table.format)
 
@@ -37,6 +41,11 @@ def _emit_embed(
             out[column] = load_floats(k, weight, 1, format.name).lane(0)
         return
 
+    if format.inputs == "float":
+        with k.loop(columns) as column:
+            out[column] = _masked_weight(k, MaskBlock(format, k.target.panel), panel, lane, column)
+        return
+
     block = Block(format, k.target.panel)
     with k.loop(columns, step=CHUNK) as chunk:
         first_plane = panel + chunk // format.group * (format.planes * block.size)
@@ -48,13 +57,23 @@ def _emit_embed(
             (out + column).store(total, columns - column)
 
 
+def _masked_weight(k: Kernel, block: MaskBlock, panel: Pointer, lane: Value, column: Value) -> Value:
+    layout, total = block.layout, k.constant(F32, 0)
+    for plane in range(layout.planes):
+        at = panel + (column // layout.group * layout.planes + plane) * block.size
+        code = k.index(at[block.place(column % layout.group) * block.line + lane // 4]) >> lane % 4 * 2
+        scale = load_floats(k, at + block.scales + lane * layout.scale_bytes, 1, layout.scale_type).lane(0)
+        total += scale * ((code >> 1 & 1) - (code & 1)).to(F32)
+    return total
+
+
 def _four_weights(k: Kernel, block: Block, at: Pointer, lane: Value, column: Value, quad: int) -> Value:
     layout, column = block.layout, column % block.layout.group
     chunk = at + column // CHUNK * (layout.bits * block.line) + lane * 4
     codes = (load_quad(block, chunk, quad, 1).to(I32, signed=False) - layout.zero).to(F32)
     sub_group = column // (layout.sub_group or layout.group)
 
-    scale = load_floats(k, at + block.scales + lane * 2, 1).lane(0)
+    scale = load_floats(k, at + block.scales + lane * layout.scale_bytes, 1, layout.scale_type).lane(0)
     if layout.sub_group:
         scale *= at[sub_group * block.panel + lane + block.sub_scales].to(F32)
     if not layout.offset:

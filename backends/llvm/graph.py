@@ -17,7 +17,7 @@ from . import rowwise
 from .arena import Buffer
 from .attention import attention
 from .embed import embed
-from .inputs import InputBlock, quantize_inputs
+from .inputs import prepare_inputs, prepared_bytes
 from .kernel import Array, Call, count
 from .kv import store
 from .linear import linear
@@ -76,6 +76,12 @@ class Graph:
     def silu_gate(self, gate: Node, up: Node) -> Node:
         return self._row_by_row(lambda out: rowwise.silu_gate(gate.array, up.array, out), gate, up)
 
+    def relu2_gate(self, gate: Node, up: Node) -> Node:
+        return self._row_by_row(lambda out: rowwise.relu2_gate(gate.array, up.array, out), gate, up)
+
+    def hadamard(self, x: Node) -> Node:
+        return self._row_by_row(lambda out: rowwise.hadamard(x.array, out), x)
+
     def top_k(self, logits: Node) -> Node:
         ids = Buffer((MAX_ROWS, min(TOP_K, logits.width)), np.int32)
         return self._row_by_row(lambda out: top_k(logits.array, out), logits, result=ids)
@@ -109,8 +115,8 @@ class Graph:
 
     def _quantize(self, x: Node, layout: Layout) -> Node:
         if (x, layout) not in self._quantized:
-            codes = Buffer((MAX_ROWS, InputBlock(layout, self.target).row_bytes(x.width)), np.uint8)
-            node = self._row_by_row(lambda out: quantize_inputs(x.array, layout, out), x, result=codes)
+            codes = Buffer((MAX_ROWS, prepared_bytes(layout, self.target, x.width)), np.uint8)
+            node = self._row_by_row(lambda out: prepare_inputs(x.array, layout, out), x, result=codes)
             self._quantized[x, layout] = node
         return self._quantized[x, layout]
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from ...refimpl.arithmetic import Floats
 from ...refimpl.inputs import SMALLEST_SCALE
 from ...refimpl.weights import Layout
+from .add_subtract import sign_inputs, signed_row_bytes
 from .arithmetic import rint
 from .kernel import BytePointer, Call, FloatPointer, Int, Kernel
 from .targets import Target
@@ -40,10 +41,11 @@ class InputBlock:
         """Columns that are summed before widening. 16-bit sums may wrap, so long as the true sum fits."""
         layout = self.layout
         run = layout.sub_group or layout.group
-        largest = max(layout.zero, 2**layout.bits - 1 - layout.zero)
+        largest = max(layout.zero, 2**layout.bits - 1 - layout.zero) if layout.kind == "integer" else 1
         if self.multiply != "bytes":
             return run
-        return max(n for n in (4, 8, 16, 32, 64, 128, 256) if run % n == 0 and n // 2 * largest * 127 < 2**15)
+        lengths = 4, 8, 16, *range(CHUNK, run + 1, CHUNK)
+        return max(n for n in lengths if run % n == 0 and n // 2 * largest * 127 < 2**15)
 
     @property
     def scale(self) -> int:  # float32; the codes before it are int8, or for words int16 as (0, 2, 1, 3)
@@ -63,24 +65,47 @@ class InputBlock:
         return self.sums + layout.offset * (2 * layout.group // layout.sub_group if layout.sub_group else 4)
 
     def row_bytes(self, columns: int) -> int:
-        return -(-columns // self.layout.group) * self.size
+        """A complex row is two rows of half the columns."""
+        return self.layout.parts * self.layout.groups(columns) * self.size
+
+
+def prepared_bytes(layout: Layout, target: Target, columns: int) -> int:
+    if layout.inputs == "float":
+        return signed_row_bytes(layout, columns)
+    return InputBlock(layout, target).row_bytes(columns)
+
+
+def prepare_inputs(x: Floats, layout: Layout, out: NDArray[np.uint8]) -> Call:
+    """Put each row in the form that the layout's product reads."""
+    return (sign_inputs if layout.inputs == "float" else quantize_inputs)(x, layout, out)
 
 
 def quantize_inputs(x: Floats, layout: Layout, out: NDArray[np.uint8]) -> Call:
     """One item for each row."""
-    return Call(_emit_quantize_inputs, x, x.shape[1], out, out.shape[1], layout=layout)
+    columns, row_bytes = x.shape[1] // layout.parts, out.shape[1] // layout.parts
+    return Call(_emit_quantize_inputs, x, columns, out, row_bytes, layout=layout)
 
 
 def _emit_quantize_inputs(
     k: Kernel, x: FloatPointer, columns: Int, out: BytePointer, row_bytes: Int, *, layout: Layout
 ) -> None:
-    block, x = InputBlock(layout, k.target), x + k.item * columns
+    with k.loop(layout.parts) as part:
+        row = k.item * layout.parts + part
+        _quantize_row(
+            k, InputBlock(layout, k.target), x + row * columns, columns, out + row * row_bytes, row_bytes
+        )
+
+
+def _quantize_row(
+    k: Kernel, block: InputBlock, x: Pointer, columns: Value, out: Pointer, row_bytes: Value
+) -> None:
+    layout = block.layout
 
     def chunk_at(column: Value) -> Value:
         return (x + column).load(CHUNK, columns - column)
 
     with k.loop(columns, step=layout.group) as first:
-        codes = out + k.item * row_bytes + first // layout.group * block.size
+        codes = out + first // layout.group * block.size
 
         # Compared as integers, sizes keep their order, and a NaN is the largest.
         largest = k.zeros(I32, CHUNK)
@@ -100,7 +125,7 @@ def _emit_quantize_inputs(
 
     # A pass of its own, so that it never waits for the stores above.
     with k.loop(row_bytes, step=block.size) as offset:
-        _add_sums(k, block, out + k.item * row_bytes + offset)
+        _add_sums(k, block, out + offset)
 
 
 def _add_sums(k: Kernel, block: InputBlock, codes: Pointer) -> None:
@@ -108,11 +133,14 @@ def _add_sums(k: Kernel, block: InputBlock, codes: Pointer) -> None:
     typed = codes.cast(I16) if block.multiply == "words" else codes
     if layout.zero:
         with k.loop(layout.group // block.run) as run:
-            inputs = (typed + run * block.run).load(block.run)
+            width = min(block.run, CHUNK)
+            inputs = k.zeros(I16 if block.multiply == "bytes" else I32, width)
+            with k.loop(block.run, step=width) as column:
+                inputs += (typed + run * block.run + column).load(width).to(inputs.element)
             if block.multiply != "bytes":
-                correction = inputs.to(I32).reduce("add") * -layout.zero
+                correction = inputs.reduce("add") * -layout.zero
             else:
-                correction = (_sums_of_halves(inputs.to(I16)) * -layout.zero).view(I32).lane(0)
+                correction = (_sums_of_halves(inputs) * -layout.zero).view(I32).lane(0)
             (codes + block.corrections).cast(I32)[run] = correction
     if layout.offset and layout.sub_group:
         with k.loop(layout.group // layout.sub_group) as sub_group:

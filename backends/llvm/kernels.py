@@ -55,8 +55,8 @@ class SingleKernels:
         return blocks[..., :group].view(np.int8), blocks[..., group : group + 4].view(np.float32)[..., 0]
 
     def _quantize(self, x: Floats, layout: Layout) -> NDArray[np.uint8]:
-        blocks = np.empty((len(x), inputs.InputBlock(layout, self.target).row_bytes(x.shape[1])), np.uint8)
-        self._run(inputs.quantize_inputs(x, layout, blocks), len(x))
+        blocks = np.empty((len(x), inputs.prepared_bytes(layout, self.target, x.shape[1])), np.uint8)
+        self._run(inputs.prepare_inputs(x, layout, blocks), len(x))
         return blocks
 
     def linear(self, x: Floats, matrix: Matrix | Packed, out: Floats | None = None) -> Floats:
@@ -93,6 +93,16 @@ class SingleKernels:
     def silu_gate(self, gate: Floats, up: Floats, out: Floats | None = None) -> Floats:
         gate, up, out = _floats(gate, None, None), _floats(up, *gate.shape), _output(out, gate.shape)
         self._run(rowwise.silu_gate(gate, up, out), len(gate))
+        return out
+
+    def relu2_gate(self, gate: Floats, up: Floats, out: Floats | None = None) -> Floats:
+        gate, up, out = _floats(gate, None, None), _floats(up, *gate.shape), _output(out, gate.shape)
+        self._run(rowwise.relu2_gate(gate, up, out), len(gate))
+        return out
+
+    def hadamard(self, x: Floats, out: Floats | None = None) -> Floats:
+        x, out = _floats(x, None, None), _output(out, x.shape)
+        self._run(rowwise.hadamard(x, out), len(x))
         return out
 
     def top_k(self, logits: Floats, k: int, out: NDArray[np.int32] | None = None) -> NDArray[np.int32]:

@@ -17,7 +17,7 @@ from .weights import Packed, pack, packed_shape
 PIECE = 1 << 20  # weights that a thread converts at once; its temporary arrays then stay in the CPU's cache
 
 # Everything that decides the bytes: the readers of model files, the quantisers and the packing.
-_SOURCES = ("tools/formats/*.py", "refimpl/weights.py", "backends/llvm/weights.py", "backends/llvm/repack.py")
+_SOURCES = ("tools/formats/*.py", "refimpl/*.py", "backends/llvm/weights.py", "backends/llvm/*pack*.py")
 
 
 def load_weights(
@@ -78,6 +78,7 @@ def _repack(
     pieces = []
     for name, tensor in tensors.items():
         outputs, step = tensor.shape[0], aligned(max(1, PIECE // math.prod(tensor.shape[1:])), panel)
+        step = outputs if tensor.whole else step
         pieces += [(name, start, min(start + step, outputs)) for start in range(0, outputs, step)]
 
     done, total = 0, sum(place.size for place in places.values())

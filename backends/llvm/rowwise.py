@@ -4,9 +4,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...refimpl.arithmetic import STRIDES, Floats
+from ...refimpl.hadamard import DISTANCES, POINTS
 from .arithmetic import exp
 from .kernel import Call, Float, FloatPointer, Int, IntPointer, Kernel
-from .vector import F32
+from .vector import F32, I32
 
 
 def add(x: Floats, y: Floats, out: Floats) -> Call:
@@ -77,6 +78,33 @@ def _emit_silu_gate(k: Kernel, gate: FloatPointer, up: FloatPointer, out: FloatP
     with k.loop(stop, step=lanes, start=k.item * width) as i:
         x, y = (gate + i).load(lanes, stop - i), (up + i).load(lanes, stop - i)
         (out + i).store(x / (exp(x * -1.0) + 1.0) * y, stop - i)
+
+
+def relu2_gate(gate: Floats, up: Floats, out: Floats) -> Call:
+    return Call(_emit_relu2_gate, gate, up, out, gate.shape[1])
+
+
+def _emit_relu2_gate(k: Kernel, gate: FloatPointer, up: FloatPointer, out: FloatPointer, width: Int) -> None:
+    lanes, stop = k.target.panel, (k.item + 1) * width
+    with k.loop(stop, step=lanes, start=k.item * width) as i:
+        positive = (gate + i).load(lanes, stop - i).at_least(0.0)
+        (out + i).store(positive * positive * (up + i).load(lanes, stop - i), stop - i)
+
+
+def hadamard(x: Floats, out: Floats) -> Call:
+    return Call(_emit_hadamard, x, out, x.shape[1])
+
+
+def _emit_hadamard(k: Kernel, x: FloatPointer, out: FloatPointer, width: Int) -> None:
+    x, out, whole = x + k.item * width, out + k.item * width, width - width % POINTS
+    with k.loop(whole, step=POINTS) as i:
+        run = (x + i).load(POINTS)
+        for distance in DISTANCES:  # the second of a pair is a - b, which is a + -b to the bit
+            signs = k.constant(I32, [-(2**31) if lane & distance else 0 for lane in range(POINTS)], POINTS)
+            run = run.shuffle([lane ^ distance for lane in range(POINTS)]) + (run.view(I32) ^ signs).view(F32)
+        (out + i).store(run * (1 / 8))
+    with k.loop(width, start=whole) as i:
+        out[i] = x[i]
 
 
 def select(x: Floats, rows: NDArray[np.int32], out: Floats) -> Call:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from .vector import F16, F32, I8, I16, I32, VOID, Builder, Value, vector
+from .vector import BOOL, F16, F32, I8, I16, I32, VOID, Builder, Pointer, Value, vector
 
 
 @dataclass(frozen=True)
@@ -15,11 +15,14 @@ class Target:
     lanes: int  # 32-bit lanes of one vector
     registers: int = 16
     has_byte_dot: bool = False  # whether `dot_bytes` is one instruction, so that sums need not be 16-bit
+    has_mask_registers: bool = False  # whether an addition can skip lanes at no cost
     features: tuple[str, ...] = ()  # that the CPU must have
 
     def emulated(self) -> "Target":
         """The same widths and tiles on portable leaves, so that any CPU can test this target's kernels."""
-        return Target(f"{self.name}-emulated", self.lanes, self.registers, self.has_byte_dot)
+        return Target(
+            f"{self.name}-emulated", self.lanes, self.registers, self.has_byte_dot, self.has_mask_registers
+        )
 
     @property
     def panel(self) -> int:
@@ -47,6 +50,14 @@ class Target:
         for shift in 0, 8, 16, 24:
             total = total + (u >> shift & 0xFF) * (s << 24 - shift >> 24)
         return total
+
+    def masks(self, codes: Pointer) -> tuple[Value, Value]:
+        """The high bit and the low bit of one two-bit code for each lane. It reads a whole word."""
+        word = codes.cast(I32)[0].splat(self.lanes)
+        high, low = (
+            word.k.constant(I32, [bit << 2 * i for i in range(self.lanes)], self.lanes) for bit in (2, 1)
+        )
+        return (word & high).equals(high), (word & low).equals(low)
 
     def add_exact_product(self, total: Value, a: Value, b: Value) -> Value:
         """total + a * b. The product must be exact, so that fusing the two changes nothing."""
@@ -94,6 +105,17 @@ class X86(Target):
         name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"  # the 256-bit form serves AVX-VNNI too
         return total.k.call(name, vector(I32, self.lanes), total, unsigned.view(I8), signed.view(I8))
 
+    def masks(self, codes: Pointer) -> tuple[Value, Value]:
+        k, word = codes.k, codes.cast(I32)[0]
+        if self.has_mask_registers:
+            high, low = (
+                k.call("llvm.x86.bmi.pext.32", I32, word, word.like(bits))
+                for bits in (0xAAAAAAAA, 0x55555555)
+            )
+            return high.to(I16).splat(1).view(BOOL), low.to(I16).splat(1).view(BOOL)
+        high = word << k.constant(I32, list(range(30, 14, -2)), 8)  # a blend looks only at the sign
+        return high < 0, high + high < 0
+
     def add_exact_product(self, total: Value, a: Value, b: Value) -> Value:
         return total.like(a).apply("fma", total.like(b), total)
 
@@ -112,12 +134,12 @@ class X86(Target):
 
 
 _AVX2 = ("avx2", "fma", "f16c")
-_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+_AVX512 = (*_AVX2, "bmi2", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 
 TARGETS = {  # fastest first
     target.name: target
     for target in (
-        X86("avx512", lanes=16, registers=32, has_byte_dot=True, features=_AVX512),
+        X86("avx512", lanes=16, registers=32, has_byte_dot=True, has_mask_registers=True, features=_AVX512),
         X86("avxvnni", lanes=8, has_byte_dot=True, features=(*_AVX2, "avxvnni")),
         X86("avx2", lanes=8, features=_AVX2),
         Target("portable", lanes=4),

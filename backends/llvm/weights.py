@@ -18,9 +18,11 @@ from ...refimpl.errors import Error
 from ...refimpl.weights import Layout, LowBit, Matrix, Plane
 from ..checkpoint import Format
 from .kernel import Kernel
+from .packing import MaskBlock, as_sign_planes, in_panels, pack_masks, sign_layout
 from .vector import F32, I8, I16, I32, Pointer, Value
 
 CHUNK = 32  # columns: eight quads, which fill a whole number of lines at any bit width
+MAX_GROUP = 2**17  # columns: a whole row, whose dot product still fits 32 bits
 DENSE_TYPES = ("float32", "float16", "bfloat16")
 
 
@@ -37,7 +39,16 @@ class Block:
         codes_fit = 1 <= layout.bits <= 8 and 0 <= layout.zero < 2**layout.bits and layout.planes >= 1
         if layout.bits == 8:
             codes_fit &= layout.zero == 128 and not layout.sub_group
-        if not (sub_groups_fit and codes_fit and 0 < layout.group <= 1024 and layout.group % CHUNK == 0):
+        if layout.kind != "integer":
+            plain = (1 if layout.kind == "sign" else 2, 1, 0, False)
+            codes_fit = (layout.bits, layout.zero, layout.sub_group, layout.offset) == plain
+            codes_fit &= layout.planes >= 1 and layout.planes % layout.parts**2 == 0
+        elif layout.inputs == "float":
+            codes_fit = False
+        largest_group = 1024 if layout.kind == "integer" else MAX_GROUP
+        if not (
+            sub_groups_fit and codes_fit and 0 < layout.group <= largest_group and layout.group % CHUNK == 0
+        ):
             raise Error(f"the LLVM backend has no kernel for {layout}")
 
     @property
@@ -57,12 +68,12 @@ class Block:
         return self.sub_scales + self.sub_groups * self.panel
 
     @property
-    def scales(self) -> int:  # float16 [panel]
+    def scales(self) -> int:  # float16 or float32 [panel]
         return self.sub_offsets + self.layout.offset * self.sub_groups * self.panel
 
     @property
     def offset_scales(self) -> int:  # float16 [panel]
-        return self.scales + 2 * self.panel
+        return self.scales + self.layout.scale_bytes * self.panel
 
     @property
     def size(self) -> int:
@@ -88,7 +99,7 @@ class Packed:
 def packed_shape(format: Format, shape: tuple[int, ...], panel: int) -> tuple[int, int]:
     outputs, columns = shape
     if isinstance(format, Layout):
-        size = -(-columns // format.group) * format.planes * Block(format, panel).size
+        size = format.groups(columns) * _group_bytes(Block(format, panel))
     elif format.name in DENSE_TYPES:
         size = columns * panel * format.itemsize
     else:
@@ -96,28 +107,35 @@ def packed_shape(format: Format, shape: tuple[int, ...], panel: int) -> tuple[in
     return -(-outputs // panel), size
 
 
+def _group_bytes(block: Block) -> int:
+    layout = block.layout
+    if layout.inputs == "float":
+        masks = MaskBlock(layout, block.panel)
+        return layout.planes // masks.planes * masks.size
+    if layout.kind == "complex":
+        return _group_bytes(Block(sign_layout(layout), block.panel))
+    return layout.planes * block.size
+
+
 def pack(matrix: Matrix, panel: int) -> Packed:
     format: Format = matrix.layout if isinstance(matrix, LowBit) else matrix.dtype
     shape = packed_shape(format, matrix.shape, panel)
-    if isinstance(matrix, LowBit):
-        block = Block(matrix.layout, panel)
-        panels = np.stack([_pack_plane(plane, block) for plane in matrix.planes], axis=2)
+    if not isinstance(matrix, LowBit):
+        panels = in_panels(matrix.view(f"u{matrix.itemsize}"), panel).swapaxes(1, 2)
+    elif matrix.layout.inputs == "float":
+        panels = pack_masks(matrix, panel)
     else:
-        panels = _in_panels(matrix.view(f"u{matrix.itemsize}"), panel).swapaxes(1, 2)
+        real = as_sign_planes(matrix, panel) if matrix.layout.kind == "complex" else matrix
+        panels = np.stack([_pack_plane(plane, Block(real.layout, panel)) for plane in real.planes], axis=2)
     return Packed(format, matrix.shape, panel, np.ascontiguousarray(panels).view(np.uint8).reshape(shape))
-
-
-def _in_panels(part: NDArray[Any], panel: int) -> NDArray[Any]:
-    """[outputs, ...] to [panels, panel, ...], with zeros for the outputs that fill the last panel."""
-    if missing := -len(part) % panel:
-        part = np.concatenate([part, np.zeros((missing, *part.shape[1:]), part.dtype)])
-    return part.reshape(-1, panel, *part.shape[1:])
 
 
 def _pack_plane(plane: Plane, block: Block) -> NDArray[np.uint8]:
     """[panels, groups, bytes of a block]"""
     layout = block.layout
     codes = np.ascontiguousarray(split(plane.codes, layout.group)).view(np.uint8) + np.uint8(layout.zero)
+    if layout.kind == "sign":
+        codes >>= 1
     outputs, groups, _ = codes.shape
     quads = codes.view(np.uint32).reshape(outputs, groups, -1, CHUNK // 4)
 
@@ -134,7 +152,7 @@ def _pack_plane(plane: Plane, block: Block) -> NDArray[np.uint8]:
     if plane.sub_offsets is not None:
         parts.append(np.ascontiguousarray(split(plane.sub_offsets, block.sub_groups)).view(np.int16))
     parts += [scales[..., None] for scales in (plane.scales, plane.offset_scales) if scales is not None]
-    interleaved = [np.ascontiguousarray(np.moveaxis(_in_panels(part, block.panel), 1, -1)) for part in parts]
+    interleaved = [np.ascontiguousarray(np.moveaxis(in_panels(part, block.panel), 1, -1)) for part in parts]
     return np.concatenate(
         [part.reshape(len(part), groups, -1).view(np.uint8) for part in interleaved], axis=-1
     )
@@ -146,8 +164,9 @@ def load_quad(block: Block, chunk: Pointer, quad: int, lanes: int) -> Value:
     for lowest, width in block.fields():
         line, shift = divmod(quad * width, 8)
         words = (chunk + (lowest + line) * block.line).cast(I32).load(lanes)
-        words = words.shift_down(shift - lowest) if shift >= lowest else words << lowest - shift
-        field = words.view(I8) & (2**width - 1) << lowest
+        place = lowest + (block.layout.kind == "sign")  # a sign's bit is worth 2
+        words = words.shift_down(shift - place) if shift >= place else words << place - shift
+        field = words.view(I8) & (2**width - 1) << place
         codes = field if codes is None else codes | field
     assert codes is not None
     return codes

@@ -13,13 +13,18 @@ from numpy.typing import NDArray
 
 from ...refimpl.arithmetic import Floats, to_half
 from ...refimpl.attention import View
-from ...refimpl.weights import LAYOUTS, Layout, LowBit, Matrix, Plane
+from ...refimpl.weights import LAYOUTS, Layout, LowBit, Matrix, Plane, complex_layout, ternary_layout
+from ...refimpl.widely_linear import PARTS, from_signs
 
 Arguments = tuple[Any, ...]
 
 FORMATS: dict[str, Layout | np.dtype[Any]] = {
     **LAYOUTS,
-    "two_planes": Layout(bits=2, zero=1, group=64, planes=2),
+    "two_planes": ternary_layout(64, planes=2),
+    "bitnet": ternary_layout(1056, scale_type="float32"),  # a whole row, of several 16-bit runs
+    "complex": complex_layout(96, stages=2),
+    "two_planes_float": ternary_layout(96, planes=2, scale_type="float32", inputs="float"),
+    "complex_float": complex_layout(96, stages=2, inputs="float"),
     "f32": np.dtype(np.float32),
     "f16": np.dtype(np.float16),
     "bf16": np.dtype(ml_dtypes.bfloat16),
@@ -83,14 +88,22 @@ def matrices(draw: st.DrawFn, format: Layout | np.dtype[Any]) -> Matrix:
 
     groups = draw(st.integers(1, 4))
     columns = groups * format.group - (0 if format.sub_group else draw(st.integers(0, format.group - 1)))
-    scales = floats(outputs, groups).map(to_half)
+    halves = floats(outputs, groups).map(to_half)
+    scales = halves if format.scale_type == "float16" else floats(outputs, groups)
+    if format.kind == "complex":
+        signs = st.tuples(*[integers(0, 1, outputs, columns)] * PARTS).map(lambda bits: np.stack(bits) > 0)
+        stages = [from_signs(draw(signs)) for _ in range(format.planes // PARTS)]
+        return LowBit(format, tuple(Plane(codes, draw(scales)) for stage in stages for codes in stage))
+
+    highest = 2**format.bits - 1 - format.zero if format.kind == "integer" else 1
+    codes = integers(-format.zero, highest, outputs, columns)
     small = integers(-128, 127, outputs, columns // format.sub_group) if format.sub_group else st.none()
     planes = st.builds(
         Plane,
-        codes=integers(-format.zero, 2**format.bits - 1 - format.zero, outputs, columns),
+        codes=codes.map(lambda trits: trits | 1) if format.kind == "sign" else codes,
         scales=scales,
         sub_scales=small,
-        offset_scales=scales if format.offset else st.none(),
+        offset_scales=halves if format.offset else st.none(),
         sub_offsets=small if format.offset else st.none(),
     )
     return LowBit(format, tuple(draw(planes) for _ in range(format.planes)))
@@ -135,9 +148,14 @@ def rope_arguments(draw: st.DrawFn) -> Arguments:
 
 
 @st.composite
-def silu_gate_arguments(draw: st.DrawFn) -> Arguments:
+def gate_arguments(draw: st.DrawFn) -> Arguments:
     shape = draw(_rows), draw(_widths)
     return draw(floats(*shape)), draw(floats(*shape))
+
+
+@st.composite
+def hadamard_arguments(draw: st.DrawFn) -> Arguments:
+    return (draw(floats(draw(_rows), draw(st.integers(1, 200) | st.just(128)))),)
 
 
 @st.composite

@@ -1,0 +1,24 @@
+"""A rotation that spreads each outlier over 64 columns, so that few bits are enough for all of them."""
+
+import numpy as np
+
+from .arithmetic import Floats
+
+POINTS = 64
+DISTANCES = (1, 2, 4, 8, 16, 32)
+
+
+def hadamard(x: Floats) -> Floats:
+    """The Walsh-Hadamard transform of each whole run of 64 columns, over 8 (spec HADAMARD-1).
+
+    It is orthogonal and its own inverse, so x W^T = hadamard(x) hadamard(W)^T. Columns left over stay.
+
+    >>> hadamard(np.eye(1, 66, 1, np.float32) * 8)[0, [0, 1, 2, 3, 63, 64]].tolist()
+    [1.0, -1.0, 1.0, -1.0, -1.0, 0.0]
+    """
+    whole = x.shape[1] - x.shape[1] % POINTS
+    runs = x[:, :whole].T  # [columns, rows]
+    for distance in DISTANCES:
+        a, b = runs.reshape(whole // (2 * distance), 2, distance * len(x)).swapaxes(0, 1)
+        runs = np.stack([a + b, a - b], axis=1).reshape(whole, len(x))
+    return np.ascontiguousarray(np.hstack([runs.T * np.float32(1 / 8), x[:, whole:]]))

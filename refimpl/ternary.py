@@ -1,0 +1,27 @@
+"""Ternary weights: a dot product with no multiplication (FairyFuse), and BitNet b1.58's rounding."""
+
+import numpy as np
+
+from .arithmetic import Bytes, Floats, sum_strided
+
+
+def add_subtract(x: Floats, trits: Bytes) -> Floats:
+    """Add x where the trit is +1, subtract it where it is -1, and skip the rest (spec TERNARY-1).
+
+    x is [rows, columns], the trits are [outputs, columns], and the result is [rows, outputs].
+
+    >>> add_subtract(np.float32([[5, np.inf, 2]]), np.int8([[1, 0, -1]])).tolist()
+    [[3.0]]
+    """
+    return np.stack([sum_strided(np.where(trits > 0, row, np.where(trits < 0, -row, 0))) for row in x])
+
+
+def round_absmean(weights: Floats) -> tuple[Bytes, np.float32]:
+    """scale = the mean size of all weights, and trit = rint(weight / scale), clamped (spec TERNARY-3).
+
+    >>> trits, scale = round_absmean(np.float32([[5, -2, 1, 0]]))
+    >>> trits.tolist(), float(scale)
+    ([[1, -1, 0, 0]], 2.0)
+    """
+    scale = np.float32(max(np.abs(weights).mean(dtype=np.float64), 1e-5))
+    return np.clip(np.rint(weights * (np.float32(1) / scale)), -1, 1).astype(np.int8), scale
