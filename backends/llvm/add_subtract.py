@@ -12,7 +12,7 @@ from ...refimpl.arithmetic import STRIDES, Floats
 from ...refimpl.weights import Layout
 from .kernel import BytePointer, Call, FloatPointer, Int, Kernel
 from .packing import MaskBlock
-from .vector import F32, Pointer, Value, Variable
+from .vector import F32, I32, Pointer, Value, Variable
 from .weights import load_floats
 from .widely_linear import add_complex_product
 
@@ -95,7 +95,7 @@ def _ternary_step(k: Kernel, block: MaskBlock, weights: Pointer, inputs: Pointer
                 total.set(plus.select(total + x, total))
                 total.set(minus.select(total + negated, total))
             else:
-                total += plus.select(x, minus.select(negated, 0.0))
+                total += plus.select(x, k.target.keep(minus, negated))
 
     return step
 
@@ -111,10 +111,11 @@ def _complex_step(k: Kernel, block: MaskBlock, weights: Pointer, inputs: Pointer
                 term = negative.select(*choices)
                 on_real, on_imaginary = sums[4 * half + part], sums[4 * half + 2 + part]
                 if k.target.has_mask_registers:
-                    on_real.set(imaginary.select(on_real, on_real + term))
+                    on_real.set((~imaginary).select(on_real + term, on_real))
                     on_imaginary.set(imaginary.select(on_imaginary + term, on_imaginary))
-                else:
-                    on_real += imaginary.select(0.0, term)
-                    on_imaginary += imaginary.select(term, 0.0)
+                else:  # settled, or LLVM interleaves the steps and runs out of registers
+                    kept = k.target.keep(imaginary, term)
+                    on_imaginary.set(k.target.settle(on_imaginary + kept))
+                    on_real.set(k.target.settle(on_real + (term.view(I32) ^ kept.view(I32)).view(F32)))
 
     return step

@@ -52,12 +52,19 @@ class Target:
         return total
 
     def masks(self, codes: Pointer) -> tuple[Value, Value]:
-        """The high bit and the low bit of one two-bit code for each lane. It reads a whole word."""
+        """The high and the low bit of a two-bit code for each lane. It reads a whole word.
+
+        Without mask registers, only `keep` may use the low one.
+        """
         word = codes.cast(I32)[0].splat(self.lanes)
         high, low = (
             word.k.constant(I32, [bit << 2 * i for i in range(self.lanes)], self.lanes) for bit in (2, 1)
         )
         return (word & high).equals(high), (word & low).equals(low)
+
+    def keep(self, low: Value, x: Value) -> Value:
+        """x in the lanes whose low bit is set, and +0 in the others."""
+        return low.select(x, 0.0)
 
     def add_exact_product(self, total: Value, a: Value, b: Value) -> Value:
         """total + a * b. The product must be exact, so that fusing the two changes nothing."""
@@ -113,8 +120,12 @@ class X86(Target):
                 for bits in (0xAAAAAAAA, 0x55555555)
             )
             return high.to(I16).splat(1).view(BOOL), low.to(I16).splat(1).view(BOOL)
-        high = word << k.constant(I32, list(range(30, 14, -2)), 8)  # a blend looks only at the sign
-        return high < 0, high + high < 0
+        high = word << k.constant(I32, [30 - 2 * i for i in range(8)], 8)  # a blend looks only at the sign
+        return high < 0, word & k.constant(I32, [1 << 2 * i for i in range(8)], 8)
+
+    def keep(self, low: Value, x: Value) -> Value:
+        """`low` is zero or positive, so vpsignd only clears lanes, and saves the comparison that AND needs."""
+        return x.k.call("llvm.x86.avx2.psign.d", vector(I32, 8), x.view(I32), low).view(F32)
 
     def add_exact_product(self, total: Value, a: Value, b: Value) -> Value:
         return total.like(a).apply("fma", total.like(b), total)
