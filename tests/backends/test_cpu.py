@@ -1,0 +1,77 @@
+import pytest
+
+from tritspec import Error
+from tritspec.backends import cpu
+
+
+def version_1(quota):
+    return {"cpu/cpu.cfs_quota_us": f"{quota}\n", "cpu/cpu.cfs_period_us": "100000\n"}
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        (None, {}, None),
+        ("4:cpu,cpuacct:/docker/a", version_1(300_000), 3),
+        ("4:cpu,cpuacct:/docker/a", version_1(-1), None),
+        (None, {"cpu/cpu.cfs_quota_us": "300000\n"}, None),
+        ("0::/", {"cpu.max": "max 100000\n"}, None),
+        ("0::/", {"cpu.max": "290000 100000\n"}, 2),
+        ("0::/", {"cpu.max": "10000 100000\n"}, 1),
+        (None, {"cpu.max": "200000 50000\n"}, 4),
+        ("0::/a/b", {"a/b/cpu.max": "200000 100000\n", "a/cpu.max": "600000 100000\n"}, 2),
+        ("0::/a/b", {"a/b/cpu.max": "max 100000\n", "a/cpu.max": "600000 100000\n"}, 6),
+        ("0::/a/b", {"a/c/cpu.max": "100000 100000\n"}, None),
+        ("4:cpu:/\n0::/a", version_1(500_000) | {"a/cpu.max": "700000 100000\n"}, 5),
+    ],
+)
+def test_cpu_quota_is_the_tightest_limit_in_whole_cpus(tmp_path, membership, files, expected):
+    texts = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    if membership:
+        texts["proc/self/cgroup"] = f"{membership}\n"
+    for name, text in texts.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cpu.cpu_quota(tmp_path) == expected
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def pretend(cores, allowed, quota):
+        monkeypatch.delenv("TRITSPEC_THREADS", raising=False)
+        monkeypatch.setattr(cpu.psutil, "cpu_count", lambda logical=True: 64 if logical else cores)
+        monkeypatch.setattr(cpu.os, "sched_getaffinity", lambda _: set(range(allowed)), raising=False)
+        monkeypatch.setattr(cpu, "cpu_quota", lambda: quota)
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    ("cores", "allowed", "quota", "expected"),
+    [(8, 16, None, 8), (8, 3, None, 3), (8, 16, 2, 2), (8, 3, 5, 3), (None, 6, None, 6)],
+)
+def test_default_threads_is_the_least_limit(machine, cores, allowed, quota, expected):
+    machine(cores, allowed, quota)
+    assert cpu.default_threads() == expected
+
+
+@pytest.mark.parametrize(("count", "expected"), [(4, 4), (None, 1)])
+def test_default_threads_needs_no_affinity_call(machine, monkeypatch, count, expected):
+    machine(None, 16, None)
+    monkeypatch.delattr(cpu.os, "sched_getaffinity")
+    monkeypatch.setattr(cpu.os, "cpu_count", lambda: count)
+    assert cpu.default_threads() == expected
+
+
+@pytest.mark.parametrize(("value", "expected"), [("1", 1), ("1024", 1024), ("", 2)])
+def test_the_variable_overrides_every_limit(machine, monkeypatch, value, expected):
+    machine(8, 4, 2)
+    monkeypatch.setenv("TRITSPEC_THREADS", value)
+    assert cpu.default_threads() == expected
+
+
+@pytest.mark.parametrize("value", ["0", "-1", "1025", "2.5", "many", "²"])
+def test_a_bad_variable_is_named(monkeypatch, value):
+    monkeypatch.setenv("TRITSPEC_THREADS", value)
+    with pytest.raises(Error, match=f"TRITSPEC_THREADS must be a whole number from 1 to 1024, not '{value}'"):
+        cpu.default_threads()
