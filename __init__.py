@@ -1,5 +1,22 @@
 """Language models on CPUs, in the exact bits of a readable NumPy reference."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from .refimpl.errors import Error
 
-__all__ = ["Error"]
+if TYPE_CHECKING:
+    from .tools.engine.llm import LLM
+    from .tools.engine.params import SamplingParams
+    from .tools.engine.results import Chunk, Completion
+
+__all__ = ["LLM", "Chunk", "Completion", "Error", "SamplingParams"]
+
+_MODULES = {"LLM": "llm", "SamplingParams": "params", "Chunk": "results", "Completion": "results"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import the engine on first use, so that `tritspec --help` and the reference start quickly."""
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".tools.engine.{_MODULES[name]}", __name__), name)

@@ -34,7 +34,7 @@ class ModelPlan:
 
 
 class Outputs(NamedTuple):
-    """What a step returns. The arrays may be overwritten by the model's next call."""
+    """What a step returns. The model's next step may overwrite the arrays, and `head` the first two."""
 
     logits: Floats  # [rows that want logits, vocabulary]
     top: NDArray[np.int32]  # [rows that want logits, TOP_K]: the ids of their highest logits, best first
@@ -50,11 +50,8 @@ class Model(ABC):
 
     def step(self, rows: Sequence[Row]) -> Outputs:
         """Run `rows`, which stay pending in the cache. A step that fails rolls its sequences back."""
-        if not 1 <= len(rows) <= MAX_ROWS:
-            raise Error(f"a step takes 1 to {MAX_ROWS} rows, not {len(rows)}")
+        self._check_tokens([row.token for row in rows])
         for row in rows:
-            if not 0 <= row.token < self.config.vocabulary:
-                raise Error(f"token id {row.token} is outside the vocabulary of {self.config.vocabulary}")
             if not 0 <= row.sequence < self.plan.sequences:
                 raise Error(f"sequence {row.sequence} is not one of the model's {self.plan.sequences}")
         try:
@@ -69,6 +66,21 @@ class Model(ABC):
         if hidden.shape[1:] != (self.config.width,) or not 1 <= len(hidden) <= MAX_ROWS:
             raise Error(f"the head takes 1 to {MAX_ROWS} rows of {self.config.width}, not {hidden.shape}")
         return self._head(hidden)
+
+    def embed(self, tokens: Sequence[int]) -> Floats:
+        """The tokens' rows of the embedding table."""
+        self._check_tokens(tokens)
+        return self._embed(np.array(tokens, np.int32))
+
+    def _check_tokens(self, tokens: Sequence[int]) -> None:
+        if not 1 <= len(tokens) <= MAX_ROWS:
+            raise Error(f"a call takes 1 to {MAX_ROWS} rows, not {len(tokens)}")
+        for token in tokens:
+            if not 0 <= token < self.config.vocabulary:
+                raise Error(f"token id {token} is outside the vocabulary of {self.config.vocabulary}")
+
+    @abstractmethod
+    def _embed(self, tokens: NDArray[np.int32]) -> Floats: ...
 
     @abstractmethod
     def _step(self, rows: Sequence[Row]) -> Outputs: ...

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..refimpl.arithmetic import Floats
 from ..refimpl.decoder import decoder, head
@@ -44,6 +45,9 @@ class EagerModel(Model):
     def _head(self, hidden: Floats) -> Outputs:
         with np.errstate(all="ignore"):
             return self._outputs(head(self._ops([]), self.config, hidden))
+
+    def _embed(self, tokens: NDArray[np.int32]) -> Floats:
+        return np.asarray(self._kernels["embed"](self._weights["embedding"], tokens))
 
     def _ops(self, rows: Sequence[Row]) -> EagerOps:
         return EagerOps(self.config, self._weights, self.cache, rows, self._kernels)

@@ -117,7 +117,7 @@ class Ledger:
 
 
 class KVCache(Ledger):
-    """The plainest storage: a list of (key, value) for each sequence and layer, copied whenever it is read."""
+    """The plainest storage: a list of (key, value) for each sequence and layer, copied at each read."""
 
     def __init__(self, context: int) -> None:
         super().__init__(context)

@@ -69,7 +69,7 @@ class Entry:
                 file.writelines([self._key, *_chunks(payload), xxhash.xxh3_128_digest(payload)])
         except OSError as reason:
             _warn_once(
-                f"cannot write to the cache {cache_folder()} ({reason.strerror}), so every start will be slow; "
+                f"cannot write to the cache {cache_folder()} ({reason.strerror}), so starts will be slow; "
                 "set TRITSPEC_CACHE to another folder"
             )
 

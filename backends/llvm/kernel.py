@@ -17,9 +17,12 @@ from numpy.typing import NDArray
 from .targets import Target
 from .vector import F32, I8, I16, I32, I64, Builder, Pointer, Type, Value, bits_of
 
-Int, Float = Annotated[Value, I64], Annotated[Value, F32]
-BytePointer, HalfPointer = Annotated[Pointer, I8], Annotated[Pointer, I16]  # halves travel as their bits
-IntPointer, LongPointer = Annotated[Pointer, I32], Annotated[Pointer, I64]
+Int = Annotated[Value, I64]
+Float = Annotated[Value, F32]
+BytePointer = Annotated[Pointer, I8]
+HalfPointer = Annotated[Pointer, I16]  # float16 travels as its bits
+IntPointer = Annotated[Pointer, I32]
+LongPointer = Annotated[Pointer, I64]
 FloatPointer = Annotated[Pointer, F32]
 
 Emitter = Callable[..., None]

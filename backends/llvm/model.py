@@ -3,6 +3,9 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ...refimpl.arithmetic import Floats
 from ...refimpl.decoder import decoder
 from ...refimpl.kv import Row
@@ -41,8 +44,8 @@ class _Recording:
         states, self.logits = decoder(self.graph, plan.checkpoint.config)
         self.top = self.graph.top_k(self.logits)
         self.taps = [states[layer] for layer in plan.taps]
-        for output in self.logits, self.top, *self.taps:
-            output.result.last = math.inf
+        for output in self.logits, self.top, *self.taps:  # these outlive the call, and any `embed` after it
+            output.result.first, output.result.last = -math.inf, math.inf
 
     def buffers(self) -> list[Buffer]:
         return [*self.inputs.buffers(), *(node.result for node in self.graph.nodes)]
@@ -73,6 +76,12 @@ class NativeModel(Model):
         self._recording.inputs.wanted_count.array[0] = len(hidden)
         self._pool.run(self._program, self._head_alone)
         return self._outputs(len(hidden))
+
+    def _embed(self, tokens: NDArray[np.int32]) -> Floats:
+        inputs = self._recording.inputs
+        inputs.row_count.array[0], inputs.tokens.array[: len(tokens)] = len(tokens), tokens
+        self._pool.run(self._program, range(1))
+        return self._recording.graph.nodes[0].array[: len(tokens)].copy()
 
     def _outputs(self, rows: int, hidden: tuple[Floats, ...] = ()) -> Outputs:
         return Outputs(self._recording.logits.array[:rows], self._recording.top.array[:rows], hidden)

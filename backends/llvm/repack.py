@@ -69,7 +69,7 @@ def _repack(
                 f"rows {start} to {stop} of weight {name}, which is {tensor.shape}, came as {rows.shape}"
             )
         if not _is_matrix(tensor):
-            places[name].view(np.float32)[start:stop] = rows
+            places[name].view(np.float32)[start:stop] = np.asarray(rows)
             return 4 * (stop - start)
         panels = pack(rows, panel).panels
         places[name][start // panel : start // panel + len(panels)] = panels

@@ -23,7 +23,7 @@ def _emit_top_k(k: Kernel, logits: FloatPointer, vocabulary: Int, best: IntPoint
         return logit.equals(logit).select(logit, -math.inf)
 
     def insert(token: Value, last: Value) -> None:
-        """Overwrite best[last], then rise past every lower logit. Equal ones have lower ids, and stay ahead."""
+        """Overwrite best[last], then rise past every lower logit. Equal ones have lower ids, so stay."""
         rank = Variable(last)
         with k.forever() as rising:
             rising.leave_if(rank.equals(0))
@@ -36,10 +36,8 @@ def _emit_top_k(k: Kernel, logits: FloatPointer, vocabulary: Int, best: IntPoint
         insert(token, token)
     floor = Variable(value(best[size - 1]))
     with k.loop(vocabulary, step=lanes, start=size) as first:
-        with k.when(((logits + first).load(lanes, vocabulary - first) > floor).reduce("or")):
-            with (
-                k.loop(vocabulary.at_most(first + lanes), start=first) as token,
-                k.when(logits[token] > floor),
-            ):
-                insert(token, size - 1)
-                floor.set(value(best[size - 1]))
+        promising = ((logits + first).load(lanes, vocabulary - first) > floor).reduce("or")
+        stop = vocabulary.at_most(first + lanes)
+        with k.when(promising), k.loop(stop, start=first) as token, k.when(logits[token] > floor):
+            insert(token, size - 1)
+            floor.set(value(best[size - 1]))

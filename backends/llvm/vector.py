@@ -273,7 +273,7 @@ class Builder:
 
     @contextmanager
     def either(self, condition: Value) -> Iterator[tuple[Any, Any]]:
-        """Yields the `then` and `else` blocks, each to be entered with `with`. The first is the likely one."""
+        """Yields the likely `then` block and the `else` block, each to be entered with `with`."""
         with self.ir.if_else(condition.raw, likely=True) as blocks:
             yield blocks
 

@@ -17,7 +17,7 @@ GUARD, GUARD_BYTES = 0xA5, 256
 
 
 def check_contract(backend: Backend, contract: Contract, examples: int = 50) -> None:
-    """Raise an AssertionError, with the simplest inputs found, unless the kernel gives the reference's bits."""
+    """Raise an AssertionError, with the simplest inputs found, if the kernel and the reference differ."""
 
     @settings(
         max_examples=examples,

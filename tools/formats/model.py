@@ -8,7 +8,7 @@ from pathlib import Path
 from ...backends.checkpoint import Checkpoint, Progress, no_progress
 from ...refimpl.errors import Error
 from ...refimpl.weights import QUANTIZERS
-from . import hub
+from . import DEFAULT_MODEL, hub
 from .chat import ChatTemplate, template_from_folder, template_from_gguf
 from .checkpoint import checkpoint_from_gguf, checkpoint_from_safetensors
 from .config import config_from_json
@@ -17,7 +17,6 @@ from .safetensors import read_safetensors
 from .text import read_json
 from .tokenizer import Tokenizer, tokenizer_from_folder, tokenizer_from_gguf
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 QUANTS = (*QUANTIZERS, "none")
 
 

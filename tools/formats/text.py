@@ -2,8 +2,9 @@
 
 import codecs
 import json
+import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ...refimpl.errors import Error
 
@@ -39,20 +40,28 @@ def decode_text(data: bytes, source: str) -> str:
 
 def read_text(path: Path) -> str:
     """The text of a file or a pipe."""
-    data = bytearray()
     try:
         with path.open("rb") as file:
-            while len(data) <= SIZE_LIMIT and (block := file.read1(2**20)):
-                data += block
+            return _read_all(file, str(path))
     except FileNotFoundError:
         raise Error(f"{path} does not exist: check the path") from None
     except IsADirectoryError:
         raise Error(f"{path} is a folder: name a file") from None
     except OSError as error:
         raise Error(f"cannot read {path} ({error.strerror}): check the path and its permissions") from None
+
+
+def read_standard_input() -> str:
+    return _read_all(sys.stdin.buffer, "standard input")
+
+
+def _read_all(file: BinaryIO, source: str) -> str:
+    data = bytearray()
+    while len(data) <= SIZE_LIMIT and (block := file.read(2**20)):
+        data += block
     if len(data) > SIZE_LIMIT:
-        raise Error(f"{path} is over the limit of {SIZE_LIMIT // 2**20} MiB for text: give a smaller file")
-    return decode_text(bytes(data), str(path))
+        raise Error(f"{source} is over the limit of {SIZE_LIMIT // 2**20} MiB for text: give a smaller file")
+    return decode_text(bytes(data), source)
 
 
 def read_json(path: Path) -> dict[str, Any]:

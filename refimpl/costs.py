@@ -1,0 +1,47 @@
+"""What a step of k rows costs on this machine, right now."""
+
+import math
+
+SHARPNESS = 3  # of the corner between the two bounds
+USUAL_CORNER = 3.5  # rows
+
+
+class StepCosts:
+    """A roofline, fitted to the steps as they run (spec PLAN-5).
+
+    Few rows wait for memory, and many wait for arithmetic: seconds = (memory^3 + (rows * per_row)^3)^(1/3).
+    A small correction for each row count follows the stairs that tiles make.
+
+    >>> costs = StepCosts()
+    >>> for _ in range(200):
+    ...     costs.observe(1, 0.040), costs.observe(16, 0.160)  # doctest: +ELLIPSIS
+    (None, None)...
+    >>> [round(1000 * costs.seconds(rows)) for rows in (1, 2, 16)]
+    [40, 41, 160]
+    """
+
+    def __init__(self) -> None:
+        self.memory, self.per_row = USUAL_CORNER, 1.0  # the first step gives them their unit
+        self._corrections: dict[int, float] = {}
+        self._steps = 0
+
+    def seconds(self, rows: int) -> float:
+        bound = math.pow(self.memory**SHARPNESS + (rows * self.per_row) ** SHARPNESS, 1 / SHARPNESS)
+        return bound * math.exp(self._corrections.get(rows, 0.0))
+
+    def observe(self, rows: int, seconds: float) -> None:
+        error = math.log(max(seconds, 1e-9) / self.seconds(rows))
+        if not self._steps:
+            self.memory, self.per_row = self.memory * math.exp(error), self.per_row * math.exp(error)
+        else:
+            error = max(
+                -0.5, min(error, 0.5)
+            )  # a thread that was descheduled says little about the next step
+            blame = 1 / (1 + (self.memory / (rows * self.per_row)) ** SHARPNESS)  # arithmetic's share
+            # Each bound also takes a little of the other's error, and corrections fade. Otherwise a size
+            # that once looked slow would never be tried again.
+            self.memory *= math.exp(error * (0.05 + 0.2 * (1 - blame)))
+            self.per_row *= math.exp(error * (0.05 + 0.2 * blame))
+            self._corrections = {size: 0.998 * old for size, old in self._corrections.items()}
+            self._corrections[rows] = self._corrections.get(rows, 0.0) + 0.03 * error
+        self._steps += 1

@@ -1,0 +1,37 @@
+"""Copy from a known text: the user's prediction, or the sequence's own past."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .arithmetic import Floats
+
+KEPT_ON_MATCH, KEPT_ON_MISMATCH = np.float32(0.9), np.float32(0.25)
+
+
+def align(scores: Floats, text: NDArray[np.int32], token: int) -> Floats:
+    """Move every alignment on by one token (spec LOOKUP-1). scores[j] says how well text[j] would come next.
+
+    A match adds 1. A mismatch only weakens a score, so a changed word does not lose the place.
+
+    >>> text, scores = np.int32([1, 2, 3, 4]), np.zeros(4, np.float32)
+    >>> for token in 1, 2, 7:
+    ...     scores = align(scores, text, token)
+    >>> int(scores.argmax())  # 7 took the place of 3, and 4 is next
+    3
+    """
+    before = scores[: len(text) - 1]
+    moved = np.zeros(len(text), np.float32)
+    moved[1:] = np.where(text[:-1] == token, before * KEPT_ON_MATCH + 1, before * KEPT_ON_MISMATCH)
+    return moved
+
+
+def best_alignment(scores: Floats, cursor: int) -> int:
+    """The highest score. Of equals, the first from the cursor onward, or else the last (spec LOOKUP-2).
+
+    The cursor is where copying last went well. An edit most often rejoins the text just after it.
+
+    >>> [best_alignment(np.float32([0, 1, 0, 1, 1, 0]), cursor) for cursor in (0, 2, 5)]
+    [1, 3, 4]
+    """
+    best = np.flatnonzero(scores == scores.max())
+    return int(best[min(int(np.searchsorted(best, cursor)), len(best) - 1)])

@@ -1,0 +1,5 @@
+"""tritspec bench"""
+
+
+def bench() -> None:
+    """Measure speed."""

@@ -1,0 +1,65 @@
+"""The flags that several commands share, in llama.cpp's spelling."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ..formats import DEFAULT_MODEL
+
+__all__ = ["DEFAULT_MODEL"]
+
+_MODEL, _DRAFTS = "Model", "Speculation (it never changes the output)"
+
+Model = Annotated[
+    str, Option("-m", "--model", help="A hub name, a folder or a .gguf file.", rich_help_panel=_MODEL)
+]
+Quant = Annotated[
+    str | None,
+    Option(
+        help="What dense weights become: q8_0 (the default for safetensors), q4_0 or none.",
+        rich_help_panel=_MODEL,
+    ),
+]
+Inputs = Annotated[str, Option(help="What low-bit weights multiply: int8.", rich_help_panel=_MODEL)]
+Backend = Annotated[
+    str | None, Option(help="`tritspec info` lists them. By default, the fastest.", rich_help_panel=_MODEL)
+]
+Threads = Annotated[
+    int | None,
+    Option("-t", "--threads", help="By default, one for each usable core.", rich_help_panel=_MODEL),
+]
+Context = Annotated[
+    int | None,
+    Option(
+        "-c",
+        "--ctx-size",
+        "--context",
+        help="In tokens. By default, the model's own.",
+        rich_help_panel=_MODEL,
+    ),
+]
+
+Draft = Annotated[str, Option(help="auto, none, ngram, adapld or model.", rich_help_panel=_DRAFTS)]
+DraftModel = Annotated[
+    str | None,
+    Option("-md", "--draft-model", help="A small model with the same tokenizer.", rich_help_panel=_DRAFTS),
+]
+NgramStatic = Annotated[
+    Path | None,
+    Option(
+        "-lcs", "--ngram-static", "--lookup-cache-static", help="From `ngram build`.", rich_help_panel=_DRAFTS
+    ),
+]
+NgramDynamic = Annotated[
+    Path | None,
+    Option(
+        "-lcd",
+        "--ngram-dynamic",
+        "--lookup-cache-dynamic",
+        help="A file that keeps the n-grams of your prompts and answers.",
+        rich_help_panel=_DRAFTS,
+    ),
+]
+
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]

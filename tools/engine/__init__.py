@@ -1,0 +1,1 @@
+"""`LLM`, the scheduler and the one generation loop."""

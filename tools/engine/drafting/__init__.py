@@ -1,0 +1,1 @@
+"""Speculation: the drafters, and the speculator that joins their guesses into trees."""

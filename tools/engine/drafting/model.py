@@ -1,0 +1,84 @@
+"""SubTernary's runtime: a small model drafts, on the target's threads and in its arena."""
+
+import time
+from collections.abc import Sequence
+
+from ....backends.contract import MAX_ROWS, Model
+from ....refimpl.acceptance import Guess
+from ....refimpl.costs import StepCosts
+from ....refimpl.kv import COMMITTED, Row, chain
+from ....refimpl.tree import Path
+from .drafter import Drafter, Verified, level, top_choices
+
+SHARE_LEVELS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.96, 0.99)
+KEPT, SLIGHTEST = 5, 0.02
+MOST_BEHIND = 32  # tokens that the draft model may leave unread until it is next asked
+
+
+class ModelDrafter(Drafter):
+    """It guesses only below the nodes that `ask` has run it on: each call costs a step."""
+
+    def __init__(
+        self, model: Model, costs: StepCosts, sequence: int, tokens: list[int], vocabulary: int
+    ) -> None:
+        self._model, self._costs, self._sequence, self._tokens = model, costs, sequence, tokens
+        self._vocabulary = vocabulary  # the target's; either model may have more padding ids
+        self._rows: dict[Path, int] = {}  # the pending row of each node
+        self._guesses: dict[Path, list[Guess]] = {}
+
+    def guesses(self, path: Path) -> Sequence[Guess]:
+        return self._guesses.get(path, ())
+
+    def has_answered(self, path: Path) -> bool:
+        return path in self._rows
+
+    def rows_needed(self, paths: Sequence[Path]) -> int | None:
+        """To ask about `paths`, or None if they do not fit in the model's context."""
+        cache = self._model.cache
+        rows = len(paths) + max(0, len(self._tokens) - 1 - cache.used(self._sequence))
+        return rows if rows <= MAX_ROWS and cache.used(self._sequence) + rows <= cache.context else None
+
+    def ask(self, paths: Sequence[Path]) -> None:
+        """Run the model on these nodes, parents first, after any real tokens that it has not read."""
+        cache, sequence = self._model.cache, self._sequence
+        rows = [] if self._rows else self._unread(len(self._tokens) - 1)
+        first = cache.used(sequence) - cache.length(sequence)
+        for path in paths:
+            parent = self._rows[path[:-1]] if path else COMMITTED + len(rows)
+            self._rows[path] = first + len(rows)
+            rows.append(
+                Row(self._known(path[-1] if path else self._tokens[-1]), sequence, parent, logits=True)
+            )
+
+        start = time.perf_counter()
+        outputs = self._model.step(rows)
+        self._costs.observe(len(rows), time.perf_counter() - start)
+        for path, choices in zip(paths, top_choices(outputs), strict=True):
+            self._guesses[path] = [
+                Guess(token, f"model {level(share, SHARE_LEVELS)}")
+                for token, share in choices[:KEPT]
+                if share >= SLIGHTEST and token < self._vocabulary
+            ]
+
+    def observe(self, step: Verified) -> None:
+        cache, sequence = self._model.cache, self._sequence
+        if step.tree and self._rows:
+            walked = [step.tree.paths[node] for node in step.path]
+            kept = [self._rows[path] for path in walked if path in self._rows]
+            cache.commit(sequence, [*range(self._rows[()]), *kept])
+        self._rows, self._guesses = {}, {}
+
+        # Keeping up with the prompt makes it part of the prefill, and not of the first draft.
+        stop = min(step.position + len(step.kept), cache.context)
+        behind = 0 if len(step.kept) > len(step.path) else MOST_BEHIND
+        while stop - cache.length(sequence) > behind:
+            rows = self._unread(min(stop, cache.length(sequence) + MAX_ROWS))
+            self._model.step(rows)
+            cache.commit(sequence, range(len(rows)))
+
+    def _unread(self, stop: int) -> list[Row]:
+        tokens = self._tokens[self._model.cache.length(self._sequence) : stop]
+        return chain([self._known(token) for token in tokens], self._sequence, logits=0)
+
+    def _known(self, token: int) -> int:
+        return token if token < self._model.config.vocabulary else 0

@@ -1,0 +1,46 @@
+"""Which drafters a mode uses, and what their cues are worth before anything has been learnt."""
+
+import json
+from dataclasses import dataclass, field
+from importlib.resources import files
+
+from ....refimpl.acceptance import Weights
+from ....refimpl.adapld import Settings
+from ....refimpl.errors import Error
+
+MODES = {
+    "auto": ("lookup", "ngram", "adapld", "recycled", "model"),
+    "none": (),
+    "ngram": ("ngram",),
+    "adapld": ("adapld",),
+    "model": ("model",),
+}
+
+
+@dataclass(frozen=True)
+class DraftSettings:
+    sources: tuple[str, ...]  # a request's prediction joins them, unless there are none
+    adapld: Settings = field(default_factory=Settings)
+    fixed_size: int | None = None  # for comparisons: always verify this many nodes, whatever they cost
+    weights: Weights | None = None  # for tuning: start from these
+
+    def priors(self) -> Weights:
+        """What `tools/bench/replay.py` fitted for these sources together, or else for each alone."""
+        if self.weights is not None:
+            return dict(self.weights)
+        tables: dict[str, Weights] = json.loads(files(__package__).joinpath("priors.json").read_bytes())
+        names = [together] if (together := "+".join(self.sources)) in tables else self.sources
+        weights = {cue: weight for name in names for cue, weight in tables.get(name, {}).items()}
+        # A user's prediction is at least as good a text to copy as the sequence's own past.
+        copied = {
+            cue.replace("lookup", "prediction"): weight for cue, weight in tables.get("lookup", {}).items()
+        }
+        return weights | copied
+
+
+def settings_for(mode: str, has_draft_model: bool) -> DraftSettings:
+    if mode not in MODES:
+        raise Error(f"unknown draft mode {mode!r}; choose one of {', '.join(MODES)}")
+    if mode == "model" and not has_draft_model:
+        raise Error("the draft mode 'model' needs a draft model: give one with --draft-model")
+    return DraftSettings(tuple(source for source in MODES[mode] if has_draft_model or source != "model"))

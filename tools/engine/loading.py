@@ -1,0 +1,99 @@
+"""From the arguments of `LLM` to models that are ready to step."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import psutil
+
+from ...backends.checkpoint import Progress, no_progress
+from ...backends.contract import Backend, Model, ModelPlan
+from ...backends.cpu import MAX_THREADS, default_threads
+from ...backends.registry import get_backend, load_models
+from ...refimpl.decoder import DecoderConfig
+from ...refimpl.errors import Error
+from ..formats.model import ModelFiles, open_model
+from .drafting.adapld import taps
+from .drafting.settings import DraftSettings, settings_for
+from .drafting.speculator import Speculator
+from .ngram_store import NgramStore
+from .params import require_whole
+from .scheduler import Scheduler
+
+SEQUENCES = 16  # that generate at once; more requests wait their turn
+MAX_CONTEXT = 1 << 20
+
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    files: ModelFiles
+    backend: Backend
+    threads: int
+    target: Model
+    draft_model: Model | None
+    settings: DraftSettings
+    ngrams: NgramStore | None
+    ngram_static: Location | None
+
+    def with_settings(self, settings: DraftSettings) -> "Loaded":
+        """The same models, with other drafters that have seen nothing yet."""
+        return replace(
+            self, settings=settings, ngrams=NgramStore(self.backend, self.files.tokenizer, self.ngram_static)
+        )
+
+    def scheduler(self, sequences: Sequence[int], progress: Progress = no_progress) -> Scheduler:
+        speculator = Speculator(self.settings, self.target, self.ngrams, self.draft_model)
+        return Scheduler(self.target, speculator, sequences, progress)
+
+
+def kv_bytes(config: DecoderConfig) -> int:
+    """Of one position: a float16 key and value for each layer and KV head."""
+    return 4 * config.layers * config.kv_heads * config.head_dim
+
+
+def load(
+    model: Location,
+    quant: str | None = None,
+    backend_name: str | None = None,
+    threads: int | None = None,
+    context: int | None = None,
+    draft: str = "auto",
+    draft_model: Location | None = None,
+    ngram_static: Location | None = None,
+    ngram_dynamic: Location | None = None,
+    progress: Progress = no_progress,
+) -> Loaded:
+    # Whatever can be refused is refused before the download, or at least before the repacking.
+    for name, location in ("model", model), ("draft_model", draft_model or ""):
+        if not isinstance(location, str | os.PathLike):
+            raise Error(f"{name} must be a hub name or a path, not {type(location).__name__}")
+    if threads is not None:
+        require_whole("threads", threads, 1, MAX_THREADS)
+    if context is not None:
+        require_whole("context", context, 1, MAX_CONTEXT)
+    settings = settings_for(draft, draft_model is not None)
+    backend, threads = get_backend(backend_name), threads or default_threads()
+
+    files = open_model(model, quant, progress)
+    config = files.checkpoint.config
+    context = context or min(config.context, MAX_CONTEXT)
+    # The cache costs only what is used. Requests that could fill a quarter of memory wait for each other.
+    shared = max(context, min(SEQUENCES * context, psutil.virtual_memory().total // 4 // kv_bytes(config)))
+    tapped = taps(settings.adapld, config.layers) if "adapld" in settings.sources else ()
+    plans = [ModelPlan(files.checkpoint, context, SEQUENCES + 1, shared + context, tapped)]
+
+    if draft_model is not None and "model" in settings.sources:
+        drafter = open_model(draft_model, progress=progress)
+        if drafter.tokenizer.fingerprint != files.tokenizer.fingerprint:
+            raise Error(
+                f"the draft model {draft_model} has another tokenizer than {model}: use one of its family"
+            )
+        draft_context = min(context, drafter.checkpoint.config.context)
+        plans.append(ModelPlan(drafter.checkpoint, draft_context, SEQUENCES + 1))
+
+    uses_ngrams = "ngram" in settings.sources
+    ngrams = NgramStore(backend, files.tokenizer, ngram_static, ngram_dynamic) if uses_ngrams else None
+    target, *rest = load_models(backend, plans, threads, progress)
+    return Loaded(files, backend, threads, target, rest[0] if rest else None, settings, ngrams, ngram_static)

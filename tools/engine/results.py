@@ -1,0 +1,59 @@
+"""What a request gives back."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """Of the model's own distribution, before any penalty, filter or temperature."""
+
+    token: int
+    logprob: float
+    top: dict[int, float]  # the likeliest tokens, best first
+
+
+@dataclass
+class Stats:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of the prompt, whose keys and values an earlier request left
+    generated_tokens: int = 0
+    prefill_seconds: float = 0.0  # until the first token
+    decode_seconds: float = 0.0  # after it
+    decode_steps: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    draft_seconds: float = 0.0  # the part of decode_seconds that went into guessing and planning
+
+    @property
+    def prefill_rate(self) -> float:
+        """Tokens a second."""
+        return (
+            (self.prompt_tokens - self.cached_tokens) / self.prefill_seconds if self.prefill_seconds else 0.0
+        )
+
+    @property
+    def decode_rate(self) -> float:
+        """Tokens a second. The first token comes from the prefill, so it does not count."""
+        return max(0, self.generated_tokens - 1) / self.decode_seconds if self.decode_seconds else 0.0
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    tokens: list[int]  # without the end token
+    finish_reason: FinishReason
+    stats: Stats
+    logprobs: list[Logprob] | None = None
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Text waits while it could still turn into a stop string, so it may lag behind its tokens."""
+
+    text: str
+    tokens: list[int]
+    source: str | None = None  # the drafter that guessed the token, if one did
+    completion: Completion | None = None  # on the last chunk, which has no tokens

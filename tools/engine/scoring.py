@@ -1,0 +1,56 @@
+"""Log probabilities and perplexity. They decide no token, so they are plain float64."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...backends.checkpoint import Progress, no_progress
+from ...refimpl.arithmetic import Floats
+from ...refimpl.errors import Error
+
+# Given ids and a first position, the logits from that position on, a few rows at a time.
+Scorer = Callable[[Sequence[int], int], Iterable[Floats]]
+
+
+class Perplexity(NamedTuple):
+    perplexity: float
+    standard_error: float
+    tokens: int  # that were scored
+    chunks: int
+
+
+def log_softmax(logits: Floats) -> NDArray[np.float64]:
+    shifted = logits.astype(np.float64) - logits.max()
+    return np.asarray(shifted - np.log(np.exp(shifted).sum()))
+
+
+def perplexity(
+    score: Scorer,
+    ids: Sequence[int],
+    window: int = 512,
+    chunks: int | None = None,
+    bos: int | None = None,
+    progress: Progress = no_progress,
+) -> Perplexity:
+    """As llama.cpp measures it: whole windows that do not overlap, of which the second halves are scored."""
+    if window < 4:
+        raise Error(f"a window of {window} tokens is too short to score: use 4 or more")
+    if len(ids) < window:
+        raise Error(
+            f"the text has {len(ids)} tokens, fewer than one window of {window}: lower -c, or add text"
+        )
+    chunks = min(chunks or len(ids), len(ids) // window)
+    losses: list[float] = []
+    for chunk in range(chunks):
+        tokens = list(ids[chunk * window : (chunk + 1) * window])
+        tokens[0] = tokens[0] if bos is None else bos
+        rows = (row for block in score(tokens[:-1], window // 2) for row in block)
+        losses += [
+            -log_softmax(row)[truth] for row, truth in zip(rows, tokens[window // 2 + 1 :], strict=True)
+        ]
+        progress("Scoring", chunk + 1, chunks)
+    value = float(np.exp(np.mean(losses)))
+    return Perplexity(value, value * float(np.std(losses)) / math.sqrt(len(losses)), len(losses), chunks)
