@@ -1,4 +1,4 @@
-"""N-gram counts as arrays: the pairs that files and backends exchange, and the table that is searched in place."""
+"""N-gram counts as arrays: pairs, which files and backends exchange, and tables, which are searched."""
 
 from dataclasses import dataclass
 
@@ -59,7 +59,8 @@ def flatten(rows: Ints, followers: Ints) -> Pairs:
 
 def combine(pairs: Pairs) -> Pairs:
     """Sort by key and then by token, and add up the counts of equal pairs (spec NGRAM-3)."""
-    pairs = pairs[np.argsort(sortable(pairs[:, :COUNT]), kind="stable")]  # stable sorting merges sorted runs
+    strings = (pairs[:, :COUNT] - PAD).astype(">u4", order="C").view(f"S{4 * COUNT}")  # sort as the rows do
+    pairs = pairs[np.argsort(strings[:, 0], kind="stable")]  # a merge sort, so quick on sorted runs
     first = _run_starts(pairs[:, :COUNT])
     return np.column_stack([pairs[first, :COUNT], _sums(pairs[:, COUNT], first)])
 
@@ -79,11 +80,6 @@ def checked(pairs: Pairs, vocabulary: int) -> Pairs:
     return pairs
 
 
-def sortable(words: Ints) -> NDArray[np.bytes_]:
-    """Each row as one string that sorts as the row does."""
-    return (words - PAD).astype(">u4", order="C").view(f"S{4 * words.shape[1]}")[:, 0]
-
-
 def key_starts(pairs: Pairs) -> NDArray[np.intp]:
     """Where each key's pairs start, among sorted pairs."""
     return _run_starts(pairs[:, :TOKEN])
@@ -91,7 +87,9 @@ def key_starts(pairs: Pairs) -> NDArray[np.intp]:
 
 def spans(first: NDArray[np.integer], size: NDArray[np.integer]) -> NDArray[np.intp]:
     """The concatenation of range(f, f + s), for each f and s."""
-    return np.repeat(first - (np.cumsum(size) - size), size) + np.arange(size.sum())
+    places = np.arange(size.sum())
+    places += np.repeat(first - (np.cumsum(size) - size), size)
+    return places
 
 
 def _run_starts(words: Ints) -> NDArray[np.intp]:

@@ -12,8 +12,16 @@ from ..ngram import MAX_DRAFT, NgramContext
 from ..ngram_table import PAD, ROW_WORDS, Pairs, Table, flatten
 from .jit import function_address
 from .kernel import Call, address, count
-from .ngram_kernels import DRAFTED_WORDS, emit_add_pairs, emit_draft, emit_extend, emit_merge, emit_replay
-from .ngram_map import CONTAINER_WORDS, KEYS, PAIRS
+from .ngram_kernels import (
+    DRAFTED_WORDS,
+    emit_add_pairs,
+    emit_draft,
+    emit_extend,
+    emit_merge,
+    emit_reindex,
+    emit_replay,
+)
+from .ngram_map import CONTAINER_WORDS, FOLLOWERS, KEYS, PAIRS, ROWS
 from .targets import Target
 
 MIN_CAPACITY, MAX_CAPACITY = 2**14, 2**29  # pairs of one map; at the most, its 4n places still fit an int32
@@ -26,10 +34,12 @@ _NATIVE = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int6
 
 class NativeCaches:
     def __init__(self, target: Target, static: Table) -> None:
-        self.target, self.dynamic, self._table = target, _Map(target), static
+        self.target, self.dynamic, self._table = target, _Map(target, MIN_CAPACITY), static
         addresses = map(address, (static.index, static.rows, static.followers))
         sizes = len(static.index) - 1, len(static.rows), len(static.followers), len(static.followers)
         self.static = np.array([*addresses, *sizes], np.int64)
+        for emitter in emit_add_pairs, emit_draft, emit_extend, emit_merge, emit_reindex, emit_replay:
+            function_address(target, Call(emitter))  # now, and not in the middle of a request
 
     def start(self) -> NgramContext:
         return _NativeContext(self)
@@ -50,7 +60,7 @@ class NativeCaches:
 
 class _NativeContext:
     def __init__(self, caches: NativeCaches) -> None:
-        self._caches, self._context = caches, _Map(caches.target)
+        self._caches, self._context = caches, _Map(caches.target, MIN_CAPACITY)
         self._window, self._inbox = np.full(MAX_ORDER, PAD, np.int32), np.empty(INBOX, np.int32)
         self._chain, self._length = np.empty((MAX_DRAFT, DRAFTED_WORDS), np.int32), count(0)
         self._state = self._context.words, caches.dynamic.words, caches.static, self._window, self._chain
@@ -84,7 +94,7 @@ class _NativeContext:
 class _Map:
     """The memory of an `ngram_map.Map`."""
 
-    def __init__(self, target: Target, capacity: int = MIN_CAPACITY) -> None:
+    def __init__(self, target: Target, capacity: int) -> None:
         self._target = target
         index = np.zeros(2 * capacity, np.int32)
         rows, followers = np.empty((capacity, ROW_WORDS), np.int32), np.empty((4 * capacity, 2), np.int32)
@@ -104,7 +114,10 @@ class _Map:
             if needed > MAX_CAPACITY:
                 raise Error(f"an n-gram cache in memory holds at most {MAX_CAPACITY} pairs: give less text")
             larger = _Map(self._target, 1 << (needed - 1).bit_length())
-            larger.merge(self)
+            (_, rows, followers), (keys, _, used) = self._arrays, self.words[KEYS:]
+            larger._arrays[ROWS][:keys], larger._arrays[FOLLOWERS][:used] = rows[:keys], followers[:used]
+            larger.words[KEYS:] = self.words[KEYS:]
+            _run(self._target, Call(emit_reindex, larger.words))
             self._become(larger)
 
     def merge(self, other: "_Map") -> None:
@@ -112,7 +125,7 @@ class _Map:
         _run(self._target, Call(emit_merge, self.words, other.words))
 
     def clear(self) -> None:
-        self._become(_Map(self._target))
+        self._become(_Map(self._target, MIN_CAPACITY))
 
     def _become(self, other: "_Map") -> None:
         """Take over its memory. Bound calls hold the address of our words, so those stay where they are."""

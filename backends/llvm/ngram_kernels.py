@@ -18,6 +18,7 @@ from .ngram_map import KEYS, Followers, Map, StaticRow, key_of
 from .vector import BOOL, I32, I64, Loop, Pointer, Value, Variable
 
 DRAFTED_WORDS = len(Drafted._fields)
+_AHEAD = 16  # keys between the prefetch of a slot and its use
 _SCORE = ir.IntType(128)  # a product of two counts and the weight takes 69 bits
 
 
@@ -30,13 +31,18 @@ def emit_add_pairs(k: Kernel, into: LongPointer, pairs: IntPointer, size: Int) -
 
 def emit_merge(k: Kernel, into: LongPointer, other: LongPointer) -> None:
     cache, source = Map(into), Map(other)
-    with k.loop(other[KEYS]) as number:
-        row, followers = (
-            cache.insert(source.row(number).load(MAX_ORDER)),
-            source.followers(source.row(number)),
-        )
+    with k.loop(keys := other[KEYS]) as number:
+        cache.prefetch(source.key((number + _AHEAD).at_most(keys - 1)))
+        row, followers = cache.insert(source.key(number)), source.followers(source.row(number))
         with k.loop(followers.size) as rank:
             cache.add(row, followers.token(rank), followers.count(rank))
+
+
+def emit_reindex(k: Kernel, words: LongPointer) -> None:
+    cache = Map(words)
+    with k.loop(keys := words[KEYS]) as number:
+        cache.prefetch(cache.key((number + _AHEAD).at_most(keys - 1)))
+        cache.reindex(number)
 
 
 def emit_extend(k: Kernel, context: LongPointer, window: IntPointer, tokens: IntPointer) -> None:
@@ -98,6 +104,8 @@ def _draft(k: Kernel, maps: dict[int, Map], table: Pointer, window: Pointer, cha
     recent, length = Variable(window.load(MAX_ORDER)), k.zeros(I64)
     with k.forever() as drafting:
         drafting.leave_if((length >= k.item) | recent.lane(MAX_ORDER - STATIC_ORDER).equals(PAD))
+        for order in THRESHOLDS[DYNAMIC]:  # the one map that outgrows the CPU's caches
+            maps[DYNAMIC].prefetch(key_of(recent, order))
         drafted, static = chain + length * DRAFTED_WORDS, StaticRow(table, key_of(recent))
         with k.forever() as trying:  # one pass, which the first success leaves
             for cache, counts in maps.items():
@@ -130,9 +138,9 @@ class _Attempt:
 
     def offer(self, followers: Followers, rank: Value) -> None:
         count = followers.count(rank)
-        fields = followers.token(rank), self._cache, self._order, count.to(I32), self._total.to(I32)
+        fields: list[Value | int] = [followers.token(rank), self._cache, self._order, count, self._total]
         for i, field in enumerate(fields):
-            self._drafted[i] = field
+            self._drafted[i] = count.k.index(field).to(I32)
         self._loop.leave_if(self.passes(count))
 
 

@@ -1,7 +1,7 @@
 """The two containers of n-gram counts, as kernels see them: a flat map that grows, and a table that is fixed.
 
-Both are rows with sorted followers (see `ngram_table`), and differ in how a key's row is found. Each reaches a
-kernel as a few words that hold its addresses and sizes, so that it can move without the call being bound again.
+Both are rows with sorted followers (see `ngram_table`), and differ in how a key's row is found. A kernel gets
+each as a few words of addresses and sizes, so that a map can move without its calls being bound again.
 """
 
 from collections.abc import Iterator
@@ -40,18 +40,23 @@ class Followers:
 
 
 class Map:
-    """Rows in order of arrival, under a linearly probed index of row numbers plus one.
+    """Rows in order of arrival, under a linearly probed index.
 
+    A slot is zero, or a row's number plus one under spare bits of its hash, so a miss seldom reads a row.
     A row's followers have room for the next power of two, and move to the end of the used ones when they
     outgrow it. So n pairs never use 4n places. The caller makes room before a kernel adds anything.
     """
 
     def __init__(self, words: Pointer) -> None:
-        self.k, self._words, self._bits = words.k, words, words[EXTENT]
+        self.k, self._words, self._bits = words.k, words, words[EXTENT].to(I32)
+        self._mask = (self._bits.like(1) << self._bits) - 1
         self._index, self._rows, self._followers = ((words + i).follow(I32) for i in (INDEX, ROWS, FOLLOWERS))
 
     def row(self, number: Value) -> Pointer:
         return self._rows + number * ROW_WORDS
+
+    def key(self, number: Value) -> Value:
+        return self.row(number).load(MAX_ORDER)
 
     def followers(self, row: Pointer) -> Followers:
         return Followers(self._followers + row[FIRST].to(I64) * 2, row[SIZE].to(I64))
@@ -59,9 +64,9 @@ class Map:
     @contextmanager
     def lookup(self, key: Value) -> Iterator[Pointer]:
         """Runs the block on the key's row, if it has one."""
-        entry = self._slot(key)[0].to(I64)
-        with self.k.when(entry > 0):
-            yield self.row(entry - 1)
+        entry = self._slot(key)[0]
+        with self.k.when(~entry.equals(0)):
+            yield self._row_of(entry)
 
     def insert(self, key: Value) -> Pointer:
         """The key's row, which has no followers if it is new."""
@@ -70,8 +75,16 @@ class Map:
             number = self._take(KEYS, 1)
             self.row(number).store(key)
             (self.row(number) + FIRST).store(key.like(0))
-            slot[0] = (number + 1).to(I32)
-        return self.row(slot[0].to(I64) - 1)
+            slot[0] = self._tag(key) | (number + 1).to(I32)
+        return self._row_of(slot[0])
+
+    def reindex(self, number: Value) -> None:
+        """Enter a row that the index lacks."""
+        key = self.key(number)
+        self._slot(key)[0] = self._tag(key) | (number + 1).to(I32)
+
+    def prefetch(self, key: Value) -> None:
+        (self._index + self._home(key)).prefetch()
 
     def add(self, row: Pointer, token: Value, amount: Value | int) -> None:
         rank, found = self.followers(row).find(token)
@@ -100,15 +113,23 @@ class Map:
 
     def _slot(self, key: Value) -> Pointer:
         """The key's slot, or the free one where it belongs. At least half of the slots are free."""
-        k, halves = self.k, key.view(I64)
-        mixed = halves.lane(0) * _MULTIPLIERS[0] + halves.lane(1) * _MULTIPLIERS[1]
-        slot = Variable(mixed.shift_down(k.index(64) - self._bits))
-        with k.forever() as probing:
-            entry = self._index[slot].to(I64)
+        slot, tag = Variable(self._home(key)), self._tag(key)
+        with self.k.forever() as probing:
+            entry = self._index[slot]
             probing.leave_if(entry.equals(0))
-            probing.leave_if(_holds(self.row(entry - 1), key))
-            slot.set((slot + 1) & ((k.index(1) << self._bits) - 1))
+            with self.k.when((entry & ~self._mask).equals(tag)):
+                probing.leave_if(_holds(self._row_of(entry), key))
+            slot.set((slot + 1) & self._mask)
         return self._index + slot
+
+    def _home(self, key: Value) -> Value:
+        return _hash(key).shift_down(self._bits.like(32) - self._bits)
+
+    def _tag(self, key: Value) -> Value:
+        return _hash(key) << self._bits
+
+    def _row_of(self, entry: Value) -> Pointer:
+        return self.row((entry & self._mask).to(I64) - 1)
 
     def _take(self, counter: int, amount: Value | int) -> Value:
         before = self._words[counter]
@@ -146,6 +167,11 @@ def key_of(window: Value, order: int = STATIC_ORDER) -> Value:
     """The key of the last `order` tokens. If there are fewer it starts with PAD, as no stored key does."""
     rotated = window.shuffle([(lane - order) % MAX_ORDER for lane in range(MAX_ORDER)])
     return window.k.first_lanes(order, MAX_ORDER).select(rotated, PAD)
+
+
+def _hash(key: Value) -> Value:
+    halves = key.view(I64)
+    return ((halves.lane(0) * _MULTIPLIERS[0] + halves.lane(1) * _MULTIPLIERS[1]) >> 32).to(I32)
 
 
 def _holds(row: Pointer, key: Value) -> Value:
