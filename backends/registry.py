@@ -43,8 +43,9 @@ def _outside_backend(name: str) -> Backend:
 
     for entry in entry_points(group=ENTRY_POINTS, name=name):
         try:
-            backend = entry.load()()
-        except ImportError as reason:
+            make = entry.load()
+            backend = make() if callable(make) else None
+        except (ImportError, AttributeError) as reason:
             raise Error(f"backend {name} did not load: {reason}") from reason
         if not isinstance(backend, Backend):
             raise Error(f"the entry point of backend {name} must be a function that returns a Backend")

@@ -24,7 +24,7 @@ class Row(NamedTuple):
 
 
 def chain(tokens: Sequence[int], sequence: int = 0, logits: int = 1) -> list[Row]:
-    """Rows for plain text, of which the last `logits` want their logits.
+    """Rows for plain text, in a sequence with none pending. The last `logits` want their logits.
 
     >>> [(row.token, row.parent, row.logits) for row in chain([7, 8, 9])]
     [(7, -1, False), (8, 0, False), (9, 1, True)]
@@ -82,6 +82,7 @@ class Ledger:
         if not COMMITTED <= row.parent < len(pending):
             raise Error(f"a row's parent is {row.parent}, but only {len(pending)} rows come before it")
         before = View(self.length(row.sequence)) if row.parent == COMMITTED else pending[row.parent][1]
+        # A row that follows every slot before it still sees a plain prefix. Any other starts or extends a branch.
         lineage = View(slot + 1) if before == View(slot) else View(before.prefix, (*before.branch, slot))
         pending.append((row.parent, lineage))
         position = lineage.prefix + len(lineage.branch) - 1

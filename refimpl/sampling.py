@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .arithmetic import Floats, Integers, exp
+from .errors import Error
 
 WORD = 2**64
 WEIGHT_ONE = 2.0**38  # 2^24 tokens of this weight still sum exactly in int64
@@ -55,7 +56,8 @@ def token_weights(logits: Floats, temperature: float = 1.0) -> Integers:
     >>> (token_weights(np.float32([0, -np.log(4), -np.inf])) / WEIGHT_ONE).tolist()
     [1.0, 0.25, 0.0]
     """
-    scaled = (logits - logits.max()) / np.float32(temperature)
+    with np.errstate(over="ignore"):  # -inf is as good as any other very low score
+        scaled = (logits - logits.max()) / np.float32(temperature)
     return (exp(scaled) * np.float32(WEIGHT_ONE)).astype(np.int64)
 
 
@@ -111,6 +113,8 @@ def sample(
     >>> [sample(logits, int(point * WORD), temperature=1) for point in (0.2, 0.3)], sample(logits, 0)
     ([0, 1], 1)
     """
+    if not np.isfinite(logits.max()):
+        raise Error("the logits are not finite: the model is damaged, or logit_bias bans every token")
     if np.float32(temperature) == 0:
         return int(np.argmax(logits))
     ids = candidates(logits, top_k, top_p, min_p)

@@ -16,7 +16,7 @@ class Layout:
     bits: int  # of one code
     zero: int  # codes run from -zero to 2**bits - 1 - zero
     group: int  # columns that share a scale
-    sub_group: int = 0  # columns that share an integer sub-scale, or 0 where there are none
+    sub_group: int = 0  # columns that share an integer sub-scale, or 0; with them, groups must be whole
     offset: bool = False
     planes: int = 1
 

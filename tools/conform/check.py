@@ -37,18 +37,21 @@ def check_contract(backend: Backend, contract: Contract, examples: int = 50) -> 
 
 def check_example(backend: Backend, contract: Contract, arguments: Arguments) -> None:
     kernel, expected = backend.kernels[contract.kernel], contract.reference(*arguments)
+    for argument in arguments:
+        if isinstance(argument, np.ndarray):
+            argument.flags.writeable = False  # the decoder goes on using them
     if contract.kernel == "linear" and backend.prepare:
         arguments = arguments[0], backend.prepare(arguments[1])
 
     if isinstance(expected, tuple):
         for got, part in zip(kernel(*arguments), expected, strict=True):
             assert_same_bits(got, part, contract.clause)
-    elif "out" in inspect.signature(kernel).parameters:
+        return
+    if "out" in inspect.signature(kernel).parameters:
         with guarded(expected) as out:
             kernel(*arguments, out=out)
         assert_same_bits(out, expected, contract.clause)
-    else:
-        assert_same_bits(kernel(*arguments), expected, contract.clause)
+    assert_same_bits(kernel(*arguments), expected, contract.clause)
 
 
 def assert_same_bits(got: NDArray[Any], expected: NDArray[Any], clause: str = "ARITH-1") -> None:

@@ -52,8 +52,8 @@ def floats(draw: st.DrawFn, *shape: int) -> Floats:
     mood = draw(st.sampled_from(["plain", "ties", "flat", "wide", "tiny", "edges", "not finite"]))
     rng = draw(_generators)
     x = rng.standard_normal(shape)
-    if mood == "ties":  # with a scale of 1, half of these lie midway between two codes
-        x = np.clip(np.rint(x * 200), -254, 254) / 2
+    if mood == "ties":  # the scale is a whole number, and half of these lie midway between two codes
+        x = np.clip(np.rint(x * 200), -254, 254) / 2 * rng.integers(1, 64)
     elif mood == "flat":  # every code is as large as it can be, and of one sign
         x = np.full(shape, x.flat[0])
     elif mood == "wide":

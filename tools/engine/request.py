@@ -4,8 +4,6 @@ import secrets
 from collections import deque
 from collections.abc import Sequence
 
-import numpy as np
-
 from ...refimpl.arithmetic import Floats
 from ...refimpl.errors import Error
 from ...refimpl.sampling import penalize, random_word, sample, top_k
@@ -44,19 +42,15 @@ class Request:
     def choose(self, logits: Floats) -> int | None:
         """The next token, given the logits after `tokens`. None if they are unusable, which ends the request."""
         params, position = self.params, len(self.tokens) - len(self.prompt)
-        with np.errstate(over="ignore", invalid="ignore"):
-            if params.changes_logits:
-                penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
-                output = self.tokens[len(self.prompt) :]
-                logits = penalize(logits, self.prompt, output, *penalties, params.logit_bias)
-            if not np.isfinite(logits.max()):
-                self.error = Error(
-                    "the logits are not finite: the model is damaged, or logit_bias bans every token"
-                )
-                self.done = True
-                return None
+        if params.changes_logits:
+            penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
+            logits = penalize(logits, self.prompt, self.tokens[len(self.prompt) :], *penalties, params.logit_bias)
+        try:
             word = random_word(self._seed, 0, position)
             return sample(logits, word, params.temperature, params.top_k, params.top_p, params.min_p)
+        except Error as error:  # it is this request's alone, whoever is running the step
+            self.error, self.done = error, True
+            return None
 
     def emit(self, token: int, logits: Floats, source: str | None = None) -> None:
         if token in self._end_tokens:
