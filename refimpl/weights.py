@@ -17,7 +17,7 @@ class Layout:
     bits: int  # of one code
     zero: int  # codes run from -zero to 2**bits - 1 - zero
     group: int  # columns that share a scale
-    sub_group: int = 0  # columns that share an integer sub-scale, or 0 where there are none
+    sub_group: int = 0  # columns that share an integer sub-scale, or 0; with them, groups must be whole
     offset: bool = False
     planes: int = 1
     # A trit is -1, 0 or 1, and a sign is -1 or 1. Complex planes are trits, four a stage (spec COMPLEX-4).
