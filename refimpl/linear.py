@@ -12,7 +12,7 @@ from .widely_linear import PARTS
 
 
 def linear(x: Floats, matrix: Matrix) -> Floats:
-    """y = x W^T, for x: [rows, columns] and W: [outputs, columns] (spec LINEAR-1, LINEAR-2, TERNARY-2, COMPLEX-4).
+    """y = x W^T, for x: [rows, columns] and W: [outputs, columns] (spec LINEAR-1, LINEAR-2).
 
     >>> from .weights import LAYOUTS, Plane
     >>> plane = Plane(codes=np.int8([[1, -2]]), scales=np.float16([[0.5]]))
@@ -60,7 +60,7 @@ def _group_terms(x: Floats, matrix: LowBit) -> Iterator[Floats]:
 
 
 def _add_subtract_terms(x: Floats, matrix: LowBit) -> Iterator[Floats]:
-    """weight scale * the signed sum of the inputs, for each group and plane."""
+    """weight scale * the signed sum of the inputs, for each group and plane (spec TERNARY-2)."""
     width = matrix.layout.group
     for group in range(matrix.planes[0].scales.shape[1]):
         columns = slice(group * width, (group + 1) * width)
@@ -69,7 +69,7 @@ def _add_subtract_terms(x: Floats, matrix: LowBit) -> Iterator[Floats]:
 
 
 def _complex_terms(of_real: Iterator[Floats], of_imaginary: Iterator[Floats]) -> Iterator[Floats]:
-    """The eight sub-products of U x + W conj(x). A plane gives a from Re x, and b from Im x."""
+    """The eight sub-products of U x + W conj(x): a plane gives a from Re x, b from Im x (spec COMPLEX-4)."""
     for index, (a, b) in enumerate(zip(of_real, of_imaginary, strict=True)):
         by_plane = (a, b), (-b, a), (a, -b), (b, a)  # (Re y, Im y) from Re U, Im U, Re W and Im W
         yield np.hstack(by_plane[index % PARTS])

@@ -21,4 +21,4 @@ def relu2_gate(gate: Floats, up: Floats) -> Floats:
     [[0.0, 4.5]]
     """
     positive = np.maximum(gate, np.float32(0))
-    return positive * positive * up
+    return np.asarray(positive * positive * up)

@@ -36,7 +36,7 @@ def to_real(parts: Floats) -> Floats:
 
 
 def to_signs(parts: NDArray[Any]) -> NDArray[np.bool_]:
-    """Whether Re + Im and Re - Im are positive, for U and then W: two bits that name a phase (spec COMPLEX-2).
+    """Whether Re + Im and Re - Im are positive, for U and W: two bits that name a phase (spec COMPLEX-2).
 
     On the line between two phases the counter-clockwise one wins, and 0 goes to 1.
 

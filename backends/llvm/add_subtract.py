@@ -71,7 +71,7 @@ def add_subtract_row(
 
 
 def _strided_sums(k: Kernel, block: MaskBlock, count: int, step: Step) -> list[Variable]:
-    """`count` sums over a group. Each is 16 partial sums, which are made a few at a time and added in order."""
+    """`count` sums over a group. Each is 16 partial sums, made a few at a time and added in order."""
     at_once = block.strides_at_once
     places = block.layout.group // STRIDES * at_once
     totals = [k.zeros(F32, k.target.lanes) for _ in range(count)]

@@ -144,8 +144,8 @@ def _add_sums(k: Kernel, block: InputBlock, codes: Pointer) -> None:
             (codes + block.corrections).cast(I32)[run] = correction
     if layout.offset and layout.sub_group:
         with k.loop(layout.group // layout.sub_group) as sub_group:
-            inputs = (typed + sub_group * layout.sub_group).load(layout.sub_group)
-            (codes + block.sums).cast(I16)[sub_group] = inputs.to(I16).reduce("add")
+            members = (typed + sub_group * layout.sub_group).load(layout.sub_group)
+            (codes + block.sums).cast(I16)[sub_group] = members.to(I16).reduce("add")
     elif layout.offset:
         (codes + block.sums).cast(F32)[0] = typed.load(layout.group).to(I32).reduce("add").to(F32)
 

@@ -148,7 +148,7 @@ def _low_bit_tile(
 def _complex_tile(
     k: Kernel, layout: Layout, panel: Pointer, xs: list[Pointer], row_bytes: Value, prefetch: Prefetch
 ) -> Tile:
-    """Re x and Im x are two rows. With the signs p = Re + Im and q = Re - Im, Re . x = (p . x + q . x) / 2."""
+    """Re x and Im x are two rows. From the signs p = Re + Im and q = Re - Im, Re . x = (p.x + q.x) / 2."""
     block, inputs = Block(sign_layout(layout), k.target.panel), InputBlock(layout, k.target)
     totals = _new_tile(len(xs), lambda _: k.constant(F32, 0, k.target.lanes))
     parts = [x + row_bytes // 2 * part for x in xs for part in range(2)]

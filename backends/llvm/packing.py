@@ -79,7 +79,7 @@ def pack_masks(matrix: LowBit, panel: int) -> Raw:
 
 
 def sign_layout(layout: Layout) -> Layout:
-    """A plane for each U and W. Its first vector is Re + Im with Re's scale, and its second Re - Im with Im's."""
+    """A plane for each U and W: a vector of Re + Im with Re's scales, then one of Re - Im with Im's."""
     return replace(layout, kind="sign", bits=1, planes=layout.planes // 2)
 
 

@@ -124,7 +124,7 @@ class X86(Target):
         return high < 0, word & k.constant(I32, [1 << 2 * i for i in range(8)], 8)
 
     def keep(self, low: Value, x: Value) -> Value:
-        """`low` is zero or positive, so vpsignd only clears lanes, and saves the comparison that AND needs."""
+        """`low` is zero or positive, so vpsignd only clears lanes. AND would need a comparison first."""
         return x.k.call("llvm.x86.avx2.psign.d", vector(I32, 8), x.view(I32), low).view(F32)
 
     def add_exact_product(self, total: Value, a: Value, b: Value) -> Value:

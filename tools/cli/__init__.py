@@ -13,6 +13,7 @@ from .bench import bench
 from .generate import generate
 from .info import info
 from .perplexity import perplexity
+from .quantize import quantize
 from .terminal import printable
 
 app = typer.Typer(
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in generate, perplexity, bench, info:
+for command in generate, perplexity, quantize, bench, info:
     app.command()(command)
 
 

@@ -17,11 +17,17 @@ Model = Annotated[
 Quant = Annotated[
     str | None,
     Option(
-        help="What dense weights become: q8_0 (the default for safetensors), q4_0 or none.",
+        help="What dense weights become: q8_0 (the default for safetensors), q4_0, fairy2i or none.",
         rich_help_panel=_MODEL,
     ),
 ]
-Inputs = Annotated[str, Option(help="What low-bit weights multiply: int8.", rich_help_panel=_MODEL)]
+Inputs = Annotated[
+    str,
+    Option(
+        help="int8, or float to only add and subtract them (ternary and complex weights).",
+        rich_help_panel=_MODEL,
+    ),
+]
 Backend = Annotated[
     str | None, Option(help="`tritspec info` lists them. By default, the fastest.", rich_help_panel=_MODEL)
 ]

@@ -89,7 +89,7 @@ def matrices(draw: st.DrawFn, format: Layout | np.dtype[Any]) -> Matrix:
     groups = draw(st.integers(1, 4))
     columns = groups * format.group - (0 if format.sub_group else draw(st.integers(0, format.group - 1)))
     halves = floats(outputs, groups).map(to_half)
-    scales = halves if format.scale_type == "float16" else floats(outputs, groups)
+    scales: st.SearchStrategy[Any] = halves if format.scale_type == "float16" else floats(outputs, groups)
     if format.kind == "complex":
         signs = st.tuples(*[integers(0, 1, outputs, columns)] * PARTS).map(lambda bits: np.stack(bits) > 0)
         stages = [from_signs(draw(signs)) for _ in range(format.planes // PARTS)]

@@ -45,12 +45,20 @@ class LLM:
         *,
         progress: Progress = no_progress,
     ) -> None:
-        if inputs != "int8":
-            raise Error(f"inputs={inputs!r} is not supported: low-bit weights take 'int8' inputs")
         if memory_budget is not None:
             raise Error("memory_budget is not supported: weights are always held in memory")
         self._loaded = load(
-            model, quant, backend, threads, context, draft, draft_model, ngram_static, ngram_dynamic, progress
+            model,
+            quant,
+            backend,
+            threads,
+            context,
+            draft,
+            draft_model,
+            ngram_static,
+            ngram_dynamic,
+            progress,
+            inputs,
         )
         self._files, self._model, self._progress = self._loaded.files, self._loaded.target, progress
         self._scheduler = self._loaded.scheduler(range(SEQUENCES), progress=progress)

@@ -64,6 +64,7 @@ def load(
     ngram_static: Location | None = None,
     ngram_dynamic: Location | None = None,
     progress: Progress = no_progress,
+    inputs: str = "int8",
 ) -> Loaded:
     # Whatever can be refused is refused before the download, or at least before the repacking.
     for name, location in ("model", model), ("draft_model", draft_model or ""):
@@ -76,7 +77,7 @@ def load(
     settings = settings_for(draft, draft_model is not None)
     backend, threads = get_backend(backend_name), threads or default_threads()
 
-    files = open_model(model, quant, progress)
+    files = open_model(model, quant, progress, inputs)
     config = files.checkpoint.config
     context = context or min(config.context, MAX_CONTEXT)
     # The cache costs only what is used. Requests that could fill a quarter of memory wait for each other.

@@ -4,17 +4,19 @@ import hashlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...backends.checkpoint import Checkpoint
+from ...backends.checkpoint import Checkpoint, StoredTensor
 from ...refimpl.decoder import DecoderConfig, weight_shapes
 from ...refimpl.errors import Error
-from ...refimpl.weights import dequantize
-from .config import ATTENTION, MLP, config_from_gguf
-from .tensors import FileTensor, check_extents, damaged, stored_tensor
+from .bitnet import i2_s_matrix
+from .config import ATTENTION, MLP, Quantization, config_from_gguf
+from .tensors import FileTensor, Inventory, check_extents, damaged, read_floats, stored_tensor
+from .ternary import as_fairy2i, as_ternary, exact_ternary_group
 
 # Our name for each weight, then its names in these two containers.
 SAFETENSORS, GGUF = 0, 1
@@ -26,10 +28,12 @@ NAMES = {
     "value": ("model.layers.{}.self_attn.v_proj", "blk.{}.attn_v"),
     "query_norm": ("model.layers.{}.self_attn.q_norm", "blk.{}.attn_q_norm"),
     "key_norm": ("model.layers.{}.self_attn.k_norm", "blk.{}.attn_k_norm"),
+    "attention_sub_norm": ("model.layers.{}.self_attn.attn_sub_norm", "blk.{}.attn_sub_norm"),
     "output": ("model.layers.{}.self_attn.o_proj", "blk.{}.attn_output"),
     "mlp_norm": ("model.layers.{}.post_attention_layernorm", "blk.{}.ffn_norm"),
     "gate": ("model.layers.{}.mlp.gate_proj", "blk.{}.ffn_gate"),
     "up": ("model.layers.{}.mlp.up_proj", "blk.{}.ffn_up"),
+    "mlp_sub_norm": ("model.layers.{}.mlp.ffn_sub_norm", "blk.{}.ffn_sub_norm"),
     "down": ("model.layers.{}.mlp.down_proj", "blk.{}.ffn_down"),
     "output_norm": ("model.norm", "output_norm"),
     "head": ("lm_head", "output"),
@@ -38,43 +42,96 @@ ROTATED = (".query", ".key", ".query_bias", ".key_bias")
 
 
 def checkpoint_from_safetensors(
-    folder: Path, config: DecoderConfig, tensors: list[FileTensor], quant: str | None
+    folder: Path,
+    config: DecoderConfig,
+    tensors: list[FileTensor],
+    quant: str | None,
+    quantization: Quantization | None = None,
 ) -> Checkpoint:
     # Old Llama checkpoints carry a copy of RoPE's table, which transformers ignores too.
     found = _by_name([tensor for tensor in tensors if not tensor.name.endswith(".rotary_emb.inv_freq")])
-    if _file_name("head", SAFETENSORS) in found:  # as in transformers, a stored head outranks the config
+    if file_name("head", SAFETENSORS) in found:  # as in transformers, a stored head outranks the config
         config = replace(config, tied_head=False)
-    return _checkpoint(config, _match(folder, config, found, SAFETENSORS), quant, interleaved=False)
+    if quantization and quant == "fairy2i":
+        raise Error(f"{folder} is quantised already: leave out --quant, or give Fairy2i's master weights")
+    files = Inventory(folder, found)
+
+    def weight(name: str, shape: tuple[int, ...]) -> StoredTensor:
+        stored_name = file_name(name, SAFETENSORS)
+        if quantization and is_projection(name):
+            return quantization.matrix(files, stored_name, shape)
+        if quantization and name.endswith("_bias"):
+            return quantization.bias(files, stored_name, shape)
+        return _converted(name, files.take(stored_name, shape), quant, default="q8_0")
+
+    weights = {name: weight(name, shape) for name, shape in weight_shapes(config).items()}
+    files.refuse_leftovers()
+    return Checkpoint(config, weights, _fingerprint(tensors, weights, config, quantization))
 
 
 def checkpoint_from_gguf(
     path: Path, metadata: Mapping[str, Any], tensors: list[FileTensor], quant: str | None
 ) -> Checkpoint:
-    embeddings = (tensor for tensor in tensors if tensor.name == _file_name("embedding", GGUF))
-    rows = next((tensor.shape[0] for tensor in embeddings if tensor.shape), 1)  # `_match` reports its absence
+    embeddings = (tensor for tensor in tensors if tensor.name == file_name("embedding", GGUF))
+    rows = next(
+        (tensor.shape[0] for tensor in embeddings if tensor.shape), 1
+    )  # its absence is reported later
     config = config_from_gguf(path, metadata, rows)
     found = _by_name(tensors)
     config = replace(
         config,
-        tied_head=_file_name("head", GGUF) not in found,
-        biases=tuple(name for name in ATTENTION + MLP if _file_name(f"0.{name}_bias", GGUF) in found),
+        tied_head=file_name("head", GGUF) not in found,
+        biases=tuple(name for name in ATTENTION + MLP if file_name(f"0.{name}_bias", GGUF) in found),
     )
-    if divisors := found.pop("rope_freqs.weight", None):
-        config = _slow_rope(config, divisors)
-    matched = _match(path, config, found, GGUF)
+    files = Inventory(path, found)
+    if "rope_freqs.weight" in found:
+        config = _slow_rope(config, files.take("rope_freqs.weight", (config.head_dim // 2,)))
+    matched = {
+        name: files.take(file_name(name, GGUF), shape) for name, shape in weight_shapes(config).items()
+    }
+    files.refuse_leftovers()
 
     matrices = [tensor for tensor in matched.values() if len(tensor.shape) == 2]
-    if quant and not any(tensor.encoding.is_dense for tensor in matrices):
-        [(kind, _)] = Counter(tensor.kind for tensor in matrices).most_common(1)
-        if kind.lower() != quant:
-            raise Error(f"{path} is already {kind}: leave out --quant, or convert an F16 file to {quant}")
-    return _checkpoint(config, matched, quant, interleaved=metadata["general.architecture"] == "llama")
+    [(kind, _)] = Counter(tensor.kind for tensor in matrices).most_common(1)
+    if quant not in (None, "none", kind.lower()) and not any(tensor.encoding.is_dense for tensor in matrices):
+        raise Error(f"{path} is already {kind}: leave out --quant, or convert an F16 file to {quant}")
+
+    def weight(name: str, tensor: FileTensor) -> StoredTensor:
+        interleaved = metadata["general.architecture"] == "llama" and name.endswith(ROTATED)
+        head = config.head_dim if interleaved else 0
+        if tensor.kind == "I2_S" and len(tensor.shape) == 2:
+            return i2_s_matrix(tensor, head)
+        # bitnet.cpp's files keep a float16 head, which would be over half of the bytes of each step.
+        return _converted(name, tensor, quant, "q8_0" if kind == "I2_S" else None, head)
+
+    weights = {name: weight(name, tensor) for name, tensor in matched.items()}
+    return Checkpoint(config, weights, _fingerprint(tensors, weights, config))
 
 
-def _file_name(name: str, container: int) -> str:
+def file_name(name: str, container: int) -> str:
     layer, _, role = name.rpartition(".")
-    stem = NAMES[role.removesuffix("_bias")][container].format(layer)
-    return f"{stem}.bias" if role.endswith("_bias") else f"{stem}.weight"
+    owner = role.removesuffix("_bias").removesuffix("_input_norm")
+    suffix = {"": "weight", "_bias": "bias", "_input_norm": "rms_norm.weight"}[role.removeprefix(owner)]
+    return f"{NAMES[owner][container].format(layer)}.{suffix}"
+
+
+def is_projection(name: str) -> bool:
+    return name.rpartition(".")[2] in ATTENTION + MLP
+
+
+def _converted(
+    name: str, tensor: FileTensor, quant: str | None, default: str | None, interleaved_head: int = 0
+) -> StoredTensor:
+    """What `quant` makes of a tensor. Only dense matrices change."""
+    read_as = partial(stored_tensor, tensor, interleaved_head=interleaved_head)
+    if quant == "none" or len(tensor.shape) == 1 or not tensor.encoding.is_dense:
+        return read_as(None)
+    if quant == "fairy2i":
+        stays_real = name == "embedding" or any(size % 2 for size in tensor.shape)
+        return read_as("q8_0") if stays_real else as_fairy2i(read_as(None))
+    if quant is None and (group := exact_ternary_group(tensor)):
+        return as_ternary(read_as(None), group)
+    return read_as(quant or default)
 
 
 def _by_name(tensors: list[FileTensor]) -> dict[str, FileTensor]:
@@ -86,44 +143,16 @@ def _by_name(tensors: list[FileTensor]) -> dict[str, FileTensor]:
     return found
 
 
-def _match(
-    path: Path, config: DecoderConfig, found: Mapping[str, FileTensor], container: int
-) -> dict[str, FileTensor]:
-    """The tensors under our names. One left over would mean arithmetic that we do not do."""
-    matched, unused = {}, dict(found)
-    for name, shape in weight_shapes(config).items():
-        file_name = _file_name(name, container)
-        if file_name not in unused:
-            raise Error(f"{path} lacks the tensor {file_name!r}: use a whole Llama, Qwen2 or Qwen3 model")
-        matched[name] = unused.pop(file_name)
-        _check_shape(matched[name], shape)
-    if extra := next(iter(unused.values()), None):
-        raise Error(f"{extra} has no place in this architecture: use a plain Llama, Qwen2 or Qwen3 model")
-    return matched
-
-
-def _check_shape(tensor: FileTensor, shape: tuple[int, ...]) -> None:
-    if tensor.shape != shape:
-        raise Error(f"{tensor} has shape {tensor.shape}, not the configuration's {shape}: download it again")
-
-
 def _slow_rope(config: DecoderConfig, tensor: FileTensor) -> DecoderConfig:
     """GGUF holds Llama 3's scaling as a divisor for each frequency."""
-    pairs = config.head_dim // 2
-    _check_shape(tensor, (pairs,))
-    divisors = dequantize(stored_tensor(tensor).read(0, pairs))
+    divisors = read_floats(tensor)
     if divisors.min() <= 0:
         raise damaged(tensor.path, f"{tensor.name!r} is not positive")
     return replace(config, rope_frequencies=tuple(np.divide(config.rope_frequencies, divisors).tolist()))
 
 
-def _checkpoint(
-    config: DecoderConfig, matched: Mapping[str, FileTensor], quant: str | None, interleaved: bool
-) -> Checkpoint:
-    tensors = {
-        name: stored_tensor(tensor, quant, config.head_dim if interleaved and name.endswith(ROTATED) else 0)
-        for name, tensor in matched.items()
-    }
-    paths = sorted(path.resolve() for path in {tensor.path for tensor in matched.values()})
+def _fingerprint(tensors: list[FileTensor], weights: Mapping[str, StoredTensor], *settings: object) -> str:
+    paths = sorted(path.resolve() for path in {tensor.path for tensor in tensors})
     files = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    return Checkpoint(config, tensors, hashlib.sha256(repr((files, quant, config)).encode()).hexdigest()[:32])
+    formats = [weight.format for weight in weights.values()]
+    return hashlib.sha256(repr((files, formats, *settings)).encode()).hexdigest()[:32]

@@ -1,15 +1,19 @@
 """A model's sizes, from config.json or GGUF metadata. Native code trusts them, so each is checked here."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ...refimpl.decoder import DecoderConfig
-from ...refimpl.errors import Error
 from ...refimpl.rope import Frequencies, llama3_frequencies, rope_frequencies
+from .bitnet import BitNet
+from .quantized import METHOD, Quantized
+from .settings import Settings
 
-FAMILIES = ("llama", "qwen2", "qwen3")
+Quantization = BitNet | Quantized
+
+FAMILIES = ("llama", "qwen2", "qwen3", "bitnet")
+BITNET_2B = ("bitnet-b1.58", "bitnet-25")  # bitnet.cpp's architectures; llama.cpp's "bitnet" has SiLU
 ATTENTION, MLP = ("query", "key", "value", "output"), ("gate", "up", "down")
 
 # Each size's key in config.json, its key in GGUF, and its largest value.
@@ -25,54 +29,17 @@ SIZES = {
 }
 
 
-@dataclass(frozen=True)
-class _Settings:
-    """Keys from a file, where null means absent."""
-
-    path: Path
-    values: Mapping[str, Any]
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return default if self.values.get(key) is None else self.values[key]
-
-    def size(self, key: str, limit: int, default: int | None = None) -> int:
-        value = self.get(key, default)
-        if type(value) is not int or not 1 <= value <= limit:
-            raise self.invalid(key, value, f"a whole number from 1 to {limit}")
-        return value
-
-    def number(self, key: str, default: float | None = None) -> float:
-        value = self.get(key, default)
-        if type(value) not in (int, float) or not 1e-30 <= value <= 1e30:
-            raise self.invalid(key, value, "a positive number")
-        return float(value)
-
-    def choice(self, key: str, supported: tuple[Any, ...], default: Any = None) -> Any:
-        value = self.get(key, default)
-        if value not in supported:
-            raise self.unsupported(key, value, f"use a model with {' or '.join(map(repr, supported))}")
-        return value
-
-    def forbid(self, *keys: str) -> None:
-        for key in keys:
-            if self.get(key):
-                raise self.unsupported(key, self.get(key), "use a model without it")
-
-    def invalid(self, key: str, value: Any, wanted: str) -> Error:
-        found = "missing" if value is None else f"{value!r:.60}"
-        return Error(f"{self.path}: {key} is {found}, and must be {wanted}")
-
-    def unsupported(self, key: str, value: Any, remedy: str) -> Error:
-        return Error(f"{self.path}: {key} = {value!r:.60} is not supported; {remedy}")
-
-
 def config_from_json(path: Path, values: Mapping[str, Any]) -> DecoderConfig:
     """Read config.json as transformers 4 or 5 wrote it, with transformers' defaults."""
-    settings = _Settings(path, values)
+    settings = Settings(path, values)
     family = settings.choice("model_type", FAMILIES)
-    settings.choice("hidden_act", ("silu", "swish"), "silu")
-    settings.forbid("quantization_config", "num_experts", "num_local_experts")
-    defaults = {"context": 2048 if family == "llama" else 32768}
+    activation = settings.choice(
+        "hidden_act", ("silu", "swish", "relu2"), "relu2" if family == "bitnet" else "silu"
+    )
+    settings.forbid("num_experts", "num_local_experts")
+    defaults = {"context": 32768 if family.startswith("qwen") else 2048}
+    if family == "bitnet":
+        settings = Settings(path, {"rms_norm_eps": 1e-5, "rope_theta": 500_000, **values})
     if family == "qwen3":
         defaults["head_dim"] = 128
     sizes = _sizes(settings, {name: keys[0] for name, keys in SIZES.items()}, defaults)
@@ -84,23 +51,39 @@ def config_from_json(path: Path, values: Mapping[str, Any]) -> DecoderConfig:
         biases = ("query", "key", "value")
     if family == "llama" and settings.get("mlp_bias"):
         biases += MLP
-    return DecoderConfig(
+    config = DecoderConfig(
         **sizes,
         norm_epsilon=settings.number("rms_norm_eps", 1e-6),
         rope_frequencies=tuple(_json_frequencies(settings, sizes["head_dim"], sizes["context"]).tolist()),
         tied_head=bool(settings.get("tie_word_embeddings")),
         head_norms=family == "qwen3",
         biases=biases,
+        squared_relu=activation == "relu2",
+        sub_norms=family == "bitnet",
     )
+    quantization = quantization_from_json(path, values)
+    return quantization.configure(config) if quantization else config
+
+
+def quantization_from_json(path: Path, values: Mapping[str, Any]) -> Quantization | None:
+    if not (nested := values.get("quantization_config")):
+        return None
+    if not isinstance(nested, dict) or nested.get("quant_method") not in ("bitnet", METHOD):
+        remedy = "use a dense model, a BitNet model or one from `tritspec quantize`"
+        raise Settings(path, values).unsupported("quantization_config", nested, remedy)
+    return (Quantized if nested["quant_method"] == METHOD else BitNet).from_settings(Settings(path, nested))
 
 
 def config_from_gguf(path: Path, metadata: Mapping[str, Any], embedding_rows: int) -> DecoderConfig:
     """Read the keys with llama.cpp's defaults. Biases, tying and Llama 3's scaling show only in tensors."""
-    settings = _Settings(path, metadata)
-    family = settings.choice("general.architecture", FAMILIES)
+    settings = Settings(path, metadata)
+    family = settings.choice("general.architecture", FAMILIES + BITNET_2B)
+    for key in metadata:
+        if key.startswith("prism.hadamard."):
+            raise settings.unsupported(key, metadata[key], "use a file that needs no such Hadamard transform")
     settings.forbid(f"{family}.expert_count")
     keys = {name: f"{family}.{keys[1]}" for name, keys in SIZES.items()}
-    sizes = _sizes(_Settings(path, {**metadata, keys["vocabulary"]: embedding_rows}), keys, {})
+    sizes = _sizes(Settings(path, {**metadata, keys["vocabulary"]: embedding_rows}), keys, {})
     head_dim = sizes["head_dim"]
     _refuse_window(settings, f"{family}.attention.sliding_window", sizes["context"], None)
     for key, supported in {
@@ -120,10 +103,12 @@ def config_from_gguf(path: Path, metadata: Mapping[str, Any], embedding_rows: in
         norm_epsilon=settings.number(f"{family}.attention.layer_norm_rms_epsilon"),
         rope_frequencies=tuple(frequencies.tolist()),
         head_norms=family == "qwen3",
+        squared_relu=family in BITNET_2B,
+        sub_norms=family.startswith("bitnet"),
     )
 
 
-def _sizes(settings: _Settings, keys: Mapping[str, str], defaults: Mapping[str, int]) -> dict[str, Any]:
+def _sizes(settings: Settings, keys: Mapping[str, str], defaults: Mapping[str, int]) -> dict[str, Any]:
     def size(name: str) -> int:
         return settings.size(keys[name], SIZES[name][2], defaults.get(name))
 
@@ -136,7 +121,7 @@ def _sizes(settings: _Settings, keys: Mapping[str, str], defaults: Mapping[str, 
     return sizes
 
 
-def _has_sliding_layers(settings: _Settings, layers: int) -> bool:
+def _has_sliding_layers(settings: Settings, layers: int) -> bool:
     """Qwen lists a window that is usually switched off."""
     if not settings.get("use_sliding_window"):
         return False
@@ -146,20 +131,20 @@ def _has_sliding_layers(settings: _Settings, layers: int) -> bool:
     return not (isinstance(first_sliding, int) and first_sliding >= layers)
 
 
-def _refuse_window(settings: _Settings, key: str, context: int, default: int | None) -> None:
+def _refuse_window(settings: Settings, key: str, context: int, default: int | None) -> None:
     window = settings.values.get(key, default)
     if window and not (isinstance(window, int) and window >= context):
         raise settings.unsupported(key, window, "use a model that attends to its whole context")
 
 
-def _json_frequencies(settings: _Settings, head_dim: int, context: int) -> Frequencies:
+def _json_frequencies(settings: Settings, head_dim: int, context: int) -> Frequencies:
     key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
     nested = settings.get(key, {})
     if isinstance(nested, dict):
         nested = nested.get("full_attention", nested)  # version 5 may list them by layer type
     if not isinstance(nested, dict):
         raise settings.invalid(key, nested, "an object")
-    rope = _Settings(settings.path, {**settings.values, **nested})
+    rope = Settings(settings.path, {**settings.values, **nested})
     rope.choice("partial_rotary_factor", (1,), 1)
     kind = rope.choice("rope_type", ("default", "linear", "llama3"), nested.get("type", "default"))
     frequencies = rope_frequencies(head_dim, rope.number("rope_theta", 10000))

@@ -8,22 +8,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...backends.checkpoint import Format
+from ...refimpl.arithmetic import Bytes
+from ...refimpl.errors import Error
+from ...refimpl.packing import Raw
 from ...refimpl.weights import LAYOUTS, Layout, LowBit, Matrix, Plane
 
-Raw = NDArray[np.uint8]
 Blocks = NDArray[np.void]  # [rows, blocks in a row], with the fields of one of the dtypes below
 
 
 @dataclass(frozen=True)
 class Encoding:
-    numbers: Layout | str  # a float type goes by name until it is needed
+    numbers: Layout | str  # a float type goes by name until it is needed; "uint8" is packed codes
     block_weights: int
     block_bytes: int
     decode: Callable[[Raw], Matrix]  # from [rows, bytes in a row]
+    trailer: int = 0  # bytes after the last block
 
     @property
     def is_dense(self) -> bool:
-        return isinstance(self.numbers, str)
+        return isinstance(self.numbers, str) and self.numbers != "uint8"
 
     @property
     def format(self) -> Format:
@@ -113,6 +116,36 @@ def _q6_k(blocks: Blocks) -> Raw:
     return _unpack(blocks["low"], bits=4, run=64) | _unpack(blocks["high"], bits=2, run=32) * np.uint8(16)
 
 
+def trits_of(stored: Raw) -> Bytes:
+    """From two-bit codes that are trit + 1."""
+    if stored.max(initial=0) > 2:
+        raise Error("it holds the code 3, which is no trit")
+    return stored.view(np.int8) - np.int8(1)
+
+
+def _tq2(blocks: Blocks) -> Raw:
+    return (trits_of(_unpack(blocks["low"], bits=2, run=32)) + np.int8(1)).view(np.uint8)
+
+
+def _tq1(blocks: Blocks) -> Raw:
+    """A byte is a fraction of 256 with five digits in base 3. Multiplying by 3 brings each to the top."""
+    digits = [
+        blocks[field] * np.uint8(3**place)
+        for field, places in (("first", 5), ("second", 5), ("last", 4))
+        for place in range(places)
+    ]
+    fractions = np.concatenate(digits, axis=-1)
+    return (fractions > 85).view(np.uint8) + (fractions > 170).view(np.uint8)
+
+
+def _q2(blocks: Blocks) -> Raw:
+    return np.stack([blocks["low"] >> shift & 3 for shift in (0, 2, 4, 6)], axis=-1)
+
+
+def _q1(blocks: Blocks) -> Raw:
+    return np.unpackbits(_by_row(blocks["low"]), axis=-1, bitorder="little") * np.uint8(2)
+
+
 # An `offset` is added to a weight, and a `minimum` is subtracted.
 ENCODINGS = {
     "F32": _floats("float32", 4),
@@ -126,4 +159,12 @@ ENCODINGS = {
     "Q4_K": _blocks("q4_k", _q4_k, scale="f2", minimum="f2", sixes="12u1", low="128u1"),
     "Q5_K": _blocks("q5_k", _q5_k, scale="f2", minimum="f2", sixes="12u1", high="32u1", low="128u1"),
     "Q6_K": _blocks("q6_k", _q6_k, low="128u1", high="64u1", sub_scales="16u1", scale="f2"),
+    "TQ1_0": _blocks("tq2_0", _tq1, first="32u1", second="16u1", last="4u1", scale="f2"),
+    "TQ2_0": _blocks("tq2_0", _tq2, low="64u1", scale="f2"),
+    "Q1_0": _blocks("q1_0", _q1, scale="f2", low="16u1"),
+    "Q2_0": _blocks("q2_0", _q2, scale="f2", low="16u1"),
+    "PQ2_0": _blocks("q2_0_g128", _q2, scale="f2", low="32u1"),
+    # These two mean something only as a whole, with their scales: see bitnet.py and quantized.py.
+    "I2_S": Encoding("uint8", 4, 1, np.asarray, trailer=32),
+    "U8": Encoding("uint8", 1, 1, np.asarray),
 }

@@ -3,6 +3,8 @@
 import mmap
 import re
 import struct
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ TENSOR_TYPES = {
     10: "Q2_K", 11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS",
     18: "IQ3_XXS", 19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 24: "I8", 25: "I16",
     26: "I32", 27: "I64", 28: "F64", 29: "IQ1_M", 30: "BF16", 34: "TQ1_0", 35: "TQ2_0", 36: "I2_S",
-    39: "MXFP4", 40: "NVFP4", 41: "Q1_0", 42: "Q2_0",
+    39: "MXFP4", 40: "NVFP4", 41: "Q1_0", 42: "Q2_0", 142: "PQ2_0", 143: "PTQ1_0",
 }  # fmt: skip
 NUMBER_TYPES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 STRING, ARRAY = 8, 9
@@ -57,6 +59,14 @@ def _read_part(path: Path) -> tuple[dict[str, Any], list[FileTensor]]:
             return _Parser(path, data).header()
 
 
+def _tell_q2_0_apart(tensors: list[FileTensor]) -> list[FileTensor]:
+    """PrismML's older files give Q2_0's number to PQ2_0. It is smaller: as Q2_0, its tensors overlap."""
+    in_order = sorted(tensors, key=lambda tensor: tensor.offset)
+    if any(tensor.kind == "Q2_0" and tensor.end > after.offset for tensor, after in pairwise(in_order)):
+        return [replace(tensor, kind="PQ2_0") if tensor.kind == "Q2_0" else tensor for tensor in tensors]
+    return tensors
+
+
 class _Parser:
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self.path, self.data = path, data
@@ -80,9 +90,10 @@ class _Parser:
         if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
             raise damaged(self.path, f"its alignment is {alignment!r:.20}")
         start = self.position + -self.position % alignment
-        return metadata, [
+        tensors = [
             FileTensor(name, self.path, start + offset, shape, kind) for name, offset, shape, kind in entries
         ]
+        return metadata, _tell_q2_0_apart(tensors)
 
     def tensor_entry(self) -> tuple[str, int, tuple[int, ...], str]:
         (name,), (rank,) = self.strings(1), self.numbers("I")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...backends.checkpoint import Checkpoint, Progress, no_progress
@@ -11,13 +11,14 @@ from ...refimpl.weights import QUANTIZERS
 from . import DEFAULT_MODEL, hub
 from .chat import ChatTemplate, template_from_folder, template_from_gguf
 from .checkpoint import checkpoint_from_gguf, checkpoint_from_safetensors
-from .config import config_from_json
+from .config import config_from_json, quantization_from_json
 from .gguf import part_names, read_gguf
 from .safetensors import read_safetensors
+from .ternary import with_float_inputs
 from .text import read_json
 from .tokenizer import Tokenizer, tokenizer_from_folder, tokenizer_from_gguf
 
-QUANTS = (*QUANTIZERS, "none")
+QUANTS = (*QUANTIZERS, "fairy2i", "none")
 
 
 @dataclass(frozen=True)
@@ -30,18 +31,25 @@ class ModelFiles:
 
 
 def open_model(
-    model: str | os.PathLike[str], quant: str | None = None, progress: Progress = no_progress
+    model: str | os.PathLike[str],
+    quant: str | None = None,
+    progress: Progress = no_progress,
+    inputs: str = "int8",
 ) -> ModelFiles:
-    """`quant` converts dense matrices. By default safetensors become q8_0, and GGUF stays as it is."""
+    """`quant` converts dense matrices.
+
+    By default exactly ternary ones are packed, other safetensors become q8_0, and GGUF stays as it is.
+    """
     if quant is not None and quant not in QUANTS:
         raise Error(f"unknown quant {quant!r}: choose from {', '.join(QUANTS)}")
+    if inputs not in ("int8", "float"):
+        raise Error(f"unknown inputs {inputs!r}: choose int8 or float")
     try:
         path = _locate(model, progress)
-        if path.is_dir():
-            return _open_folder(path, None if quant == "none" else quant or "q8_0")
-        return _open_gguf(path, None if quant == "none" else quant)
+        files = (_open_folder if path.is_dir() else _open_gguf)(path, quant)
     except OSError as error:
         raise Error(f"cannot read {error.filename or model}: {error.strerror}") from error
+    return replace(files, checkpoint=with_float_inputs(files.checkpoint)) if inputs == "float" else files
 
 
 def _locate(model: str | os.PathLike[str], progress: Progress) -> Path:
@@ -61,8 +69,12 @@ def _open_folder(folder: Path, quant: str | None) -> ModelFiles:
     if not config_path.is_file():
         remedy = min(folder.glob("*.gguf"), default="a model's folder or a .gguf file")
         raise Error(f"{folder} has no config.json: give {remedy}")
-    config = config_from_json(config_path, read_json(config_path))
-    checkpoint = checkpoint_from_safetensors(folder, config, read_safetensors(folder), quant)
+    settings = read_json(config_path)
+    config, quantization = (
+        config_from_json(config_path, settings),
+        quantization_from_json(config_path, settings),
+    )
+    checkpoint = checkpoint_from_safetensors(folder, config, read_safetensors(folder), quant, quantization)
     tokenizer = tokenizer_from_folder(folder)
     ends = [*tokenizer.end_tokens, *_eos_ids(config_path), *_eos_ids(folder / "generation_config.json")]
     return ModelFiles(checkpoint, tokenizer, template_from_folder(folder), _known(ends, checkpoint), folder)

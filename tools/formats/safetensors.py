@@ -1,9 +1,14 @@
 """The safetensors container: where the tensors of a folder's one file, or of its shards, lie."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from ...backends.files import replacing
 from ...refimpl.errors import Error
 from .encodings import ENCODINGS
 from .tensors import FileTensor, cut_short, damaged, foreign
@@ -25,6 +30,23 @@ def shard_names(folder: Path) -> list[str]:
 
 def read_safetensors(folder: Path) -> list[FileTensor]:
     return [tensor for name in shard_names(folder) for tensor in _read_shard(folder / name)]
+
+
+def write_safetensors(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
+    kinds = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "uint8": "U8"}
+    names = sorted(
+        arrays, key=lambda name: -arrays[name].itemsize
+    )  # the widest first, so that all are aligned
+    entries, start = {}, 0
+    for name in names:
+        array, end = arrays[name], start + arrays[name].nbytes
+        entries[name] = {"dtype": kinds[array.dtype.name], "shape": array.shape, "data_offsets": [start, end]}
+        start = end
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    with replacing(path) as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.writelines(np.ascontiguousarray(arrays[name]).view(np.uint8).data for name in names)
 
 
 def _is_shard_name(name: Any) -> bool:

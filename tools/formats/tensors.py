@@ -1,16 +1,20 @@
 """Tensors as they lie in a file, whichever the container, and how their rows are read."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...backends.checkpoint import StoredTensor
+from ...refimpl.arithmetic import Element, Floats
 from ...refimpl.errors import Error
-from ...refimpl.weights import LAYOUTS, QUANTIZERS, Dense, LowBit, Matrix
-from .encodings import ENCODINGS, Encoding, Raw
+from ...refimpl.packing import Raw
+from ...refimpl.weights import LAYOUTS, QUANTIZERS, Dense, LowBit, Matrix, dequantize
+from .encodings import ENCODINGS, Encoding
 
 
 @dataclass(frozen=True)
@@ -42,11 +46,47 @@ class FileTensor:
 
     @property
     def end(self) -> int:
-        return self.offset + math.prod(self.shape[:1]) * self.row_bytes
+        return self.offset + math.prod(self.shape[:1]) * self.row_bytes + self.encoding.trailer
+
+
+class Inventory:
+    """A model's tensors by name, and which of them have found their place."""
+
+    def __init__(self, path: Path, found: Mapping[str, FileTensor]) -> None:
+        self._path, self._found, self._taken = path, found, set[str]()
+
+    def take(self, name: str, shape: tuple[int, ...] | None = None, kind: str | None = None) -> FileTensor:
+        if (tensor := self._found.get(name)) is None:
+            raise Error(f"{self._path} lacks the tensor {name!r}: use a whole model of a supported family")
+        if shape not in (None, tensor.shape):
+            raise Error(
+                f"{tensor} has shape {tensor.shape}, not the configuration's {shape}: download it again"
+            )
+        if kind not in (None, tensor.kind):
+            raise Error(f"{tensor} is {tensor.kind}, not the configuration's {kind}: download it again")
+        self._taken.add(name)
+        return tensor
+
+    def refuse_leftovers(self) -> None:
+        """One would mean arithmetic that we do not do."""
+        for name, tensor in self._found.items():
+            if name not in self._taken:
+                raise Error(
+                    f"{tensor} has no place in this architecture: use a plain model of a supported family"
+                )
 
 
 def damaged(path: Path, reason: str) -> Error:
     return Error(f"{path} is damaged ({reason}): download it again")
+
+
+@contextmanager
+def naming(tensor: FileTensor) -> Iterator[None]:
+    """Add the tensor and the remedy to what a decoder finds wrong."""
+    try:
+        yield
+    except Error as error:
+        raise damaged(tensor.path, f"{tensor.name!r:.100}: {error}") from error
 
 
 def cut_short(path: Path, expected: int) -> Error:
@@ -80,6 +120,8 @@ def stored_tensor(tensor: FileTensor, quant: str | None = None, interleaved_head
     `interleaved_head` is the size of a head whose RoPE pairs are stored side by side, or 0.
     """
     encoding, is_vector = tensor.encoding, len(tensor.shape) == 1
+    if encoding.numbers == "uint8" or (is_vector and not encoding.is_dense):
+        raise Error(f"{tensor} is {tensor.kind}, which has no meaning there: check the model's configuration")
     if is_vector or not encoding.is_dense:
         quant = None
 
@@ -88,8 +130,9 @@ def stored_tensor(tensor: FileTensor, quant: str | None = None, interleaved_head
         if interleaved_head:
             raw = _read_half_split(tensor, start, stop, interleaved_head)
         else:
-            raw = _read_rows(tensor, start, stop)
-        rows = encoding.decode(raw)
+            raw = read_rows(tensor, start, stop)
+        with naming(tensor):
+            rows = encoding.decode(raw)
         if not _is_finite(rows):
             raise Error(f"{tensor} holds a NaN or an infinity: download or convert the model again")
         if isinstance(rows, LowBit):
@@ -107,12 +150,16 @@ def stored_tensor(tensor: FileTensor, quant: str | None = None, interleaved_head
     return StoredTensor(tensor.shape, LAYOUTS[quant] if quant else encoding.format, read)
 
 
-def _read_rows(tensor: FileTensor, start: int, stop: int) -> Raw:
+def read_floats(tensor: FileTensor) -> Floats:
+    return dequantize(stored_tensor(tensor).read(0, tensor.shape[0])).reshape(tensor.shape)
+
+
+def read_bytes(tensor: FileTensor, start: int = 0, size: int | None = None) -> Raw:
     """A plain read, so that threads share no state and none of the file stays resident."""
-    raw = np.empty((stop - start, tensor.row_bytes), np.uint8)
+    raw = np.empty(tensor.end - tensor.offset if size is None else size, np.uint8)
     try:
         with tensor.path.open("rb") as file:
-            file.seek(tensor.offset + start * tensor.row_bytes)
+            file.seek(tensor.offset + start)
             if file.readinto(raw.data) < raw.size:
                 raise cut_short(tensor.path, tensor.end)
     except OSError as error:
@@ -120,11 +167,19 @@ def _read_rows(tensor: FileTensor, start: int, stop: int) -> Raw:
     return raw
 
 
-def _read_half_split(tensor: FileTensor, start: int, stop: int, head_dim: int) -> Raw:
+def half_split(rows: NDArray[Element], head_dim: int) -> NDArray[Element]:
     """Reorder each head's rows from a0 b0 a1 b1 ... to a0 a1 ... b0 b1 ..."""
+    return rows.reshape(-1, head_dim // 2, 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
+
+
+def read_rows(tensor: FileTensor, start: int, stop: int) -> Raw:
+    size = tensor.row_bytes
+    return read_bytes(tensor, start * size, (stop - start) * size).reshape(stop - start, size)
+
+
+def _read_half_split(tensor: FileTensor, start: int, stop: int, head_dim: int) -> Raw:
     first, last = start - start % head_dim, stop + -stop % head_dim
-    pairs = _read_rows(tensor, first, last).reshape(-1, head_dim // 2, 2, tensor.row_bytes)
-    return pairs.swapaxes(1, 2).reshape(-1, tensor.row_bytes)[start - first : stop - first]
+    return half_split(read_rows(tensor, first, last), head_dim)[start - first : stop - first]
 
 
 def _is_finite(matrix: Matrix) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from ...refimpl.errors import Error
+from .config import BITNET_2B
 from .tokenizer_bpe import encode_by_scores, merge_list_encoder
 from .tokenizer_vocabulary import END_OF_TURN, Added, Vocabulary
 
@@ -56,7 +57,9 @@ def vocabulary_from_gguf(metadata: Mapping[str, Any]) -> Vocabulary:
     named = named_tokens(metadata)
 
     if byte_level:
-        pre = value(metadata, "ggml.pre", str) or "default"
+        # Microsoft's BitNet file does not name its pre-tokenizer, which is Llama 3's.
+        unnamed = "llama-bpe" if metadata.get("general.architecture") in BITNET_2B else "default"
+        pre = value(metadata, "ggml.pre", str) or unnamed
         wants_bos, space_prefix = pre in _LLAMA3_NAMES.split(), False
         encode = _byte_level_encoder(ids, _array(metadata, "merges", {str}), pre)
     else:

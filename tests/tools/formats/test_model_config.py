@@ -64,7 +64,7 @@ def test_a_window_that_never_acts_is_accepted(idle):
     ("overrides", "message"),
     [
         ({"model_type": "gemma3"}, "model_type = 'gemma3' is not supported"),
-        ({"hidden_act": "relu2"}, "hidden_act = 'relu2'"),
+        ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config = .*awq"),
         ({"num_local_experts": 8}, "num_local_experts = 8"),
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type = 'yarn'"),

@@ -96,7 +96,7 @@ def test_quant_converts_only_the_dense_matrices_of_a_gguf(tmp_path):
     assert formats("q8_0", "Q5_0", family="llama3", edit=add_dense_head) == (LAYOUTS["q5_0"], LAYOUTS["q8_0"])
     with pytest.raises(Error, match="is already Q8_0: leave out --quant"):
         formats("q4_0", "Q8_0")
-    with pytest.raises(Error, match="unknown quant 'q3': choose from q8_0, q4_0, none"):
+    with pytest.raises(Error, match="unknown quant 'q3': choose from q8_0, q4_0, fairy2i, none"):
         formats("q3", "F16")
 
 

@@ -1,0 +1,49 @@
+"""Checked access to the keys of config.json or of a GGUF file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...refimpl.errors import Error
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Keys from a file, where null means absent."""
+
+    path: Path
+    values: Mapping[str, Any]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return default if self.values.get(key) is None else self.values[key]
+
+    def size(self, key: str, limit: int, default: int | None = None) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or not 1 <= value <= limit:
+            raise self.invalid(key, value, f"a whole number from 1 to {limit}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 1e-30 <= value <= 1e30:
+            raise self.invalid(key, value, "a positive number")
+        return float(value)
+
+    def choice(self, key: str, supported: tuple[Any, ...], default: Any = None) -> Any:
+        value = self.get(key, default)
+        if value not in supported:
+            raise self.unsupported(key, value, f"use a model with {' or '.join(map(repr, supported))}")
+        return value
+
+    def forbid(self, *keys: str) -> None:
+        for key in keys:
+            if self.get(key):
+                raise self.unsupported(key, self.get(key), "use a model without it")
+
+    def invalid(self, key: str, value: Any, wanted: str) -> Error:
+        found = "missing" if value is None else f"{value!r:.60}"
+        return Error(f"{self.path}: {key} is {found}, and must be {wanted}")
+
+    def unsupported(self, key: str, value: Any, remedy: str) -> Error:
+        return Error(f"{self.path}: {key} = {value!r:.60} is not supported; {remedy}")

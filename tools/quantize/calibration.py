@@ -1,0 +1,72 @@
+"""Run the decoder once over all the calibration text, rounding each matrix when its inputs arrive.
+
+Each matrix then sees the inputs that the matrices before it give after their own rounding.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ...backends.checkpoint import StoredTensor
+from ...refimpl.arithmetic import Floats
+from ...refimpl.attention import score_scale
+from ...refimpl.decoder import DecoderConfig, decoder
+from ...refimpl.eager import EagerOps
+from ...refimpl.kv import KVCache, chain
+from ...refimpl.weights import Layout, LowBit, dequantize
+from .rounding import feedback_for
+
+Rounder = Callable[[str, Floats], LowBit]  # given a matrix's name and the feedback for its inputs
+
+
+def calibrate(
+    config: DecoderConfig,
+    kept: dict[str, StoredTensor],
+    windows: Sequence[Sequence[int]],
+    layout: Layout,
+    rounder: Rounder,
+) -> None:
+    """`kept` is every weight but the projections, and the windows are equally long."""
+    decoder(_CalibrationOps(config, kept, windows, layout, rounder), config)
+
+
+class _CalibrationOps(EagerOps):
+    """The reference's operations, with BLAS for the two that are too slow on thousands of rows."""
+
+    def __init__(
+        self,
+        config: DecoderConfig,
+        kept: dict[str, StoredTensor],
+        windows: Sequence[Sequence[int]],
+        layout: Layout,
+        rounder: Rounder,
+    ) -> None:
+        weights = {name: tensor.read(0, tensor.shape[0]) for name, tensor in kept.items() if name != "head"}
+        rows = [row for sequence, window in enumerate(windows) for row in chain(window, sequence, logits=0)]
+        self._window, self._layout, self._rounder = len(windows[0]), layout, rounder
+        self._last: tuple[Floats, Floats] | None = (
+            None  # inputs, which several matrices share, and their feedback
+        )
+        super().__init__(config, weights, KVCache(self._window), rows)
+
+    def linear(self, x: Floats, matrix: str) -> Floats:
+        if not len(x):  # the head, whose logits no row wants
+            return x
+        if self._last is None or self._last[0] is not x:
+            self._last = x, feedback_for(x, self._layout)
+        return x @ dequantize(self._rounder(matrix, self._last[1])).T
+
+    def attention(self, layer: int, query: Floats, key: Floats, value: Floats) -> Floats:
+        config, window, mixed = self.config, self._window, []
+        future = np.triu(np.full((window, window), -np.inf, np.float32), 1)
+        for first in range(0, len(query), window):
+            q, k, v = (  # [kv_heads, sharers or 1, window, head_dim]
+                part[first : first + window]
+                .reshape(window, config.kv_heads, -1, config.head_dim)
+                .transpose(1, 2, 0, 3)
+                for part in (query, key, value)
+            )
+            scores = (q * score_scale(config.head_dim)) @ k.swapaxes(2, 3) + future
+            weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+            mixed.append((weights @ v / weights.sum(axis=-1, keepdims=True)).transpose(2, 0, 1, 3))
+        return np.concatenate(mixed).reshape(query.shape)

@@ -1,0 +1,119 @@
+"""From one model folder to another."""
+
+import json
+import math
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...backends.checkpoint import Progress, StoredTensor, no_progress
+from ...backends.files import new_folder
+from ...refimpl.arithmetic import Floats
+from ...refimpl.errors import Error
+from ...refimpl.hadamard import hadamard
+from ...refimpl.weights import Layout, LowBit, dequantize
+from ..formats import hub
+from ..formats.checkpoint import SAFETENSORS, file_name, is_projection
+from ..formats.model import ModelFiles, open_model
+from ..formats.quantized import QUANTS, Quantized, plane_shape, stored_arrays
+from ..formats.safetensors import INDEX, SINGLE, shard_names, write_safetensors
+from ..formats.text import read_json
+from .calibration import calibrate
+from .rounding import round_matrix
+
+WINDOW = 256  # tokens of calibration text that attend to each other
+SAMPLE_ROWS = 16  # of each matrix, which show whether the rotation helps
+
+
+@dataclass(frozen=True)
+class Written:
+    rotated: bool
+    calibration_tokens: int
+    bytes_before: int
+    bytes_after: int
+    bits_per_weight: float  # of the projections in the file, with their scales
+
+
+def open_source(model: str, quant: str, progress: Progress = no_progress) -> ModelFiles:
+    if quant not in QUANTS:
+        raise Error(f"unknown quant {quant!r}: choose ternary1 to ternary3, or complex1 to complex8")
+    files = open_model(model, "none", progress)
+    if not files.path.is_dir() or read_json(files.path / "config.json").get("quantization_config"):
+        raise Error(f"{model} is a GGUF file or is quantised already: give the original's safetensors")
+    for name, tensor in files.checkpoint.tensors.items():
+        if is_projection(name):
+            plane_shape(QUANTS[quant], file_name(name, SAFETENSORS), tensor.shape)
+    return files
+
+
+def calibration_windows(files: ModelFiles, text: str, tokens: int) -> list[list[int]]:
+    """Windows from all over the text, with at most `tokens` in all."""
+    ids = files.tokenizer.encode(text, add_special=False, parse_special=False)
+    window = min(WINDOW, tokens, len(ids), files.checkpoint.config.context)
+    if not window or max(ids) >= files.checkpoint.config.vocabulary:
+        raise Error("the calibration text is empty, or has tokens that the model lacks: give another")
+    starts = np.linspace(0, len(ids) - window, min(tokens, len(ids)) // window, dtype=int)
+    return [files.tokenizer.with_bos(ids[start : start + window])[:window] for start in starts]
+
+
+def write_quantized(
+    files: ModelFiles, quant: str, output: Path, windows: list[list[int]], progress: Progress = no_progress
+) -> Written:
+    """`output` appears only once it is whole. Without calibration windows there is no error feedback."""
+    layout, tensors = QUANTS[quant], files.checkpoint.tensors
+    projections = {name: tensor for name, tensor in tensors.items() if is_projection(name)}
+    kept = {name: tensor for name, tensor in tensors.items() if name not in projections}
+    arrays: dict[str, NDArray[Any]] = {}
+
+    def rounder(name: str, feedback: Floats | None = None) -> LowBit:
+        weights = dequantize(projections[name].read(0, projections[name].shape[0]))
+        matrix = round_matrix(hadamard(weights) if stored.rotated else weights, layout, feedback)
+        if not all(np.isfinite(plane.scales).all() for plane in matrix.planes):
+            raise Error(
+                f"{file_name(name, SAFETENSORS)} or its inputs are too large for {quant}: keep it dense"
+            )
+        arrays.update(stored_arrays(file_name(name, SAFETENSORS), matrix))
+        progress(f"Rounding to {quant}", len(arrays) // 2, len(projections))
+        return matrix
+
+    with new_folder(output) as folder, np.errstate(all="ignore"):
+        stored = Quantized(quant, _rotation_helps(projections, layout))
+        if windows:
+            calibrate(stored.configure(files.checkpoint.config), kept, windows, layout, rounder)
+        else:
+            for name in projections:
+                rounder(name)
+        bits = 8 * sum(array.nbytes for array in arrays.values())
+
+        for name, tensor in kept.items():
+            arrays[file_name(name, SAFETENSORS)] = np.asarray(tensor.read(0, tensor.shape[0]))
+        write_safetensors(folder / SINGLE, arrays)
+        config = read_json(files.path / "config.json") | {"quantization_config": stored.settings()}
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
+        for name in (*hub.REQUIRED, *hub.OPTIONAL):
+            if name != INDEX and (files.path / name).is_file():
+                (folder / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(files.path / name, folder / name)
+
+    weights = sum(math.prod(tensor.shape) for tensor in projections.values())
+    return Written(stored.rotated, sum(map(len, windows)), _size(files.path), _size(output), bits / weights)
+
+
+def _rotation_helps(projections: Mapping[str, StoredTensor], layout: Layout) -> bool:
+    """It does where a few weights of a group dwarf the rest, and not where all are near trits."""
+
+    def error(weights: Floats) -> float:
+        return float(np.square(dequantize(round_matrix(weights, layout)) - weights).sum())
+
+    first_layer = [tensor for name, tensor in projections.items() if name.startswith("0.")]
+    samples = [dequantize(tensor.read(0, min(SAMPLE_ROWS, tensor.shape[0]))) for tensor in first_layer]
+    return sum(error(hadamard(sample)) for sample in samples) < sum(map(error, samples))
+
+
+def _size(folder: Path) -> int:
+    return sum((folder / name).stat().st_size for name in shard_names(folder))
