@@ -14,7 +14,7 @@ from ...refimpl.decoder import DecoderConfig, decoder
 from ...refimpl.eager import EagerOps
 from ...refimpl.kv import KVCache, chain
 from ...refimpl.weights import Layout, LowBit, dequantize
-from .rounding import feedback_for
+from .rounding import feedback_for, rotate
 
 Rounder = Callable[[str, Floats], LowBit]  # given a matrix's name and the feedback for its inputs
 
@@ -31,7 +31,7 @@ def calibrate(
 
 
 class _CalibrationOps(EagerOps):
-    """The reference's operations, with BLAS for the two that are too slow on thousands of rows."""
+    """The reference's operations, with NumPy's own for those that are slow on thousands of rows."""
 
     def __init__(
         self,
@@ -55,6 +55,12 @@ class _CalibrationOps(EagerOps):
         if self._last is None or self._last[0] is not x:
             self._last = x, feedback_for(x, self._layout)
         return x @ dequantize(self._rounder(matrix, self._last[1])).T
+
+    def hadamard(self, x: Floats) -> Floats:
+        return rotate(x)
+
+    def silu_gate(self, gate: Floats, up: Floats) -> Floats:
+        return np.asarray(gate / (1 + np.exp(-gate)) * up)
 
     def attention(self, layer: int, query: Floats, key: Floats, value: Floats) -> Floats:
         config, window, mixed = self.config, self._window, []

@@ -15,7 +15,6 @@ from ...backends.checkpoint import Progress, StoredTensor, no_progress
 from ...backends.files import new_folder
 from ...refimpl.arithmetic import Floats
 from ...refimpl.errors import Error
-from ...refimpl.hadamard import hadamard
 from ...refimpl.weights import Layout, LowBit, dequantize
 from ..formats import hub
 from ..formats.checkpoint import SAFETENSORS, file_name, is_projection
@@ -24,9 +23,10 @@ from ..formats.quantized import QUANTS, Quantized, plane_shape, stored_arrays
 from ..formats.safetensors import INDEX, SINGLE, shard_names, write_safetensors
 from ..formats.text import read_json
 from .calibration import calibrate
-from .rounding import round_matrix
+from .rounding import rotate, round_matrix
 
 WINDOW = 256  # tokens of calibration text that attend to each other
+LONG_TOKEN = 16  # characters: text beyond this many for each token that is wanted is not even tokenised
 SAMPLE_ROWS = 16  # of each matrix, which show whether the rotation helps
 
 
@@ -53,11 +53,15 @@ def open_source(model: str, quant: str, progress: Progress = no_progress) -> Mod
 
 def calibration_windows(files: ModelFiles, text: str, tokens: int) -> list[list[int]]:
     """Windows from all over the text, with at most `tokens` in all."""
-    ids = files.tokenizer.encode(text, add_special=False, parse_special=False)
-    window = min(WINDOW, tokens, len(ids), files.checkpoint.config.context)
-    if not window or max(ids) >= files.checkpoint.config.vocabulary:
+    window = min(WINDOW, tokens, files.checkpoint.config.context)
+    stride, ids = max(window, -(-len(text) // (tokens // window))), []
+    for start in range(0, len(text), stride):
+        excerpt = text[start : start + min(stride, LONG_TOKEN * window)]
+        ids += files.tokenizer.encode(excerpt, add_special=False, parse_special=False)[:window]
+    if not ids or max(ids) >= files.checkpoint.config.vocabulary:
         raise Error("the calibration text is empty, or has tokens that the model lacks: give another")
-    starts = np.linspace(0, len(ids) - window, min(tokens, len(ids)) // window, dtype=int)
+    window = min(window, len(ids))
+    starts = range(0, len(ids) - window + 1, window)
     return [files.tokenizer.with_bos(ids[start : start + window])[:window] for start in starts]
 
 
@@ -72,7 +76,7 @@ def write_quantized(
 
     def rounder(name: str, feedback: Floats | None = None) -> LowBit:
         weights = dequantize(projections[name].read(0, projections[name].shape[0]))
-        matrix = round_matrix(hadamard(weights) if stored.rotated else weights, layout, feedback)
+        matrix = round_matrix(rotate(weights) if stored.rotated else weights, layout, feedback)
         if not all(np.isfinite(plane.scales).all() for plane in matrix.planes):
             raise Error(
                 f"{file_name(name, SAFETENSORS)} or its inputs are too large for {quant}: keep it dense"
@@ -112,7 +116,7 @@ def _rotation_helps(projections: Mapping[str, StoredTensor], layout: Layout) -> 
 
     first_layer = [tensor for name, tensor in projections.items() if name.startswith("0.")]
     samples = [dequantize(tensor.read(0, min(SAMPLE_ROWS, tensor.shape[0]))) for tensor in first_layer]
-    return sum(error(hadamard(sample)) for sample in samples) < sum(map(error, samples))
+    return sum(error(rotate(sample)) for sample in samples) < sum(map(error, samples))
 
 
 def _size(folder: Path) -> int:

@@ -6,6 +6,7 @@ from ...backends.checkpoint import Progress
 from ..engine.llm import LLM
 from ..engine.params import SamplingParams
 from ..formats.model import ModelFiles
+from .model import LONG_TOKEN
 
 WINDOW = 512
 USELESS = 3.0  # times the original's perplexity
@@ -24,7 +25,7 @@ class Judge:
         if text is None:  # the model's own writing is a fair test of how far its copy strays
             params = SamplingParams(max_tokens=WINDOW, temperature=1.0, top_k=40, seed=0, ignore_eos=True)
             text = STORY_START + original.generate(STORY_START, params).text
-        self._text = text
+        self._text = text = text[: LONG_TOKEN * WINDOW * chunks]
         tokens = len(files.tokenizer.encode(text, parse_special=False))
         self._window = max(4, min(self._context, tokens))
         self.before = original.perplexity(text, self._window, chunks)

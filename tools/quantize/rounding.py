@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...refimpl.arithmetic import Bytes, Floats
+from ...refimpl.hadamard import POINTS, hadamard
 from ...refimpl.weights import Layout, LowBit, Plane
 from ...refimpl.widely_linear import PARTS, from_signs, round_phases, to_real, to_signs, to_widely_linear
 
@@ -19,6 +20,14 @@ OVERSHOOTS = np.arange(
 SMALLEST_STEP = 2.0**-24  # float16's
 
 
+def rotate(x: Floats) -> Floats:
+    """`hadamard`, as a matrix product: far quicker on thousands of rows, and the same but for rounding."""
+    rotated, whole = x.copy(), x.shape[1] - x.shape[1] % POINTS
+    runs = x[:, :whole].reshape(-1, POINTS) @ hadamard(np.eye(POINTS, dtype=np.float32))
+    rotated[:, :whole] = runs.reshape(len(x), whole)
+    return rotated
+
+
 def feedback_for(inputs: Floats, layout: Layout) -> Floats:
     """Entry [j, k] is how much of the error in column j goes into column k, both in the order of `_order`.
 
@@ -26,13 +35,13 @@ def feedback_for(inputs: Floats, layout: Layout) -> Floats:
     that are rounded together have a block of R's diagonal, which is divided out.
     """
     backwards = _order(inputs.shape[1], layout)[::-1]
-    moments = (inputs.T @ inputs)[np.ix_(backwards, backwards)]
+    moments = (inputs.T @ inputs)[backwards].take(backwards, axis=1)
     moments[np.diag_indices_from(moments)] += DAMPING * moments.diagonal().mean() + 1e-20
-    root = np.linalg.cholesky(moments)[::-1, ::-1]
-    units = np.arange(len(root) // layout.parts)
-    columns = root.reshape(len(root), len(units), layout.parts).swapaxes(0, 1)  # [units, columns, parts]
-    diagonal = columns.reshape(len(units), len(units), layout.parts, layout.parts)[units, units]
-    return np.asarray((columns @ np.linalg.inv(diagonal)).swapaxes(0, 1).reshape(root.shape), np.float32)
+    root = np.asfortranarray(np.linalg.cholesky(moments)[::-1, ::-1], np.float32)
+    for first in range(0, len(root), layout.parts):
+        unit = slice(first, first + layout.parts)
+        root[:, unit] = root[:, unit] @ np.linalg.inv(root[unit, unit])
+    return root
 
 
 def round_matrix(weights: Floats, layout: Layout, feedback: Floats | None = None) -> LowBit:
@@ -90,16 +99,17 @@ def _fit_scales(columns: Floats, layout: Layout) -> Floats:
 
 def _round(columns: Floats, scales: Floats, layout: Layout) -> tuple[Bytes, Floats]:
     """The trits [planes, rows, columns], and what they stand for, in the shape of `columns`."""
-    trits = []
+    trits = np.empty((*scales.shape[:2], len(columns) // layout.parts), np.int8)
     if layout.kind == "complex":
         left = parts = _as_parts(columns)
-        for stage in scales.reshape(-1, PARTS, *scales.shape[1:]):
-            trits.append(from_signs(to_signs(left)))
-            left = left - trits[-1] * stage
-        return np.concatenate(trits), to_real(parts - left).T[_order(len(columns), layout)]
+        for first in range(0, layout.planes, PARTS):
+            stage = slice(first, first + PARTS)
+            trits[stage] = from_signs(to_signs(left))
+            left = left - trits[stage] * scales[stage]
+        return trits, to_real(parts - left).T[_order(len(columns), layout)]
 
     left = columns.T
-    for scale in scales:
-        trits.append(np.clip(np.rint(left / scale), -1, 1).astype(np.int8))
-        left = left - trits[-1] * scale
-    return np.stack(trits), columns - left.T
+    for plane, scale in zip(trits, scales, strict=True):
+        plane[:] = np.copysign(2 * np.abs(left) > scale, left)
+        left = left - plane * scale
+    return trits, columns - left.T
