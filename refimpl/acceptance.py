@@ -35,7 +35,7 @@ def chances(guesses: Sequence[Guess], weights: Weights) -> dict[int, float]:
 
 
 def learn(guesses: Sequence[Guess], truth: int, weights: Weights, rate: float = LEARNING_RATE) -> None:
-    """One step of gradient descent on the log loss. A guess teaches even if it was not verified (spec PLAN-2).
+    """One step of gradient descent on the log loss. Even an unverified guess teaches (spec PLAN-2).
 
     >>> weights = {"right": 0.0, "wrong": 0.0}
     >>> learn([Guess(5, "right"), Guess(6, "wrong")], truth=5, weights=weights, rate=3)

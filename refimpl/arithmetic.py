@@ -56,7 +56,7 @@ def integer_dots(a: Bytes, b: Bytes) -> Integers:
     >>> integer_dots(np.int8([[127, -128]]), np.int8([[127, 1], [0, -128]])).tolist()
     [[16001, 16384]]
     """
-    wide_enough = np.float32 if a.shape[-1] * 128 * 128 <= 2**24 else np.float64
+    wide_enough: type[np.floating] = np.float32 if a.shape[-1] * 128 * 128 <= 2**24 else np.float64
     return np.asarray(a.astype(wide_enough) @ b.astype(wide_enough).swapaxes(-1, -2), np.int64)
 
 

@@ -25,7 +25,7 @@ class View(NamedTuple):
 
 
 def score_scale(head_dim: int) -> np.float32:
-    return np.float32(1) / np.sqrt(np.float32(head_dim))
+    return np.float32(1 / np.sqrt(np.float32(head_dim)))
 
 
 def attention(queries: Floats, keys: Halves, values: Halves, views: Sequence[View]) -> Floats:

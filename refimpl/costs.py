@@ -9,13 +9,13 @@ USUAL_CORNER = 3.5  # rows
 class StepCosts:
     """A roofline, fitted to the steps as they run (spec PLAN-5).
 
-    Few rows wait for memory, and many wait for arithmetic: seconds = (memory^3 + (rows * per_row)^3)^(1/3).
+    Few rows wait for memory, and many for arithmetic: seconds = (memory^3 + (rows * per_row)^3)^(1/3).
     A small correction for each row count follows the stairs that tiles make.
 
     >>> costs = StepCosts()
     >>> for _ in range(200):
-    ...     costs.observe(1, 0.040), costs.observe(16, 0.160)  # doctest: +ELLIPSIS
-    (None, None)...
+    ...     costs.observe(rows=1, seconds=0.040)
+    ...     costs.observe(rows=16, seconds=0.160)
     >>> [round(1000 * costs.seconds(rows)) for rows in (1, 2, 16)]
     [40, 41, 160]
     """

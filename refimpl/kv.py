@@ -82,7 +82,7 @@ class Ledger:
         if not COMMITTED <= row.parent < len(pending):
             raise Error(f"a row's parent is {row.parent}, but only {len(pending)} rows come before it")
         before = View(self.length(row.sequence)) if row.parent == COMMITTED else pending[row.parent][1]
-        # A row that follows every slot before it still sees a plain prefix. Any other starts or extends a branch.
+        # A row that follows every slot before it sees a plain prefix. Any other is on a branch.
         lineage = View(slot + 1) if before == View(slot) else View(before.prefix, (*before.branch, slot))
         pending.append((row.parent, lineage))
         position = lineage.prefix + len(lineage.branch) - 1

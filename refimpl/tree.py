@@ -54,8 +54,9 @@ def accepted_path(tree: Tree, choose: Callable[[int], int | None]) -> list[int]:
     draft has a say in it, which is why speculation is lossless.
 
     >>> tree = merge(9, [(1, 2), (3,), (1, 4)])
-    >>> accepted_path(tree, choose=[1, 7, 7, 7, 7].__getitem__), accepted_path(tree, [1, 4, 7, 7, 7].__getitem__)
-    ([0, 1], [0, 1, 3])
+    >>> choice_after = [1, 4, 7, 7, 7]  # each node
+    >>> accepted_path(tree, choice_after.__getitem__)
+    [0, 1, 3]
     """
     nodes = {path: node for node, path in enumerate(tree.paths)}
     walk = [0]

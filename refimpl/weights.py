@@ -47,7 +47,7 @@ class Plane:
     sub_offsets: Bytes | None = None  # [outputs, sub-groups]
 
     def __getitem__(self, outputs: Any) -> "Plane":
-        return Plane(*(None if part is None else part[outputs] for part in vars(self).values()))
+        return Plane(**{name: part[outputs] for name, part in vars(self).items() if part is not None})
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,9 @@ def dequantize(matrix: Matrix) -> Floats:
 
     def values(plane: Plane) -> Floats:
         scale = for_each_column(plane.scales, layout.group)
-        weight = scale * for_each_column(plane.sub_scales, layout.sub_group) * plane.codes.astype(np.float32)
+        weight: Floats = (
+            scale * for_each_column(plane.sub_scales, layout.sub_group) * plane.codes.astype(np.float32)
+        )
         if not layout.offset:
             return weight
         offset_scale = for_each_column(plane.offset_scales, layout.group)

@@ -142,7 +142,7 @@ def _pack_plane(plane: Plane, block: Block) -> NDArray[np.uint8]:
 
 def load_quad(block: Block, chunk: Pointer, quad: int, lanes: int) -> Value:
     """One quad of a chunk for `lanes` outputs, as bytes that are code + zero."""
-    codes = None
+    codes: Value | None = None
     for lowest, width in block.fields():
         line, shift = divmod(quad * width, 8)
         words = (chunk + (lowest + line) * block.line).cast(I32).load(lanes)

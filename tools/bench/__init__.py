@@ -1,1 +1,1 @@
-"""Benchmarks. Every comparison takes turns between its sides, because a busy host changes speed by the minute."""
+"""Benchmarks. The sides of a comparison take turns, because a busy host changes speed by the minute."""

@@ -31,6 +31,7 @@ class Run:
 
 class Runner(Protocol):
     name: str
+    plain: str  # the runner whose tokens it should match
     rests: bool  # whether its threads go on spinning after its turn
 
     def run(self, prompt: list[int], max_tokens: int, result: Run) -> Iterator[None]:
@@ -38,14 +39,16 @@ class Runner(Protocol):
 
 
 class OurRunner:
-    rests = False
+    plain, rests = PLAIN, False
 
     def __init__(self, name: str, loaded: Loaded, settings: DraftSettings, sequence: int) -> None:
         self.name, self._loaded = name, loaded
         self._scheduler = loaded.with_settings(settings).scheduler([sequence])
 
     def run(self, prompt: list[int], max_tokens: int, result: Run) -> Iterator[None]:
-        request = Request(prompt, SamplingParams(max_tokens), self._loaded.files, self._loaded.target.plan.context)
+        request = Request(
+            prompt, SamplingParams(max_tokens), self._loaded.files, self._loaded.target.plan.context
+        )
         self._scheduler.waiting.append(request)
         while not self._scheduler.idle:
             self._scheduler.step()
@@ -84,25 +87,40 @@ def race(runners: Sequence[Runner], prompt: list[int], max_tokens: int) -> dict[
 
 
 def measure_tasks(
-    loaded: Loaded, runners: Sequence[Runner], tasks: Mapping[str, Sequence[str]], max_tokens: int, progress: Progress = no_progress
+    loaded: Loaded,
+    runners: Sequence[Runner],
+    tasks: Mapping[str, Sequence[str]],
+    max_tokens: int,
+    progress: Progress = no_progress,
 ) -> dict[str, Any]:
     """No prompt is run twice, so what the drafters remember never includes the answer."""
     prompts = [(task, chat_prompt(loaded, text)) for task, texts in tasks.items() for text in texts]
     if (needed := max(len(prompt) for _, prompt in prompts) + max_tokens) > loaded.target.plan.context:
-        raise Error(f"the longest request has {needed} tokens, but the context holds {loaded.target.plan.context}")
+        raise Error(
+            f"the longest request has {needed} tokens, but the context holds {loaded.target.plan.context}"
+        )
     races: dict[str, list[dict[str, Run]]] = {task: [] for task in tasks}
     for done, (task, prompt) in enumerate(prompts):
         progress("Generating", done, len(prompts))
         races[task].append(race(runners, prompt, max_tokens))
     progress("Generating", len(prompts), len(prompts))
 
-    figures = {task: {runner.name: _figures(results, runner.name) for runner in runners} for task, results in races.items()}
+    figures = {
+        task: {runner.name: _figures(results, runner) for runner in runners}
+        for task, results in races.items()
+    }
     keys = "decode_rate", "decode_gain", "request_gain", "tokens_a_step", "draft_share"
-    means = {r.name: {key: mean(task[r.name][key] for task in figures.values()) for key in keys} for r in runners}
+    means = {
+        r.name: {key: mean(task[r.name][key] for task in figures.values()) for key in keys} for r in runners
+    }
+    for runner in runners:
+        means[runner.name] |= {
+            key: sum(task[runner.name][key] for task in figures.values()) for key in ("identical", "prompts")
+        }
     return {"tasks": figures, "mean": means}
 
 
-def _figures(races: Sequence[Mapping[str, Run]], name: str) -> dict[str, Any]:
+def _figures(races: Sequence[Mapping[str, Run]], runner: Runner) -> dict[str, Any]:
     """Gains are over our plain decoding, in tokens a second, since another engine may write other tokens."""
 
     def rates(runs: Sequence[Run]) -> tuple[float, float]:
@@ -110,8 +128,7 @@ def _figures(races: Sequence[Mapping[str, Run]], name: str) -> dict[str, Any]:
         tokens = sum(max(1, len(run.tokens)) for run in runs)
         return _ratio(tokens - len(runs), decoding), _ratio(tokens, prefill + decoding)
 
-    runs, plain = [results[name] for results in races], [results[PLAIN] for results in races]
-    own_plain = [results[name.rpartition(" ")[0] + " " + PLAIN] for results in races] if name.startswith("llama.cpp") else plain
+    runs, plain = [results[runner.name] for results in races], [results[PLAIN] for results in races]
     (decode, request), (plain_decode, plain_request) = rates(runs), rates(plain)
     decoding = sum(run.decode_seconds for run in runs)
     return {
@@ -120,7 +137,7 @@ def _figures(races: Sequence[Mapping[str, Run]], name: str) -> dict[str, Any]:
         "request_gain": _ratio(request, plain_request),
         "tokens_a_step": _ratio(decode * decoding, sum(run.steps for run in runs)),
         "draft_share": _ratio(sum(run.draft_seconds for run in runs), decoding),
-        "identical": sum(run.tokens == other.tokens for run, other in zip(runs, own_plain, strict=True)),
+        "identical": sum(results[runner.name].tokens == results[runner.plain].tokens for results in races),
         "prompts": len(runs),
     }
 

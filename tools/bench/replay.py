@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import mean
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,7 +39,7 @@ from .race import chat_prompt
 from .workload import read_workload
 
 PARAMS = SamplingParams(max_tokens=128)
-SWEEP: dict[str, Sequence[float]] = {
+SWEEP: dict[str, Sequence[Any]] = {
     "depth": (0.1, 0.3, 0.5, 0.7, 0.9),
     "threshold": (0.3, 0.5, 0.7, 0.9, 2.0),
     "copy_length": (4, 8, 16, 31),
@@ -122,9 +123,13 @@ class ReplayedModel(Model):
         positions: list[int] = []
         for row, place in zip(rows, self.cache.place(rows), strict=True):
             right = place.position < len(states) and tokens[place.position] == row.token
-            positions.append(place.position if right and (row.parent < 0 or positions[row.parent] >= 0) else -1)
+            positions.append(
+                place.position if right and (row.parent < 0 or positions[row.parent] >= 0) else -1
+            )
         ranking = np.stack([states[position][self._tap] for position in positions])
-        final = np.broadcast_to(np.array(positions, np.float32)[:, None], ranking.shape)  # `_head` needs no more
+        final = np.broadcast_to(
+            np.array(positions, np.float32)[:, None], ranking.shape
+        )  # `_head` needs no more
         wanted = [position for position, row in zip(positions, rows, strict=True) if row.logits]
         return self._outputs(wanted)._replace(hidden=(ranking, final))
 
@@ -136,7 +141,10 @@ class ReplayedModel(Model):
         return self._real.embed(tokens.tolist())
 
     def _outputs(self, positions: list[int]) -> Outputs:
-        top, logits = self.recording.top[positions], np.full((len(positions), self.config.vocabulary), -1e9, np.float32)
+        top, logits = (
+            self.recording.top[positions],
+            np.full((len(positions), self.config.vocabulary), -1e9, np.float32),
+        )
         np.put_along_axis(logits, top, self.recording.top_logits[positions], axis=1)
         logits[np.array(positions, int) < 0] = np.nan
         return Outputs(logits, top)
@@ -151,7 +159,9 @@ def replay(
     """Each task's gain over plain decoding, and every guess that was put to the test."""
     model, examples = ReplayedModel(loaded.target, settings.adapld.depth), []
     ngrams = NgramStore(loaded.backend, loaded.files.tokenizer)
-    speculator = Speculator(settings, model, ngrams, loaded.draft_model, on_lesson=lambda *e: examples.append(e))
+    speculator = Speculator(
+        settings, model, ngrams, loaded.draft_model, on_lesson=lambda *e: examples.append(e)
+    )
     costs = speculator.costs = FixedCosts(*TARGET_COSTS)
     draft_costs = speculator.draft_costs = FixedCosts(*DRAFT_COSTS)
     plain, drafted = ({recording.task: 0.0 for recording in recordings} for _ in range(2))
@@ -189,7 +199,11 @@ def main(model: str, draft_model: str, prompts: str) -> None:
     def tuned(label: str, settings: DraftSettings) -> DraftSettings:
         settings = fit(loaded, recordings, settings)
         gains, _ = replay(loaded, recordings, settings)
-        print(f"{label}: {mean(gains.values()):.3f}", *(f"{k} {v:.2f}" for k, v in gains.items()), file=sys.stderr)
+        print(
+            f"{label}: {mean(gains.values()):.3f}",
+            *(f"{k} {v:.2f}" for k, v in gains.items()),
+            file=sys.stderr,
+        )
         return settings
 
     for name, values in SWEEP.items():

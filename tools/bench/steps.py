@@ -55,7 +55,12 @@ def weight_bytes(model: Model) -> int:
 
 
 def measure_steps(
-    loaded: Loaded, peers: Sequence[Side], depth: int, row_counts: Sequence[int], rounds: int, progress: Progress = no_progress
+    loaded: Loaded,
+    peers: Sequence[Side],
+    depth: int,
+    row_counts: Sequence[int],
+    rounds: int,
+    progress: Progress = no_progress,
 ) -> dict[str, Any]:
     """Prefill `depth` tokens, then time steps of each row count after them. Figures are medians."""
     model, sides = loaded.target, [Ours(loaded.target), *peers]
@@ -73,7 +78,9 @@ def measure_steps(
         for rows in row_counts:
             for side in sides:
                 time.sleep(SETTLE_SECONDS)
-                _, *timed = (seconds(side, tokens[depth : depth + rows], depth, True) for _ in range(1 + REPEATS))
+                _, *timed = (
+                    seconds(side, tokens[depth : depth + rows], depth, True) for _ in range(1 + REPEATS)
+                )
                 times[side.name, rows].append(median(timed))
         time.sleep(SETTLE_SECONDS)
         bandwidths.append(meter.measure())

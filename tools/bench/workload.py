@@ -14,7 +14,7 @@ CHAT = frozenset(["writing", "roleplay", "reasoning", "math", "coding", "extract
 
 
 def read_workload(path: Path, limit: int | None = None) -> dict[str, list[str]]:
-    """JSON Lines with a `category` and `turns`, of which the first is used. `limit` thins each task evenly."""
+    """JSON Lines with a `category` and `turns`, of which the first is used. `limit` thins each task."""
     tasks: dict[str, list[str]] = defaultdict(list)
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not line.strip():
@@ -28,10 +28,14 @@ def read_workload(path: Path, limit: int | None = None) -> dict[str, list[str]]:
                 category = str(row.get("category", "all"))
                 tasks["chat" if category in CHAT else category].append(prompt)
             case _:
-                raise Error(f'line {number} of {path} has no prompt: give {{"category": "qa", "turns": ["Why?"]}}')
+                raise Error(
+                    f'line {number} of {path} has no prompt: give {{"category": "qa", "turns": ["Why?"]}}'
+                )
     if not tasks:
         raise Error(f"{path} holds no prompts: give one JSON object a line")
-    return {task: _thinned(prompts, min(limit or len(prompts), len(prompts))) for task, prompts in tasks.items()}
+    return {
+        task: _thinned(prompts, min(limit or len(prompts), len(prompts))) for task, prompts in tasks.items()
+    }
 
 
 def _thinned(prompts: list[str], count: int) -> list[str]:

@@ -111,7 +111,7 @@ def _prompt_text(prompt: str | None, file: Path | None) -> str:
     """As in llama.cpp, a file's last line end is not part of the prompt."""
     if prompt == "-" or (prompt is None and file is None and not sys.stdin.isatty()):
         prompt = read_standard_input().rstrip("\n")
-    return "\n\n".join(filter(None, [prompt, file and read_text(file).rstrip("\n")]))
+    return "\n\n".join(filter(None, [prompt, read_text(file).rstrip("\n") if file else None]))
 
 
 def _consume(chunks: Iterable[Chunk], quiet: bool, show_drafts: bool) -> Completion:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import psutil
 
@@ -33,6 +34,7 @@ class Loaded:
     threads: int
     target: Model
     draft_model: Model | None
+    draft_path: Path | None
     settings: DraftSettings
     ngrams: NgramStore | None
     ngram_static: Location | None
@@ -84,16 +86,19 @@ def load(
     tapped = taps(settings.adapld, config.layers) if "adapld" in settings.sources else ()
     plans = [ModelPlan(files.checkpoint, context, SEQUENCES + 1, shared + context, tapped)]
 
+    draft_path = None
     if draft_model is not None and "model" in settings.sources:
         drafter = open_model(draft_model, progress=progress)
         if drafter.tokenizer.fingerprint != files.tokenizer.fingerprint:
             raise Error(
                 f"the draft model {draft_model} has another tokenizer than {model}: use one of its family"
             )
-        draft_context = min(context, drafter.checkpoint.config.context)
+        draft_path, draft_context = drafter.path, min(context, drafter.checkpoint.config.context)
         plans.append(ModelPlan(drafter.checkpoint, draft_context, SEQUENCES + 1))
 
     uses_ngrams = "ngram" in settings.sources
     ngrams = NgramStore(backend, files.tokenizer, ngram_static, ngram_dynamic) if uses_ngrams else None
     target, *rest = load_models(backend, plans, threads, progress)
-    return Loaded(files, backend, threads, target, rest[0] if rest else None, settings, ngrams, ngram_static)
+    return Loaded(
+        files, backend, threads, target, rest[0] if rest else None, draft_path, settings, ngrams, ngram_static
+    )

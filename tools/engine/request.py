@@ -40,11 +40,13 @@ class Request:
             self._finish("length")
 
     def choose(self, logits: Floats) -> int | None:
-        """The next token, given the logits after `tokens`. None if they are unusable, which ends the request."""
+        """The next token, given the logits after `tokens`. Unusable logits end the request instead."""
         params, position = self.params, len(self.tokens) - len(self.prompt)
         if params.changes_logits:
             penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
-            logits = penalize(logits, self.prompt, self.tokens[len(self.prompt) :], *penalties, params.logit_bias)
+            logits = penalize(
+                logits, self.prompt, self.tokens[len(self.prompt) :], *penalties, params.logit_bias
+            )
         try:
             word = random_word(self._seed, 0, position)
             return sample(logits, word, params.temperature, params.top_k, params.top_p, params.min_p)

@@ -109,7 +109,7 @@ class Scheduler:
                 return
 
             # The last token always runs, because its logits are needed.
-            shared = {s: _common_length(self._held[s][: cache.length(s)], request.prompt[:-1]) for s in idle}
+            shared = {s: common_length(self._held[s][: cache.length(s)], request.prompt[:-1]) for s in idle}
             sequence = max(idle, key=shared.__getitem__)
             self._truncate(sequence, shared[sequence])
             self._held[sequence], self._running[sequence] = request.tokens, self.waiting.popleft()
@@ -178,5 +178,5 @@ class Scheduler:
         return accepted_path(tree, choose)
 
 
-def _common_length(a: Sequence[int], b: Sequence[int]) -> int:
+def common_length(a: Sequence[int], b: Sequence[int]) -> int:
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

@@ -23,7 +23,7 @@ def taps(settings: adapld.Settings, layers: int) -> tuple[int, int]:
 
 
 class States:
-    """What is kept of each committed position. It belongs to a sequence, so a shared prefix keeps its part."""
+    """What is kept of each committed position. It belongs to a sequence, so a shared prefix keeps it."""
 
     def __init__(self, width: int) -> None:
         self.directions = np.zeros((0, width), np.float32)  # of the ranking layer's states

@@ -1,0 +1,59 @@
+import os
+from pathlib import Path
+
+import pytest
+import tiny_models
+from hypothesis import settings
+
+from tritspec import Error
+from tritspec.tools.formats.model import open_model
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+SHARED = Path(__file__).parents[2] / "shared"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require", default="", help="fail, not skip, for want of any of these (comma-separated)"
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _fail_if_required((yield), collector.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _fail_if_required((yield), item.config)
+
+
+def _fail_if_required(report, config):
+    if report.skipped and isinstance(report.longrepr, tuple):
+        reason = report.longrepr[2]
+        if any(word and word in reason.lower() for word in config.getoption("require").split(",")):
+            report.outcome, report.longrepr = "failed", f"this test may not be skipped: {reason}"
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """The tests neither use nor fill the user's cache, unless TRITSPEC_CACHE names one to reuse."""
+    os.environ.setdefault("TRITSPEC_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return tiny_models.write_folder(tmp_path_factory.mktemp("tiny") / "llama")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """A real model, downloaded once."""
+    try:
+        return open_model(SMOL).path
+    except Error as reason:
+        pytest.skip(f"the hub's model is not at hand: {reason}")
