@@ -1,7 +1,7 @@
 """Drive a backend's n-gram caches and the reference's with the same calls, and compare every answer."""
 
 import numpy as np
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
@@ -77,13 +77,14 @@ class NgramMachine(RuleBasedStateMachine):
             _agree("NGRAM-6", *(context.draft(4) for context in contexts))
 
 
-def check_ngram(backend: Backend, examples: int = 50) -> None:
-    """Raise an AssertionError, with the shortest calls found, unless the caches act as the reference does."""
+def check_ngram(backend: Backend, examples: int = 50, shrink: bool = True) -> None:
+    """Raise an AssertionError unless the caches act as the reference does. Shrinking one can take a minute."""
     run_state_machine_as_test(
         type("NgramMachine", (NgramMachine,), {"backend": backend}),
         settings=settings(
             max_examples=examples,
             stateful_step_count=20,
+            phases=[Phase.generate, Phase.shrink] if shrink else [Phase.generate],
             derandomize=True,
             database=None,
             deadline=None,  # the first example compiles the kernels

@@ -31,7 +31,7 @@ def test_the_state_machine(monkeypatch, capacity):
 def test_the_state_machine_rejects_a_backend_that_ignores_the_static_cache():
     wrong = replace(LLVM, ngram_caches=lambda static: ngram_caches(LLVM, empty_table()))
     with pytest.raises(AssertionError, match=r"NGRAM-[67]"):
-        check_ngram(wrong)
+        check_ngram(wrong, shrink=False)
 
 
 def test_long_texts_give_the_reference_drafts_and_counts():
@@ -60,13 +60,24 @@ def test_thresholds_are_the_reference_ones(cache):
             assert len(context.draft(1)) == (counts[0] in (total, share))
 
 
-def test_scores_do_not_overflow():
-    pairs = np.array([[1, 2, -1, -1, 3, 1], [1, 2, -1, -1, 4, MAX_COUNT]], np.int32)
-    caches = ngram_caches(LLVM, tabulate(pairs, 5))
-    caches.add(pairs)
+@pytest.mark.parametrize(
+    ("dynamic", "static", "tokens"),
+    [
+        ({3: 100, 4: 1}, {4: 1}, [3]),
+        ({3: 99, 4: 1}, {4: 1}, []),
+        ({3: 1, 4: 2**31 - 1}, {3: 2**30, 4: 2**30 - 1}, [4]),
+    ],
+    ids=["a tie", "a veto", "a score past 64 bits"],
+)
+def test_weights_are_exact(dynamic, static, tokens):
+    dynamic, static = (
+        np.array([[1, 2, -1, -1, *pair] for pair in counts.items()], np.int32) for counts in (dynamic, static)
+    )
+    caches = ngram_caches(LLVM, tabulate(static, 5))
+    caches.add(dynamic)
     context = caches.start()
     context.extend([1, 2])
-    assert context.draft(1) == [Drafted(4, 1, 2, MAX_COUNT, MAX_COUNT)]
+    assert [drafted.token for drafted in context.draft(1)] == tokens
 
 
 @pytest.mark.parametrize(("limit", "length"), [(-1, 0), (0, 0), (3, 3), (10**30, MAX_DRAFT)])
