@@ -78,7 +78,7 @@ class NgramMachine(RuleBasedStateMachine):
 
 
 def check_ngram(backend: Backend, examples: int = 50, shrink: bool = True) -> None:
-    """Raise an AssertionError unless the caches act as the reference does. Shrinking one can take a minute."""
+    """Raise an AssertionError unless the caches act as the reference does. Shrinking can take a minute."""
     run_state_machine_as_test(
         type("NgramMachine", (NgramMachine,), {"backend": backend}),
         settings=settings(
