@@ -42,7 +42,7 @@ class MaskBlock:
 
     @property
     def scales(self) -> int:  # [panel], or for a stage [4, panel / 2]
-        return self.layout.group * self.line
+        return self.layout.group * self.panel // 4
 
     @property
     def size(self) -> int:

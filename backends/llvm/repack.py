@@ -17,7 +17,11 @@ from .weights import Packed, pack, packed_shape
 PIECE = 1 << 20  # weights that a thread converts at once; its temporary arrays then stay in the CPU's cache
 
 # Everything that decides the bytes: the readers of model files, the quantisers and the packing.
-_SOURCES = ("tools/formats/*.py", "refimpl/*.py", "backends/llvm/weights.py", "backends/llvm/*pack*.py")
+_SOURCES = (
+    "tools/formats/*.py",
+    *(f"refimpl/{name}.py" for name in ("weights", "packing", "ternary", "widely_linear")),
+    *(f"backends/llvm/{name}.py" for name in ("weights", "packing", "repack")),
+)
 
 
 def load_weights(

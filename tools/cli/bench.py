@@ -48,6 +48,7 @@ def bench(
     ] = False,
     model: options.Model = options.DEFAULT_MODEL,
     quant: options.Quant = None,
+    inputs: options.Inputs = "int8",
     backend: options.Backend = None,
     threads: options.Threads = None,
     draft: options.Draft = "auto",
@@ -68,11 +69,20 @@ def bench(
     with ProgressBars() as progress:
         if tasks:
             loaded = load(
-                model, quant, backend, threads, None, draft, draft_model, ngram_static, progress=progress
+                model, quant, backend, threads, None, draft, draft_model, ngram_static, None, progress, inputs
             )
             report = _requests(loaded, tasks, draft, ablations, max_tokens, bool(peer), progress)
         else:
-            loaded = load(model, quant, backend, threads, depth + row_counts[-1], "none", progress=progress)
+            loaded = load(
+                model,
+                quant,
+                backend,
+                threads,
+                depth + row_counts[-1],
+                "none",
+                progress=progress,
+                inputs=inputs,
+            )
             report = _steps(loaded, depth, row_counts, rounds, bool(peer), progress)
 
     setup = {"model": model, "cpu": cpu_name(), "backend": loaded.backend.name, "threads": loaded.threads}

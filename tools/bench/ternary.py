@@ -1,0 +1,178 @@
+"""The measurements of docs/ternary.md that `tritspec bench` cannot make. Run it with `python -m`."""
+
+import json
+import math
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from itertools import cycle
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import typer
+from numpy.typing import NDArray
+
+from ...backends.files import new_folder
+from ...backends.llvm.arena import reserve
+from ...backends.llvm.inputs import prepare_inputs, prepared_bytes
+from ...backends.llvm.jit import best_target
+from ...backends.llvm.kernel import count
+from ...backends.llvm.linear import linear
+from ...backends.llvm.pool import Pool
+from ...backends.llvm.program import Phase, Program
+from ...backends.llvm.weights import Packed, packed_shape
+from ...refimpl.decoder import weight_shapes
+from ...refimpl.weights import Layout, complex_layout, ternary_layout
+from ...refimpl.widely_linear import PARTS
+from ..engine.loading import load
+from ..formats.checkpoint import SAFETENSORS, file_name, is_projection
+from ..formats.config import config_from_json
+from ..formats.hub import REQUIRED
+from ..formats.model import open_model
+from ..formats.safetensors import SINGLE, write_safetensors
+from .peer import LlamaCpp
+from .steps import SETTLE_SECONDS, Ours, Side
+
+BITNET_2B = {
+    "model_type": "bitnet",
+    "vocab_size": 128256,
+    "hidden_size": 2560,
+    "intermediate_size": 6912,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 20,
+    "num_key_value_heads": 5,
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": True,
+    "quantization_config": {"quant_method": "bitnet", "linear_class": "autobitlinear"},
+}
+
+app = typer.Typer(add_completion=False)
+Job = Callable[[], object]
+
+
+@app.command()
+def kernels(outputs: int = 11008, columns: int = 4096, megabytes: int = 256, rounds: int = 15) -> None:
+    """One row times one matrix, rotating through `megabytes` of copies. Set OPENBLAS_NUM_THREADS=1."""
+    x = np.random.default_rng(0).standard_normal((1, columns), np.float32)
+    dense = cycle(
+        [np.ones((outputs, columns), np.float32) for _ in range(_copies(megabytes, 4 * outputs * columns))]
+    )
+    products = partial(_products, megabytes=megabytes)
+    one, two = Pool(best_target(), 1), Pool(best_target(), 2)
+    trits = partial(ternary_layout, scale_type="float32")
+    phases = partial(complex_layout, columns // 2, stages=1, scale_type="float32")
+
+    print("One thread, real weights")
+    jobs = {
+        "NumPy float32": lambda: next(dense) @ x[0],
+        "add/subtract": products(one, trits(columns, inputs="float"), outputs, [x]),
+        "int8": products(one, trits(columns), outputs, [x]),
+    }
+    _race(jobs, rounds)
+    print("Two threads, one complex stage")
+    jobs = {
+        "eight add/subtract calls": products(
+            two, trits(columns // 2, inputs="float"), outputs // 2, np.hsplit(x, 2), PARTS
+        ),
+        "fused add/subtract": products(two, phases(inputs="float"), outputs, [x]),
+        "int8 on sign planes": products(two, phases(), outputs, [x]),
+    }
+    _race(jobs, rounds)
+
+
+@app.command()
+def fairy2i(
+    model: str, peer: Path, inputs: str = "int8", depth: int = 512, threads: int = 2, rounds: int = 9
+) -> None:
+    """Decode with a dense model's weights as two complex stages, against llama.cpp on the file `peer`."""
+    ours = Ours(
+        load(model, "fairy2i", threads=threads, context=depth + 1, draft="none", inputs=inputs).target
+    )
+    peers = [LlamaCpp(peer, threads, depth + 1, flash_attention) for flash_attention in (False, True)]
+    sides: list[Side] = [*peers, ours]
+    for side in sides:
+        side.run(range(depth), 0)
+    _race({side.name: partial(side.run, [0], depth) for side in sides}, rounds)
+
+
+@app.command()
+def bitnet(folder: Path, tokenizer_from: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
+    """Write a model with the shape and format of BitNet b1.58 2B, and random weights."""
+    import ml_dtypes
+
+    rng, arrays = np.random.default_rng(0), {}
+
+    @cache
+    def random_bands(outputs: int, columns: int) -> NDArray[Any]:
+        codes = rng.integers(0, 3, (outputs // 4, columns, 4), np.uint8)
+        return np.asarray(codes @ np.array([1, 4, 16, 64], np.uint8))
+
+    for name, shape in weight_shapes(config_from_json(folder, BITNET_2B)).items():
+        stored = file_name(name, SAFETENSORS)
+        if is_projection(name):
+            arrays |= {stored: random_bands(*shape), f"{stored}_scale": np.full(1, 0.02, np.float32)}
+        else:
+            arrays[stored] = np.resize(rng.normal(0, 0.5, 1_000_003).astype(ml_dtypes.bfloat16), shape)
+    with new_folder(folder) as partial_folder:
+        write_safetensors(partial_folder / SINGLE, arrays)
+        (partial_folder / "config.json").write_text(json.dumps(BITNET_2B), "utf-8")
+        source = open_model(tokenizer_from).path
+        for name in REQUIRED:
+            shutil.copyfile(source / name, partial_folder / name)
+
+
+def _products(
+    pool: Pool, layout: Layout, outputs: int, xs: list[NDArray[Any]], matrices: int = 1, *, megabytes: int
+) -> Job:
+    """Each of `matrices` times each of `xs`, in one native call with one barrier. Speed ignores the codes."""
+    shape, target = (outputs, xs[0].shape[1]), pool.target
+    panels, one_row = packed_shape(layout, shape, target.panel), count(1)
+    prepared = [np.empty((1, prepared_bytes(layout, target, shape[1])), np.uint8) for _ in xs]
+    preparing = Phase(
+        [prepare_inputs(x.copy(), layout, out) for x, out in zip(xs, prepared, strict=True)], one_row
+    )
+
+    def program() -> Program:
+        weights = reserve(matrices * math.prod(panels)).reshape(matrices, *panels)
+        weights[:] = 0x25  # valid codes, and scales that are normal numbers
+        calls = [
+            linear(
+                x, Packed(layout, shape, target.panel, matrix), one_row, np.empty((1, outputs), np.float32)
+            )
+            for matrix in weights
+            for x in prepared
+        ]
+        return Program(
+            target, [preparing, *(Phase([call], count(panels[0]), not i) for i, call in enumerate(calls))]
+        )
+
+    programs = cycle([program() for _ in range(_copies(megabytes, matrices * math.prod(panels)))])
+    return lambda: pool.run(next(programs))
+
+
+def _copies(megabytes: int, size: int) -> int:
+    return math.ceil(megabytes * 2**20 / size)
+
+
+def _race(jobs: Mapping[str, Job], rounds: int, repeats: int = 5) -> None:
+    """Print each job's median time, and the median over the rounds of its speed-up over the first."""
+    times: dict[str, list[float]] = defaultdict(list)
+    for _ in range(rounds):
+        for name, job in jobs.items():
+            time.sleep(SETTLE_SECONDS)
+            job()
+            start = time.perf_counter()
+            for _ in range(repeats):
+                job()
+            times[name].append((time.perf_counter() - start) / repeats)
+    for name, own in times.items():
+        ratio = median(first / time for first, time in zip(times[next(iter(jobs))], own, strict=True))
+        print(f"  {name:<26}{1e3 * median(own):8.2f} ms {1 / median(own):8.1f} a second {ratio:6.2f}x")
+
+
+if __name__ == "__main__":
+    app()
