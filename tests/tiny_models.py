@@ -87,6 +87,9 @@ def make_weights(config, seed=0):
         if family == "qwen3":
             gain(f"{layer}.self_attn.q_norm", head_dim)
             gain(f"{layer}.self_attn.k_norm", head_dim)
+        if family == "bitnet":
+            gain(f"{layer}.self_attn.attn_sub_norm", queries)
+            gain(f"{layer}.mlp.ffn_sub_norm", mlp_width)
         gain(f"{layer}.post_attention_layernorm", width)
         linear(f"{layer}.mlp.gate_proj", mlp_width, width, config.get("mlp_bias"))
         linear(f"{layer}.mlp.up_proj", mlp_width, width, config.get("mlp_bias"))
@@ -149,7 +152,7 @@ def write_gguf(path, family="llama", kind="Q8_0", seed=0, *, part_tensors=0, edi
         if architecture == "llama" and (".q_proj." in name or ".k_proj." in name):
             halves = weight.reshape(-1, 2, _head_dim(config) // 2, *weight.shape[1:])
             weight = halves.swapaxes(1, 2).reshape(weight.shape)
-        name = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        name = names.get_name(name, try_suffixes=(".weight", ".bias")) or _bitnet_name(name)
         if weight.ndim == 1:
             writer.add_tensor(name, weight)
         else:
@@ -167,6 +170,12 @@ def write_gguf(path, family="llama", kind="Q8_0", seed=0, *, part_tensors=0, edi
 
 def _head_dim(config):
     return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+
+
+def _bitnet_name(name):
+    """`gguf` knows neither the sub-norms' names in transformers, nor a BitNet with a head of its own."""
+    parts = name.split(".")
+    return "output.weight" if name == "lm_head.weight" else f"blk.{parts[2]}.{parts[4]}.weight"
 
 
 def _add_settings(writer, config):

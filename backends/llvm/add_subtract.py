@@ -16,6 +16,8 @@ from .vector import F32, I32, Pointer, Value, Variable
 from .weights import load_floats
 from .widely_linear import add_complex_product
 
+PREFETCH_DISTANCE = 1024  # bytes
+
 Step = Callable[[Sequence[Variable], Value], None]  # adds the column that is stored at a place to some sums
 
 
@@ -59,18 +61,18 @@ def add_subtract_row(
             return load_floats(k, at, lanes, layout.scale_type)
 
         if layout.kind == "complex":
-            sums = _strided_sums(k, block, 8, _complex_step(k, block, weights, inputs.cast(F32)))
+            sums = _strided_sums(k, block, weights, 8, _complex_step(k, block, weights, inputs.cast(F32)))
             terms = [scale(i // 2) * total for i, total in enumerate(sums)]
             add_complex_product(totals, terms[:4])
             add_complex_product(totals, terms[4:])
         else:
-            sums = _strided_sums(k, block, 2, _ternary_step(k, block, weights, inputs.cast(F32)))
+            sums = _strided_sums(k, block, weights, 2, _ternary_step(k, block, weights, inputs.cast(F32)))
             for half, total in enumerate(sums):
                 totals[half] += scale(half) * total
     return totals
 
 
-def _strided_sums(k: Kernel, block: MaskBlock, count: int, step: Step) -> list[Variable]:
+def _strided_sums(k: Kernel, block: MaskBlock, weights: Pointer, count: int, step: Step) -> list[Variable]:
     """`count` sums over a group. Each is 16 partial sums, made a few at a time and added in order."""
     at_once = block.strides_at_once
     places = block.layout.group // STRIDES * at_once
@@ -78,6 +80,7 @@ def _strided_sums(k: Kernel, block: MaskBlock, count: int, step: Step) -> list[V
     with k.loop(block.layout.group, step=places) as first:
         partial_sums = [[k.zeros(F32, k.target.lanes) for _ in totals] for _ in range(at_once)]
         with k.loop(first + places, step=at_once, start=first) as place:
+            (weights + place * block.line + PREFETCH_DISTANCE).prefetch()
             for stride, sums in enumerate(partial_sums):
                 step(sums, place + stride)
         for sums in partial_sums:

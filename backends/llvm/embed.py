@@ -11,7 +11,7 @@ from ...refimpl.weights import Layout
 from .kernel import BytePointer, Call, FloatPointer, Int, IntPointer, Kernel
 from .packing import MaskBlock
 from .vector import F32, I32, Pointer, Value
-from .weights import CHUNK, Block, Packed, load_floats, load_quad
+from .weights import CHUNK, Block, Packed, line_reader, load_floats, unpack_quad
 
 
 def embed(table: Packed, tokens: NDArray[np.int32], out: Floats) -> Call:
@@ -70,7 +70,9 @@ def _masked_weight(k: Kernel, block: MaskBlock, panel: Pointer, lane: Value, col
 def _four_weights(k: Kernel, block: Block, at: Pointer, lane: Value, column: Value, quad: int) -> Value:
     layout, column = block.layout, column % block.layout.group
     chunk = at + column // CHUNK * (layout.bits * block.line) + lane * 4
-    codes = (load_quad(block, chunk, quad, 1).to(I32, signed=False) - layout.zero).to(F32)
+    codes = (unpack_quad(block, line_reader(block, chunk, 1), quad).to(I32, signed=False) - layout.zero).to(
+        F32
+    )
     sub_group = column // (layout.sub_group or layout.group)
 
     scale = load_floats(k, at + block.scales + lane * layout.scale_bytes, 1, layout.scale_type).lane(0)

@@ -16,7 +16,7 @@ from .inputs import InputBlock
 from .kernel import Array, BytePointer, Call, Count, FloatPointer, Int, Kernel, LongPointer
 from .packing import sign_layout
 from .vector import F32, I16, I32, Pointer, Value, Variable
-from .weights import CHUNK, Block, Packed, load_floats, load_quad
+from .weights import CHUNK, Block, Packed, line_reader, load_floats, unpack_quad
 from .widely_linear import add_complex_product
 
 CACHE_LINE = 64
@@ -88,7 +88,7 @@ def _tile(
 ) -> Tile:
     if not isinstance(format, Layout):
         return _dense_tile(k, format, panel, xs, row_bytes, prefetch)
-    if format.inputs == "float":  # slow enough for the hardware to prefetch by itself
+    if format.inputs == "float":
         return {
             (0, half): total
             for half, total in enumerate(add_subtract_row(k, format, panel, xs[0], row_bytes))
@@ -236,8 +236,9 @@ def _add_quads(
                     total.set(target.settle(total + multiply(codes[half], broadcast)))
 
     lines = weights + column // CHUNK * (block.layout.bits * block.line)
+    readers = [line_reader(block, lines + half * lanes * 4, lanes) for half in HALVES]
     for step, quad in enumerate(quads):
-        codes = [load_quad(block, lines + half * lanes * 4, quad, lanes) for half in HALVES]
+        codes = [unpack_quad(block, reader, quad) for reader in readers]
         if inputs.multiply == "words":
             accumulate([code.view(I16) & 0xFF for code in codes], column // 2 + 2 * step)
             accumulate([code.view(I16).shift_down(8) for code in codes], column // 2 + (2 * step + 1))

@@ -6,8 +6,9 @@ columns). Codes of 3, 5 or 6 bits are cut into fields of 4, 2 and 1 bits, each w
 A dense panel is simply transposed: [columns, outputs].
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -158,12 +159,21 @@ def _pack_plane(plane: Plane, block: Block) -> NDArray[np.uint8]:
     )
 
 
-def load_quad(block: Block, chunk: Pointer, quad: int, lanes: int) -> Value:
-    """One quad of a chunk for `lanes` outputs, as bytes that are code + zero."""
+def line_reader(block: Block, chunk: Pointer, lanes: int) -> Callable[[int], Value]:
+    """What loads a line of the chunk for `lanes` outputs. One of four or more quads is worth a register."""
+
+    def read(line: int) -> Value:
+        return (chunk + line * block.line).cast(I32).load(lanes)
+
+    return cache(read) if block.layout.bits <= 2 else read
+
+
+def unpack_quad(block: Block, read_line: Callable[[int], Value], quad: int) -> Value:
+    """One quad of a chunk, as bytes that are code + zero."""
     codes: Value | None = None
     for lowest, width in block.fields():
         line, shift = divmod(quad * width, 8)
-        words = (chunk + (lowest + line) * block.line).cast(I32).load(lanes)
+        words = read_line(lowest + line)
         place = lowest + (block.layout.kind == "sign")  # a sign's bit is worth 2
         words = words.shift_down(shift - place) if shift >= place else words << place - shift
         field = words.view(I8) & (2**width - 1) << place
