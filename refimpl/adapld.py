@@ -15,7 +15,7 @@ from .tree import Path
 class Settings:
     """The paper's method, with numbers that we chose by replay: see docs/speculation.md."""
 
-    depth: float = 0.5  # the layer whose states rank anchors, as a share of the model's layers
+    depth: float = 0.7  # the layer whose states rank anchors, as a share of the model's layers
     threshold: float = 0.5  # the embedding cosine that the fallback needs; above 1, there is no fallback
     copy_length: int = 16
     branches: int = 4

@@ -16,4 +16,4 @@ def rms_norm(x: Floats, gain: Floats, epsilon: float) -> Floats:
     runs = split(x, len(gain))  # [rows, runs, width]
     mean_square = sum_strided(runs * runs) / np.float32(len(gain))  # [rows, runs]
     inverse_root = np.float32(1) / np.sqrt(mean_square + np.float32(epsilon))
-    return np.asarray((runs * inverse_root[..., None]) * gain).reshape(x.shape)
+    return np.asarray((runs * inverse_root[..., None]) * gain, np.float32).reshape(x.shape)

@@ -1,14 +1,16 @@
 """Turn emitters into machine code, once for each machine."""
 
+import ctypes
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
+import numpy as np
 
 from .cache import Entry, digest, source_digest
-from .kernel import Call, Emitter, build
+from .kernel import Call, Emitter, address, build
 from .targets import TARGETS, Target
 
 _LOCK = threading.Lock()
@@ -48,6 +50,22 @@ def function_address(target: Target, call: Call) -> int:
     """Where the call's machine code is. It stays loaded until the process ends."""
     with _LOCK:
         return _load(target, call.emitter, call.constants)
+
+
+def bind(target: Target, call: Call, hold_gil: bool = False) -> Callable[..., None]:
+    """The call as a Python function of (item, thread). A very short call is faster if it keeps the GIL."""
+    prototype = ctypes.PYFUNCTYPE if hold_gil else ctypes.CFUNCTYPE
+    function = prototype(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)(
+        function_address(target, call)
+    )
+    words = np.array(call.words(), np.int64)
+
+    def run(
+        item: int = 0, thread: int = 0, *, keep_alive: object = (call, words), at: int = address(words)
+    ) -> None:
+        function(at, item, thread)
+
+    return run
 
 
 def assembly(target: Target, call: Call) -> str:

@@ -1,6 +1,5 @@
 """The n-gram caches on native code. Python owns the memory, and makes room before a kernel adds to it."""
 
-import ctypes
 import struct
 from collections.abc import Callable, Sequence
 
@@ -10,7 +9,7 @@ from ...refimpl.errors import Error
 from ...refimpl.ngram import MAX_ORDER, Drafted
 from ..ngram import MAX_DRAFT, NgramContext
 from ..ngram_table import PAD, ROW_WORDS, Pairs, Table, flatten
-from .jit import function_address
+from .jit import bind, function_address
 from .kernel import Call, address, count
 from .ngram_kernels import (
     DRAFTED_WORDS,
@@ -27,9 +26,6 @@ from .targets import Target
 MIN_CAPACITY, MAX_CAPACITY = 2**14, 2**29  # pairs of one map; at the most, its 4n places still fit an int32
 INBOX = 1024  # tokens that one call appends
 _DRAFTED = struct.Struct(f"={DRAFTED_WORDS}i")
-
-# These calls are short, so they keep the GIL: giving it up could cost a wait of milliseconds to get it back.
-_NATIVE = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
 
 class NativeCaches:
@@ -133,12 +129,7 @@ class _Map:
 
 
 def _bind(target: Target, call: Call) -> Callable[[int], None]:
-    function, words = _NATIVE(function_address(target, call)), np.array(call.words(), np.int64)
-
-    def run(item: int, keep_alive: object = (call, words), words_at: int = address(words)) -> None:
-        function(words_at, item, 0)
-
-    return run
+    return bind(target, call, hold_gil=True)
 
 
 def _run(target: Target, call: Call, item: int = 0) -> None:

@@ -11,12 +11,10 @@ import numpy as np
 
 from ...refimpl.errors import Error
 from . import workers
-from .jit import function_address
-from .kernel import Call, address
+from .jit import bind
+from .kernel import Call
 from .program import Program
 from .targets import Target
-
-_NATIVE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)  # releases the GIL
 
 
 class Pool:
@@ -30,8 +28,8 @@ class Pool:
         self._process, self._running = os.getpid(), threading.Lock()
         self._control = np.zeros(workers.CLAIMS + self.threads * workers.MAX_PHASES, np.int64)
         self._control[workers.THREADS], self._control[workers.YIELD] = self.threads, _yield_address()
-        self._lead = _bind(self.target, Call(workers.emit_lead, self._control))
-        serve = _bind(self.target, Call(workers.emit_serve, self._control))
+        self._lead = bind(self.target, Call(workers.emit_lead, self._control))
+        serve = bind(self.target, Call(workers.emit_serve, self._control))
         self._workers = [_Worker(serve, thread) for thread in range(1, self.threads)]
         for worker in self._workers:
             weakref.finalize(self, worker.retire)
@@ -54,14 +52,14 @@ class Pool:
             if long and threading.current_thread() is threading.main_thread():
                 self._lead_from_another_thread(program)
             else:
-                self._lead(0)
+                self._lead()
 
     def _lead_from_another_thread(self, program: Program) -> None:
         """Python handles signals only in the main thread, and only outside native code."""
         returned = threading.Event()
 
         def lead(keep_alive: Program) -> None:
-            self._lead(0)
+            self._lead()
             returned.set()
 
         leader = threading.Thread(target=lead, args=(program,), name="tritspec-0", daemon=True)
@@ -79,15 +77,15 @@ class Pool:
 class _Worker:
     """It holds no reference to its pool, so that dropping the pool ends it."""
 
-    def __init__(self, serve: Callable[[int], None], thread: int) -> None:
+    def __init__(self, serve: Callable[..., None], thread: int) -> None:
         self._alarm, self._asleep, self._retired = threading.Semaphore(0), True, False
         threading.Thread(
             target=self._live, args=(serve, thread), name=f"tritspec-{thread}", daemon=True
         ).start()
 
-    def _live(self, serve: Callable[[int], None], thread: int) -> None:
+    def _live(self, serve: Callable[..., None], thread: int) -> None:
         while self._alarm.acquire() and not self._retired:
-            serve(thread)
+            serve(thread=thread)
             self._asleep = True
 
     def wake(self) -> None:
@@ -99,15 +97,6 @@ class _Worker:
     def retire(self) -> None:
         self._retired = True
         self._alarm.release()
-
-
-def _bind(target: Target, call: Call) -> Callable[[int], None]:
-    function, words = _NATIVE(function_address(target, call)), np.array(call.words(), np.int64)
-
-    def run(thread: int, keep_alive: object = (call, words), words_at: int = address(words)) -> None:
-        function(words_at, 0, thread)
-
-    return run
 
 
 def _yield_address() -> int:

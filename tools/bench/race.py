@@ -109,15 +109,17 @@ def measure_tasks(
         task: {runner.name: _figures(results, runner) for runner in runners}
         for task, results in races.items()
     }
-    keys = "decode_rate", "decode_gain", "request_gain", "tokens_a_step", "draft_share"
-    means = {
-        r.name: {key: mean(task[r.name][key] for task in figures.values()) for key in keys} for r in runners
+    return {
+        "tasks": figures,
+        "mean": {r.name: _mean([task[r.name] for task in figures.values()]) for r in runners},
     }
-    for runner in runners:
-        means[runner.name] |= {
-            key: sum(task[runner.name][key] for task in figures.values()) for key in ("identical", "prompts")
-        }
-    return {"tasks": figures, "mean": means}
+
+
+def _mean(tasks: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Counts are added up. A task whose answers all ended at once has no rates to give."""
+    decoded = [task for task in tasks if task["decode_rate"]] or tasks
+    counts = {key: sum(task[key] for task in tasks) for key in ("identical", "prompts")}
+    return {key: mean(task[key] for task in decoded) for key in tasks[0]} | counts
 
 
 def _figures(races: Sequence[Mapping[str, Run]], runner: Runner) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
@@ -56,7 +56,7 @@ class _Transactions(RuleBasedStateMachine):
     @rule(sequence=_sequences, length=st.sampled_from([1, 14, 61]))
     def read_a_prompt(self, sequence: int, length: int) -> None:
         """These lengths leave the next tree astride a boundary of 16 or 64 slots."""
-        self.roll_back(sequence)
+        self._commit(sequence, [])
         tokens = [i % self.models[0].config.vocabulary for i in range(min(length, self._room(sequence)))]
         self._step(chain(tokens, sequence))
         self._commit(sequence, range(len(tokens)))
@@ -98,13 +98,16 @@ class _Transactions(RuleBasedStateMachine):
             raise AssertionError(f"KV-3: the (committed, used) slots are {got}, not {expected}")
 
 
-def check_kv(backend: Backend, checkpoint: Checkpoint, examples: int = 12, threads: int = 1) -> None:
+def check_kv(
+    backend: Backend, checkpoint: Checkpoint, examples: int = 12, threads: int = 1, shrink: bool = True
+) -> None:
     """Raise an AssertionError, with the shortest run found, if transactions leave the caches apart."""
     plan = ModelPlan(checkpoint, CONTEXT, SEQUENCES)
     (model,), (reference,) = load_models(backend, [plan], threads), load_models(get_backend("numpy"), [plan])
     effort = settings(
         max_examples=examples,
         stateful_step_count=20,
+        phases=[Phase.generate, Phase.shrink] if shrink else [Phase.generate],
         derandomize=True,
         database=None,
         deadline=None,

@@ -53,11 +53,11 @@ class Scheduler:
     def step(self) -> None:
         """Every running request that has read its prompt gains at least one token."""
         start = time.perf_counter()
-        self._retire()
-        self._admit()
-        if not self._running:
-            return
         try:
+            self._retire()
+            self._admit()
+            if not self._running:
+                return
             feeds = self._gather()
             rows = [row for feed in feeds for row in feed.rows()]
             planned = time.perf_counter()
@@ -68,9 +68,10 @@ class Scheduler:
             }
             drafting = planned - start + self._settle(feeds, outputs)
         except BaseException:
-            for sequence in self._running:
+            for sequence, request in self._running.items():
                 self.model.cache.rollback(sequence)
-                self.speculator.abandon(sequence)
+                self.speculator.abandon(sequence, request)
+                self._held[sequence] = []  # the drafters' memory of it is gone, so nobody may share it
             raise
 
         for sequence, request in self._running.items():

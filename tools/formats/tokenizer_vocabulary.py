@@ -27,7 +27,8 @@ END_OF_TURN = frozenset(
 
 # Byte-level BPE spells a visible Latin-1 byte as itself, and the other bytes as U+0100 onwards.
 _INVISIBLE = [*range(33), *range(127, 161), 173]
-_BYTE_OF = {chr(byte): byte for byte in range(256)} | {chr(256 + i): b for i, b in enumerate(_INVISIBLE)}
+_BYTE_OF = [*range(256), *_INVISIBLE]  # by code point
+_LETTERS = frozenset(map(chr, range(len(_BYTE_OF))))
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,8 @@ class Vocabulary:
     def token_bytes(self, token: int) -> bytes:
         spelling = self.spellings[token] if 0 <= token < len(self.spellings) else ""
         added = self.added.get(spelling)
-        if self.byte_level and not added and all(letter in _BYTE_OF for letter in spelling):
-            return bytes(_BYTE_OF[letter] for letter in spelling)
+        if self.byte_level and not added and _LETTERS.issuperset(spelling):
+            return spelling.translate(_BYTE_OF).encode("latin-1")
         if self.byte_level or (added and added.control):
             return spelling.encode(errors="replace")
         if re.fullmatch("<0x[0-9A-F]{2}>", spelling):

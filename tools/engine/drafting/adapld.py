@@ -30,11 +30,15 @@ class States:
         self.final = np.zeros((0, width), np.float32)
         self.top: list[list[int] | None] = []  # None for a prompt's positions, until one is an anchor
 
-    def write(self, position: int, ranking: Floats, final: Floats, top: Sequence[list[int] | None]) -> None:
+    def write(
+        self, position: int, ranking: Floats, final: Floats | None, top: Sequence[list[int] | None]
+    ) -> None:
         stop = position + len(top)
-        self.directions, self.final = _with_room(self.directions, stop), _with_room(self.final, stop)
-        self.directions[position:stop], self.final[position:stop] = _unit(ranking), final
-        self.top[position:] = [*[None] * (position - len(self.top)), *top]
+        self.directions = _with_room(self.directions, stop)
+        self.directions[position:stop], self.top[position:] = _unit(ranking), top
+        if final is not None:
+            self.final = _with_room(self.final, stop)
+            self.final[position:stop] = final
 
 
 class AdaPLDDrafter(Drafter):
@@ -66,9 +70,11 @@ class AdaPLDDrafter(Drafter):
         return guesses
 
     def observe(self, step: Verified) -> None:
-        ranking, final = (states[step.kept] for states in step.outputs.hidden)
+        ranking, final = step.outputs.hidden
         top = [None] * (len(step.kept) - len(step.path)) + step.outputs.top[step.path].tolist()
-        self._states.write(step.position, ranking, final, top)
+        self._states.write(
+            step.position, ranking[step.kept], final[step.kept] if self._recompute else None, top
+        )
         self.tokens = np.append(self.tokens, np.array(step.emitted, np.int32))
         self.__dict__.pop("_draft", None)
 

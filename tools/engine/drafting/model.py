@@ -1,9 +1,10 @@
 """SubTernary's runtime: a small model drafts, on the target's threads and in its arena."""
 
+import math
 import time
 from collections.abc import Sequence
 
-from ....backends.contract import MAX_ROWS, Model
+from ....backends.contract import MAX_ROWS, Model, Outputs
 from ....refimpl.acceptance import Guess
 from ....refimpl.costs import StepCosts
 from ....refimpl.kv import COMMITTED, Row, chain
@@ -32,11 +33,12 @@ class ModelDrafter(Drafter):
     def has_answered(self, path: Path) -> bool:
         return path in self._rows
 
-    def rows_needed(self, paths: Sequence[Path]) -> int | None:
-        """To ask about `paths`, or None if they do not fit in the model's context."""
-        cache = self._model.cache
-        rows = len(paths) + max(0, len(self._tokens) - 1 - cache.used(self._sequence))
-        return rows if rows <= MAX_ROWS and cache.used(self._sequence) + rows <= cache.context else None
+    def seconds_to_ask(self, paths: Sequence[Path]) -> float:
+        """Infinite if the nodes do not fit in the model's context."""
+        used = self._model.cache.used(self._sequence)
+        rows = len(paths) + max(0, len(self._tokens) - 1 - used)
+        fits = rows <= MAX_ROWS and used + rows <= self._model.cache.context
+        return self._costs.seconds(rows) if fits else math.inf
 
     def ask(self, paths: Sequence[Path]) -> None:
         """Run the model on these nodes, parents first, after any real tokens that it has not read."""
@@ -50,9 +52,7 @@ class ModelDrafter(Drafter):
                 Row(self._known(path[-1] if path else self._tokens[-1]), sequence, parent, logits=True)
             )
 
-        start = time.perf_counter()
-        outputs = self._model.step(rows)
-        self._costs.observe(len(rows), time.perf_counter() - start)
+        outputs = self._step(rows)
         for path, choices in zip(paths, top_choices(outputs), strict=True):
             self._guesses[path] = [
                 Guess(token, f"model {level(share, SHARE_LEVELS)}")
@@ -73,8 +73,14 @@ class ModelDrafter(Drafter):
         behind = 0 if len(step.kept) > len(step.path) else MOST_BEHIND
         while stop - cache.length(sequence) > behind:
             rows = self._unread(min(stop, cache.length(sequence) + MAX_ROWS))
-            self._model.step(rows)
+            self._step(rows)
             cache.commit(sequence, range(len(rows)))
+
+    def _step(self, rows: list[Row]) -> Outputs:
+        start = time.perf_counter()
+        outputs = self._model.step(rows)
+        self._costs.observe(len(rows), time.perf_counter() - start)
+        return outputs
 
     def _unread(self, stop: int) -> list[Row]:
         tokens = self._tokens[self._model.cache.length(self._sequence) : stop]

@@ -1,0 +1,80 @@
+"""The half conversions on every input that matters, and the standalone kernels' checks."""
+
+import numpy as np
+import pytest
+from llvm_targets import RUNNABLE, target_name
+
+from tritspec import Error
+from tritspec.backends.llvm.arithmetic import to_half
+from tritspec.backends.llvm.jit import bind
+from tritspec.backends.llvm.kernel import Call, FloatPointer, HalfPointer, Int
+from tritspec.backends.registry import get_backend
+from tritspec.refimpl import arithmetic
+from tritspec.refimpl.attention import View
+from tritspec.tools.conform.check import assert_same_bits
+
+HALVES = np.arange(2**16, dtype=np.uint16).view(np.float16)
+
+
+def emit_widen(k, halves: HalfPointer, out: FloatPointer, size: Int):
+    with k.loop(size, step=8) as i:
+        out[i] = k.target.from_half((halves + i).load(8))
+
+
+def emit_narrow(k, floats: FloatPointer, out: HalfPointer, size: Int):
+    with k.loop(size, step=8) as i:
+        out[i] = to_half(k, (floats + i).load(8))
+
+
+@pytest.mark.parametrize("target", RUNNABLE, ids=target_name)
+def test_every_half_widens_exactly(target):
+    out = np.empty(len(HALVES), np.float32)
+    bind(target, Call(emit_widen, HALVES, out, len(out)))()
+    assert_same_bits(out, HALVES.astype(np.float32))
+
+
+@pytest.mark.parametrize("target", RUNNABLE, ids=target_name)
+def test_floats_at_and_beside_every_midpoint_round_as_in_the_reference(target):
+    with np.errstate(all="ignore"):
+        exact = HALVES.astype(np.float32)
+        midpoints = (exact + np.roll(exact, 1)) / 2
+        floats = np.concatenate(
+            [exact, midpoints, np.nextafter(midpoints, np.inf), np.nextafter(midpoints, -np.inf)]
+        )
+        out = np.empty(len(floats), np.float16)
+        bind(target, Call(emit_narrow, floats, out, len(out)))()
+        assert_same_bits(out, arithmetic.to_half(floats))
+
+
+def ones(*shape, dtype=np.float32):
+    return np.ones(shape, dtype)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "arguments"),
+    [
+        ("embed", (ones(4, 8), np.int32([4]))),
+        ("embed", (ones(4, 8), np.int32([-1]))),
+        ("linear", (ones(2, 7), ones(4, 8))),
+        ("linear", (ones(2, 8, dtype=np.float64), ones(4, 8))),
+        ("linear", (ones(2, 8), ones(4, 8, dtype=np.int32))),
+        ("linear", (ones(2, 8), ones(4, 8), ones(2, 3))),
+        ("quantize_inputs", (ones(2, 8), 5)),
+        ("add", (ones(2, 8), ones(3, 8))),
+        ("rms_norm", (ones(2, 8), ones(3), 0.0)),
+        ("rope", (ones(2, 8), ones(1, 2, 4))),
+        ("silu_gate", (ones(2, 8), ones(2, 9))),
+        ("top_k", (ones(2, 8), 0)),
+        (
+            "attention",
+            (ones(1, 8), ones(3, 1, 8, dtype=np.float16), ones(3, 1, 8, dtype=np.float16), [View(4)]),
+        ),
+        (
+            "attention",
+            (ones(1, 8), ones(3, 1, 8, dtype=np.float16), ones(3, 1, 8, dtype=np.float16), [View(0)]),
+        ),
+    ],
+)
+def test_arguments_that_do_not_fit_are_refused(kernel, arguments):
+    with pytest.raises(Error):
+        get_backend("llvm").kernels[kernel](*arguments)

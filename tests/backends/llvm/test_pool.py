@@ -1,0 +1,97 @@
+import gc
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from tritspec.backends.llvm.jit import best_target
+from tritspec.backends.llvm.kernel import Call, Int, LongPointer, count
+from tritspec.backends.llvm.pool import Pool
+from tritspec.backends.llvm.program import Phase, Program
+
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and fork")
+
+
+def emit_add_neighbour(k, source: LongPointer, out: LongPointer, size: Int):
+    out[k.item] += source[(k.item + 1) % size] + 1
+
+
+def emit_dawdle(k, visits: LongPointer, rounds: Int):
+    with k.loop(rounds):
+        (visits + k.item).atomic("add", 1)
+
+
+def relay(pool, items, phases=40):
+    """Each phase reads what another item wrote in the last, so a missed barrier or a repeated item shows."""
+    cells = np.zeros((phases + 1, items), np.int64)
+    calls = [Call(emit_add_neighbour, cells[i], cells[i + 1], items) for i in range(phases)]
+    pool.run(Program(pool.target, [Phase([call], count(items)) for call in calls]))
+    return cells[-1].tolist()
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 9])
+def test_every_item_runs_once_and_after_the_phase_before(threads):
+    pool = Pool(best_target(), threads)
+    for items in [1, 2, 7, 1000] * 10:
+        assert relay(pool, items) == [40] * items
+
+
+@posix_only
+def test_ctrl_c_abandons_a_long_run_and_the_pool_still_works():
+    pool, visits = Pool(best_target(), 2), np.zeros(100_000, np.int64)
+    program = Program(pool.target, [Phase([Call(emit_dawdle, visits, 100_000)], count(len(visits)))])
+    threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        pool.run(program, long=True)
+    assert 0 < np.count_nonzero(visits) < len(visits) / 2
+    assert relay(pool, 5) == [40] * 5
+
+
+@posix_only
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_gets_threads_of_its_own():
+    pool = Pool(best_target(), 2)
+    relay(pool, 5)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: os._exit(int(relay(pool, 5) != [40] * 5 or threading.active_count() != 2))
+    )
+    child.start()
+    child.join(20)
+    assert child.exitcode == 0
+
+
+def test_dropping_a_pool_ends_its_threads():
+    before = set(threading.enumerate())
+    pool = Pool(best_target(), 3)
+    workers = set(threading.enumerate()) - before
+    relay(pool, 5)
+    del pool
+    gc.collect()
+    for worker in workers:
+        worker.join(10)
+    assert [worker.is_alive() for worker in workers] == [False, False]
+
+
+def test_idle_workers_sleep():
+    pool = Pool(best_target(), 2)
+    relay(pool, 5)
+    deadline = time.monotonic() + 30
+    while not pool._workers[0]._asleep and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert pool._workers[0]._asleep
+
+
+def test_exit_in_the_middle_of_a_generation_is_clean(tiny):
+    program = (
+        "import sys, threading, time, tritspec\n"
+        "llm = tritspec.LLM(sys.argv[1], threads=3)\n"
+        "threading.Thread(target=lambda: [llm.generate([1]) for _ in range(10**6)], daemon=True).start()\n"
+        "time.sleep(0.2)"
+    )
+    assert subprocess.run([sys.executable, "-c", program, tiny], timeout=120).returncode == 0

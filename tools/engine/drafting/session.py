@@ -1,0 +1,76 @@
+"""One request's drafters, and what they have said since its last step."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from ....refimpl.acceptance import UNKNOWN, Guess, Weights, chances
+from ....refimpl.planner import Candidate
+from ....refimpl.tree import Path
+from ..request import Request
+from .drafter import Drafter, Verified
+from .model import ModelDrafter
+
+HOPE = 0.9  # the chance that we credit a draft model's guess with, before asking; 0.8 to 1 replayed alike
+
+
+class Session:
+    def __init__(self, request: Request, drafters: list[Drafter], weights: Weights) -> None:
+        self.request, self.drafters, self.weights = request, drafters, weights
+        self._model = next((drafter for drafter in drafters if isinstance(drafter, ModelDrafter)), None)
+        self._guesses: dict[Path, list[Guess]] = {}
+        self._chances: dict[Path, Mapping[int, float]] = {}
+
+    def children(self, path: Path) -> Mapping[int, float]:
+        """Each token that is guessed to follow `path`, with its chance."""
+        if not self._may_grow(path):
+            return {}
+        if path not in self._chances:
+            self._hear(path, [guess for drafter in self.drafters for guess in drafter.guesses(path)])
+        return self._chances[path]
+
+    def _may_grow(self, path: Path) -> bool:
+        """A child is worth a row only if the request has room for the token after it too."""
+        return len(self.request.tokens) + len(path) + 1 < self.request.limit
+
+    def _hear(self, path: Path, guesses: list[Guess]) -> None:
+        self._guesses[path], self._chances[path] = guesses, chances(guesses, self.weights)
+
+    def consult_model(self, nodes: Sequence[Candidate], rate: float, price: float) -> bool:
+        """Run the draft model on the nodes that it has not seen, if it may add more tokens than its time costs.
+
+        `rate` is in tokens a second, and `price` is the tokens that one more row must bring to pay.
+        """
+        if not (model := self._model):
+            return False
+        new = [node for node in nodes if self._may_grow(node.path) and not model.has_answered(node.path)]
+        gain = 0.0
+        for chance, _, path in new:
+            at_hand = chance * max(self.children(path).values(), default=0.0)
+            gain += max(0.0, chance * HOPE - max(at_hand, price))
+        paths = [node.path for node in new]
+        if not gain or gain <= rate * model.seconds_to_ask(paths):
+            return False
+
+        model.ask(paths)
+        for path in paths:
+            said = model.guesses(path)
+            unsaid = self._chances[path].keys() - {guess.token for guess in said}
+            self._hear(
+                path, [*self._guesses[path], *said, *(Guess(token, "model against") for token in unsaid)]
+            )
+        return True
+
+    def source(self, path: Path, token: int) -> str:
+        """The drafter whose cue did most for this guess."""
+        cues = [guess.cue for guess in self._guesses[path] if guess.token == token]
+        return max(cues, key=lambda cue: self.weights.get(cue, UNKNOWN)).partition(" ")[0]
+
+    def lessons(self, emitted: Sequence[int]) -> Iterator[tuple[list[Guess], int]]:
+        """The guesses at each token that was then emitted, with that token."""
+        for depth, truth in enumerate(emitted):
+            if guesses := self._guesses.get(tuple(emitted[:depth])):
+                yield guesses, truth
+
+    def observe(self, step: Verified) -> None:
+        self._guesses, self._chances = {}, {}
+        for drafter in self.drafters:
+            drafter.observe(step)
