@@ -66,6 +66,7 @@ def test_everything_that_a_page_names_exists(page):
 def test_the_table_of_layouts_is_the_references(name):
     layout = LAYOUTS[name]
     codes = f"{-layout.zero} to {2**layout.bits - 1 - layout.zero}"
+    codes = {"trit": "-1 to 1", "sign": "-1 or 1"}.get(layout.kind, codes)
     cells = f"`{name}`", layout.bits, layout.zero, codes, layout.group, layout.sub_group or "none"
     assert " | ".join(map(str, [*cells, "yes" if layout.offset else "no"])) in CLAUSES["WEIGHT-1"]
 
