@@ -1,5 +1,6 @@
 """A model as backends receive it: sizes now, and weights a few rows at a time."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -33,3 +34,7 @@ class Checkpoint:
     config: DecoderConfig
     tensors: Mapping[str, StoredTensor]  # exactly the names and shapes of `weight_shapes(config)`
     fingerprint: str | None = None  # changes whenever the weights do; without one they are not cached
+
+    @property
+    def weight_count(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self.tensors.values())

@@ -33,5 +33,5 @@ def best_alignment(scores: Floats, cursor: int) -> int:
     >>> [best_alignment(np.float32([0, 1, 0, 1, 1, 0]), cursor) for cursor in (0, 2, 5)]
     [1, 3, 4]
     """
-    best = np.flatnonzero(scores == scores.max())
-    return int(best[min(int(np.searchsorted(best, cursor)), len(best) - 1)])
+    last = len(scores) - 1 - int(scores[::-1].argmax())
+    return last if last <= cursor else cursor + int(scores[cursor:].argmax())

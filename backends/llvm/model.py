@@ -59,7 +59,7 @@ class NativeModel(Model):
         body, head = graph.phases(range(head_wave)), graph.phases(range(head_wave, recording.top.wave + 1))
         self._program = Program(pool.target, [*body, *head], progress)
         self._body, self._head_alone = range(len(body)), range(len(body), len(self._program))
-        self._weights = sum(math.prod(tensor.shape) for tensor in plan.checkpoint.tensors.values())
+        self._weights = plan.checkpoint.weight_count
 
     def _step(self, rows: Sequence[Row]) -> Outputs:
         places, config = self.cache.place(rows), self.config

@@ -20,7 +20,7 @@ from ...refimpl import adapld
 from ...refimpl.acceptance import Guess, Weights, learn
 from ...refimpl.costs import StepCosts
 from ..engine.drafting.adapld import taps
-from ..engine.drafting.settings import MODES, DraftSettings
+from ..engine.drafting.settings import ADAPLD_PAYS_FROM, MODES, DraftSettings, settings_for
 from ..engine.drafting.speculator import Speculator
 from ..engine.loading import Loaded, load
 from ..engine.ngram_store import NgramStore
@@ -135,8 +135,10 @@ def main(model: str, draft_model: str, prompts: str) -> None:
     for name, values in SWEEP.items():
         for value in values:
             tuned(f"{name} {value}", DraftSettings(("adapld",), replace(adapld.Settings(), **{name: value})))
-    everything = MODES["auto"]
-    teams = [*((source,) for source in everything), everything[:-1], everything]
+    autos = (
+        settings_for("auto", has, size).sources for has in (False, True) for size in (0, ADAPLD_PAYS_FROM)
+    )
+    teams = [*((source,) for source in MODES["auto"]), *autos]
     print(json.dumps({"+".join(t): tuned("+".join(t), DraftSettings(t)).weights for t in teams}, indent=1))
 
 

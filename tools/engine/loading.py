@@ -15,7 +15,7 @@ from ...refimpl.decoder import DecoderConfig
 from ...refimpl.errors import Error
 from ..formats.model import ModelFiles, open_model
 from .drafting.adapld import taps
-from .drafting.settings import DraftSettings, settings_for
+from .drafting.settings import DraftSettings, check_mode, settings_for
 from .drafting.speculator import Speculator
 from .ngram_store import NgramStore
 from .params import require_whole
@@ -75,11 +75,12 @@ def load(
         require_whole("threads", threads, 1, MAX_THREADS)
     if context is not None:
         require_whole("context", context, 1, MAX_CONTEXT)
-    settings = settings_for(draft, draft_model is not None)
+    check_mode(draft, draft_model is not None)
     backend, threads = get_backend(backend_name), threads or default_threads()
 
     files = open_model(model, quant, progress)
     config = files.checkpoint.config
+    settings = settings_for(draft, draft_model is not None, files.checkpoint.weight_count)
     context = context or min(config.context, MAX_CONTEXT)
     # The cache costs only what is used. Requests that could fill a quarter of memory wait for each other.
     shared = max(context, min(SEQUENCES * context, psutil.virtual_memory().total // 4 // kv_bytes(config)))

@@ -115,7 +115,8 @@ def test_bench_reports_each_row_count(run, report, tiny):
     assert "16-row step" in run("bench", "-m", tiny, "-p", 8, "-r", 1)[1]
 
 
-def test_bench_races_every_drafter_on_its_own_prompts(run, report, tiny, tmp_path):
+def test_bench_races_every_drafter_on_its_own_prompts(run, report, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("tritspec.tools.engine.drafting.settings.ADAPLD_PAYS_FROM", 0)
     model = tiny_models.write_folder(tmp_path, max_position_embeddings=1024)
     result = report(
         "bench", "-m", model, "-md", tiny, "--prompts", "default", "-n", 6, "--limit", 1, "--ablations"

@@ -95,7 +95,7 @@ def test_a_later_request_reads_only_what_is_new(tiny):
     first = llm.generate(PROMPTS[3], PARAMS)
     for prompt, cached in [
         (PROMPTS[3] + first.tokens + [5], 163),
-        (PROMPTS[3][:70] + [0, 1], 70),
+        ([*PROMPTS[3][:70], 0, 1], 70),
         (PROMPTS[3][:9], 8),
     ]:
         completion = llm.generate(prompt, PARAMS)

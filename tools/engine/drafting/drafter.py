@@ -1,11 +1,10 @@
 """What a drafter is. It cannot change the output, only how soon that comes."""
 
+import math
 from abc import ABC, abstractmethod
 from bisect import bisect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from ....backends.contract import Outputs
 from ....refimpl.acceptance import Guess
@@ -42,10 +41,13 @@ def level(value: float, edges: Sequence[float]) -> int:
     return bisect(edges, value)
 
 
-def top_choices(outputs: Outputs) -> list[list[tuple[int, float]]]:
-    """Each row's likeliest tokens, with their shares of the probability among just those."""
-    logits = outputs.logits[np.arange(len(outputs.top))[:, None], outputs.top]
-    with np.errstate(invalid="ignore"):
-        odds = np.exp(logits - logits[:, :1])
-        shares = odds / odds.sum(axis=1, keepdims=True)
-    return [list(zip(*row, strict=True)) for row in zip(outputs.top.tolist(), shares.tolist(), strict=True)]
+def top_choices(outputs: Outputs) -> Iterator[list[tuple[int, float]]]:
+    """Each row's likeliest tokens, with their shares of the probability among just those.
+
+    A step leaves the CPU's caches cold, and then a few floats are quicker in Python than in NumPy.
+    """
+    for row, tokens in enumerate(outputs.top.tolist()):
+        logits = [outputs.logits.item(row, token) for token in tokens]
+        odds = [math.exp(logit - logits[0]) for logit in logits]
+        total = sum(odds)
+        yield [(token, odd / total) for token, odd in zip(tokens, odds, strict=True)]

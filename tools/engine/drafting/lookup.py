@@ -16,8 +16,11 @@ WARM_UP = 32  # tokens of the prompt; older ones would add under 4% to a score
 
 
 class LookupDrafter(Drafter):
-    def __init__(self, name: str, text: Sequence[int], scores: Floats, grows: bool) -> None:
-        self._name, self._text, self._grows = name, np.array(text, np.int32), grows
+    """`text` may be a list that grows, as a request's own tokens do."""
+
+    def __init__(self, name: str, text: Sequence[int], scores: Floats) -> None:
+        self._name, self._source = name, text
+        self._text = np.array(text, np.int32)
         self._scores: dict[Path, Floats] = {(): scores}
         self._cursor = 0
 
@@ -25,33 +28,33 @@ class LookupDrafter(Drafter):
     def of_prediction(cls, prediction: Sequence[int]) -> "LookupDrafter":
         scores = np.zeros(len(prediction), np.float32)
         scores[0] = ON_TRACK
-        return cls("prediction", prediction, scores, grows=False)
+        return cls("prediction", prediction, scores)
 
     @classmethod
-    def of_history(cls, prompt: Sequence[int]) -> "LookupDrafter":
-        start = max(1, len(prompt) - WARM_UP)
-        drafter = cls("lookup", prompt[:start], np.zeros(start, np.float32), grows=True)
-        drafter._advance(prompt[start:])
+    def of_history(cls, tokens: list[int]) -> "LookupDrafter":
+        start = max(1, len(tokens) - WARM_UP)
+        drafter = cls("lookup", tokens, np.zeros(start, np.float32))
+        drafter._advance(tokens[start:])
         return drafter
 
     def guesses(self, path: Path) -> Sequence[Guess]:
         if path not in self._scores:
             self._scores[path] = align(self._scores[path[:-1]], self._text, path[-1])
-        scores = self._scores[path]
-        best = best_alignment(scores, self._cursor)
-        if (score := float(scores[best])) < FAINTEST:
+        best = best_alignment(self._scores[path], self._cursor)
+        score = self._scores[path].item(best)
+        if score >= ON_TRACK and not path:
+            self._cursor = best
+        if score < FAINTEST:
             return ()
-        return [Guess(int(self._text[best]), f"{self._name} {level(score, SCORE_LEVELS)}")]
+        return [Guess(self._source[best], f"{self._name} {level(score, SCORE_LEVELS)}")]
 
     def observe(self, step: Verified) -> None:
         self._advance(step.emitted)
 
     def _advance(self, tokens: Sequence[int]) -> None:
+        if new := self._source[len(self._text) :]:
+            self._text = np.concatenate([self._text, np.array(new, np.int32)])
         scores = self._scores[()]
-        for token in tokens:
-            if self._grows:
-                self._text = np.append(self._text, np.int32(token))
-            scores = align(scores, self._text, token)
-            if scores[best := int(scores.argmax())] >= ON_TRACK:
-                self._cursor = best
+        for token in tokens:  # a text that has grown is taken in one token at a time
+            scores = align(scores, self._text[: len(scores) + 1], token)
         self._scores = {(): scores}

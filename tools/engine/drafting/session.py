@@ -35,7 +35,7 @@ class Session:
         self._guesses[path], self._chances[path] = guesses, chances(guesses, self.weights)
 
     def consult_model(self, nodes: Sequence[Candidate], rate: float, price: float) -> bool:
-        """Run the draft model on the nodes that it has not seen, if it may add more tokens than its time costs.
+        """Run the draft model on the nodes that it has not seen, if that is worth its time.
 
         `rate` is in tokens a second, and `price` is the tokens that one more row must bring to pay.
         """

@@ -16,6 +16,9 @@ MODES = {
     "model": ("model",),
 }
 
+# Beside the other drafters AdaPLD gains about 2%. Its 0.35 ms is more than that of a smaller model's step.
+ADAPLD_PAYS_FROM = 10**9  # weights
+
 
 @dataclass(frozen=True)
 class DraftSettings:
@@ -38,9 +41,13 @@ class DraftSettings:
         return weights | copied
 
 
-def settings_for(mode: str, has_draft_model: bool) -> DraftSettings:
+def check_mode(mode: str, has_draft_model: bool) -> None:
     if mode not in MODES:
         raise Error(f"unknown draft mode {mode!r}; choose one of {', '.join(MODES)}")
     if mode == "model" and not has_draft_model:
         raise Error("the draft mode 'model' needs a draft model: give one with --draft-model")
-    return DraftSettings(tuple(source for source in MODES[mode] if has_draft_model or source != "model"))
+
+
+def settings_for(mode: str, has_draft_model: bool, weights: int) -> DraftSettings:
+    left_out = {"model": not has_draft_model, "adapld": mode == "auto" and weights < ADAPLD_PAYS_FROM}
+    return DraftSettings(tuple(source for source in MODES[mode] if not left_out.get(source)))

@@ -41,7 +41,7 @@ class Speculator:
         if sources and request.prediction:
             drafters.append(LookupDrafter.of_prediction(request.prediction))
         if "lookup" in sources:
-            drafters.append(LookupDrafter.of_history(prompt))
+            drafters.append(LookupDrafter.of_history(request.tokens))
         if "ngram" in sources and self._ngrams:
             drafters.append(NgramDrafter(self._ngrams, prompt, vocabulary))
         if "adapld" in sources:
@@ -79,7 +79,7 @@ class Speculator:
         }
 
     def _choose(self, drafting: Sequence[int], roots: int, other_rows: int) -> list[Candidate]:
-        """Plan with the guesses at hand, and again each time that the draft model is worth asking for more."""
+        """Plan with the guesses at hand, and again whenever the draft model is worth asking for more."""
         rows, cache = roots + other_rows, self._target.cache
         limit = min(MAX_DRAFTS, MAX_ROWS - rows, *(cache.context - cache.length(s) - 1 for s in drafting))
 
