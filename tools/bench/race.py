@@ -27,6 +27,7 @@ class Run:
     decode_seconds: float = 0.0
     draft_seconds: float = 0.0
     steps: int = 0
+    ended: bool = False  # by an end token, which took a step like any other
 
 
 class Runner(Protocol):
@@ -83,6 +84,8 @@ def race(runners: Sequence[Runner], prompt: list[int], max_tokens: int) -> dict[
                 break
         if runner.rests:
             time.sleep(SETTLE_SECONDS)
+    for result in results.values():
+        result.ended = len(result.tokens) < max_tokens
     return results
 
 
@@ -127,7 +130,7 @@ def _figures(races: Sequence[Mapping[str, Run]], runner: Runner) -> dict[str, An
 
     def rates(runs: Sequence[Run]) -> tuple[float, float]:
         decoding, prefill = sum(run.decode_seconds for run in runs), sum(run.prefill_seconds for run in runs)
-        tokens = sum(max(1, len(run.tokens)) for run in runs)
+        tokens = sum(len(run.tokens) + run.ended for run in runs)
         return _ratio(tokens - len(runs), decoding), _ratio(tokens, prefill + decoding)
 
     runs, plain = [results[runner.name] for results in races], [results[PLAIN] for results in races]

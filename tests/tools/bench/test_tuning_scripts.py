@@ -1,0 +1,52 @@
+import json
+
+import pytest
+import tiny_models
+
+from tritspec.tools.bench import replay, runtime
+from tritspec.tools.bench.workload import read_workload
+from tritspec.tools.engine.drafting import settings
+from tritspec.tools.engine.drafting.settings import DraftSettings
+from tritspec.tools.engine.loading import load
+
+ROWS = [
+    {"category": "stem", "turns": ["the rain is on the rise " * 3]},
+    {"category": "qa", "turns": ["hello", "more"]},
+]
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    (path := tmp_path / "prompts.jsonl").write_text("\r\n\r\n".join(map(json.dumps, ROWS)), "utf-16")
+    return path
+
+
+def test_a_workload_is_grouped_by_task_and_thinned_evenly(prompts):
+    assert read_workload(prompts) == {"chat": ROWS[0]["turns"], "qa": ["hello"]}
+    prompts.write_text("".join(json.dumps({"turns": [str(i)]}) + "\n" for i in range(8)))
+    assert read_workload(prompts, limit=2) == {"all": ["2", "6"]}
+
+
+def test_a_replay_finds_nothing_in_no_drafter_and_much_in_a_perfect_one(tiny, prompts):
+    loaded = load(tiny, draft_model=tiny)
+    recordings = replay.record(loaded, read_workload(prompts))
+    gains, examples = replay.replay(loaded, recordings, DraftSettings(()))
+    assert (gains, examples) == (pytest.approx({"chat": 1, "qa": 1}), [])
+    gains, _ = replay.replay(loaded, recordings, replay.fit(loaded, recordings, DraftSettings(("model",))))
+    assert min(gains.values()) > 1.3
+
+
+def test_the_script_fits_every_table_that_is_shipped(tiny, prompts, capsys, monkeypatch):
+    monkeypatch.setattr(replay, "MAX_TOKENS", 4)
+    replay.main(tiny, tiny, prompts)
+    shipped = json.loads(settings.files(settings.__package__).joinpath("priors.json").read_bytes())
+    assert list(json.loads(capsys.readouterr().out)) == list(shipped)
+
+
+def test_the_runtime_report(tiny, tmp_path, prompts, capsys):
+    runtime.main(tiny, tiny, tiny_models.write_folder(tmp_path / "other", seed=1), prompts)
+    report = json.loads(capsys.readouterr().out)
+    assert list(report["rollback_us"]) == ["64", "248"]
+    assert [
+        report[name]["identical"] for name in ("draft model", "draft model, apart", "other draft model")
+    ] == [2] * 3
