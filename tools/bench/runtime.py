@@ -89,7 +89,7 @@ def measure_runtime(
         )
         for i, (name, model) in enumerate(entries.items())
     ]
-    return report | measure_tasks(loaded, runners, tasks, max_tokens)["mean"]
+    return {**report, **measure_tasks(loaded, runners, tasks, max_tokens)["mean"]}
 
 
 def main(
