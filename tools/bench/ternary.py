@@ -104,7 +104,8 @@ def bitnet(folder: Path, tokenizer_from: str = "HuggingFaceTB/SmolLM2-135M-Instr
     """Write a model with the shape and format of BitNet b1.58 2B, and random weights."""
     import ml_dtypes
 
-    rng, arrays = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    arrays: dict[str, NDArray[Any]] = {}
 
     @cache
     def random_bands(outputs: int, columns: int) -> NDArray[Any]:

@@ -10,7 +10,7 @@ import numpy as np
 from ...backends.checkpoint import StoredTensor
 from ...refimpl.arithmetic import Floats
 from ...refimpl.attention import score_scale
-from ...refimpl.decoder import DecoderConfig, decoder
+from ...refimpl.decoder import DecoderConfig
 from ...refimpl.eager import EagerOps
 from ...refimpl.kv import KVCache, chain
 from ...refimpl.weights import Layout, LowBit, dequantize
@@ -19,19 +19,11 @@ from .rounding import feedback_for, rotate
 Rounder = Callable[[str, Floats], LowBit]  # given a matrix's name and the feedback for its inputs
 
 
-def calibrate(
-    config: DecoderConfig,
-    kept: dict[str, StoredTensor],
-    windows: Sequence[Sequence[int]],
-    layout: Layout,
-    rounder: Rounder,
-) -> None:
-    """`kept` is every weight but the projections, and the windows are equally long."""
-    decoder(_CalibrationOps(config, kept, windows, layout, rounder), config)
+class CalibrationOps(EagerOps):
+    """The reference's operations, with NumPy's own for those that are slow on thousands of rows.
 
-
-class _CalibrationOps(EagerOps):
-    """The reference's operations, with NumPy's own for those that are slow on thousands of rows."""
+    `kept` is every weight but the projections, and the windows are equally long.
+    """
 
     def __init__(
         self,

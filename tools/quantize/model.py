@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ...backends.checkpoint import Progress, StoredTensor, no_progress
 from ...backends.files import new_folder
 from ...refimpl.arithmetic import Floats
+from ...refimpl.decoder import decoder
 from ...refimpl.errors import Error
 from ...refimpl.weights import Layout, LowBit, dequantize
 from ..formats import hub
@@ -22,7 +23,7 @@ from ..formats.model import ModelFiles, open_model
 from ..formats.quantized import QUANTS, Quantized, plane_shape, stored_arrays
 from ..formats.safetensors import INDEX, SINGLE, shard_names, write_safetensors
 from ..formats.text import read_json
-from .calibration import calibrate
+from .calibration import CalibrationOps
 from .rounding import rotate, round_matrix
 
 WINDOW = 256  # tokens of calibration text that attend to each other
@@ -88,7 +89,8 @@ def write_quantized(
     with new_folder(output) as folder, np.errstate(all="ignore"):
         stored = Quantized(quant, _rotation_helps(projections, layout))
         if windows:
-            calibrate(stored.configure(files.checkpoint.config), kept, windows, layout, rounder)
+            rotated = stored.configure(files.checkpoint.config)
+            decoder(CalibrationOps(rotated, kept, windows, layout, rounder), rotated)
         else:
             for name in projections:
                 rounder(name)

@@ -7,6 +7,7 @@ from tiny_ternary import PROMPT, edit_weights, logits, write_bitnet
 from typer.testing import CliRunner
 
 from tritspec import Error
+from tritspec.refimpl.decoder import decoder
 from tritspec.refimpl.eager import EagerOps
 from tritspec.refimpl.hadamard import hadamard
 from tritspec.refimpl.weights import dequantize
@@ -14,7 +15,7 @@ from tritspec.tools.cli import app
 from tritspec.tools.conform.check import assert_same_bits
 from tritspec.tools.formats.model import open_model
 from tritspec.tools.formats.quantized import QUANTS
-from tritspec.tools.quantize.calibration import calibrate
+from tritspec.tools.quantize.calibration import CalibrationOps
 from tritspec.tools.quantize.model import calibration_windows, open_source, write_quantized
 from tritspec.tools.quantize.rounding import feedback_for, rotate, round_matrix
 
@@ -80,7 +81,8 @@ def test_calibration_sees_the_inputs_that_the_reference_does(source, monkeypatch
         ours[name] = inputs
         return checkpoint.tensors[name].read(0, checkpoint.tensors[name].shape[0])
 
-    calibrate(checkpoint.config, checkpoint.tensors, [PROMPT[::-1], PROMPT], QUANTS["ternary1"], keep_dense)
+    config, windows = checkpoint.config, [PROMPT[::-1], PROMPT]
+    decoder(CalibrationOps(config, checkpoint.tensors, windows, QUANTS["ternary1"], keep_dense), config)
     logits(checkpoint)
     assert relative_error(ours["1.down"][len(PROMPT) :], theirs["1.down"]) < 1e-4
 
