@@ -9,7 +9,7 @@ from .contract import Backend, Model, ModelPlan
 from .eager import EagerModel
 
 ENTRY_POINTS = "tritspec.backends"
-BUILT_IN = ("llvm", "llvm:avx512", "llvm:avxvnni", "llvm:avx2", "llvm:portable", "numpy")
+BUILT_IN = ("llvm", "llvm:avx512", "llvm:avxvnni", "llvm:avx2", "llvm:neondot", "llvm:neon", "llvm:portable", "numpy")
 
 
 def backend_names() -> list[str]:

@@ -1,10 +1,14 @@
 """Every LLVM target as this CPU can run it: for real, or at its own widths on portable leaves."""
 
 from tritspec.backends.llvm.jit import why_unavailable
-from tritspec.backends.llvm.targets import TARGETS
+from tritspec.backends.llvm.targets import TARGETS, Neon
 
 RUNNABLE = [target for target in TARGETS.values() if not why_unavailable(target)]
-EVERY_TARGET = [target.emulated() if why_unavailable(target) else target for target in TARGETS.values()]
+EVERY_TARGET = [
+    target if target in RUNNABLE else target.emulated()
+    for target in TARGETS.values()
+    if target in RUNNABLE or not isinstance(target, Neon)  # those run for real, under qemu
+]
 
 
 def target_name(target):

@@ -37,6 +37,11 @@ class InputBlock:
         return "dot" if self.target.has_byte_dot else "words" if self.layout.bits == 8 else "bytes"
 
     @property
+    def zero(self) -> int:
+        """What a run's correction removes. For a signed dot, whole bytes have their top bit flipped instead."""
+        return 0 if self.target.has_signed_dot and self.layout.bits == 8 else self.layout.zero
+
+    @property
     def run(self) -> int:
         """Columns that are summed before widening. 16-bit sums may wrap, so long as the true sum fits."""
         layout = self.layout
@@ -138,7 +143,7 @@ def _add_sums(k: Kernel, block: InputBlock, codes: Pointer) -> None:
             with k.loop(block.run, step=width) as column:
                 inputs += (typed + run * block.run + column).load(width).to(inputs.element)
             if block.multiply != "bytes":
-                correction = inputs.reduce("add") * -layout.zero
+                correction = inputs.reduce("add") * -block.zero
             else:
                 correction = (_sums_of_halves(inputs) * -layout.zero).view(I32).lane(0)
             (codes + block.corrections).cast(I32)[run] = correction

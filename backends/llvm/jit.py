@@ -7,6 +7,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from .arm import arm_features
 from .cache import Entry, digest, source_digest
 from .kernel import Call, Emitter, build
 from .targets import TARGETS, Target
@@ -19,10 +20,16 @@ def host_features() -> dict[str, bool]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
+    if _is_arm():
+        return arm_features()
     try:
         return dict(llvm.get_host_cpu_features())
     except RuntimeError:
         return {}
+
+
+def _is_arm() -> bool:
+    return str(llvm.get_process_triple()).startswith(("aarch64", "arm64"))
 
 
 def host_cpu() -> str:
@@ -52,14 +59,19 @@ def function_address(target: Target, call: Call) -> int:
 
 def assembly(target: Target, call: Call) -> str:
     """The call's assembly for a CPU that has just the target's features. This CPU need not be one."""
+    machine = bare_machine(target)
+    return str(
+        machine.emit_assembly(optimized(build("kernel", target, call.emitter, call.constants), machine))
+    )
+
+
+def bare_machine(target: Target, cpu: str = "") -> Any:
+    """A code generator that may use the target's features and no others."""
     host_features()
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    triple = "x86_64-unknown-linux-gnu" if target.features else llvm.get_process_triple()
-    machine = _machine(triple, "", ",".join(f"+{feature}" for feature in target.features))
-    return str(
-        machine.emit_assembly(_optimized(build("kernel", target, call.emitter, call.constants), machine))
-    )
+    features = ",".join(f"+{feature}" for feature in target.features)
+    return _machine(target.triple or llvm.get_process_triple(), cpu, features)
 
 
 @cache
@@ -67,7 +79,8 @@ def _load(target: Target, emitter: Emitter, constants: Sequence[tuple[str, Hasha
     features = ",".join(
         f"{'+' if present else '-'}{name}" for name, present in sorted(host_features().items())
     )
-    host = (llvm.get_process_triple(), host_cpu(), features)
+    # An Arm core's name implies features, such as SVE, that its system may have turned off.
+    host = (llvm.get_process_triple(), "" if _is_arm() else host_cpu(), features)
     identity = digest(host, target, emitter.__module__, emitter.__name__, constants)
     name = f"{emitter.__name__.removeprefix('_emit_')}_{identity}"
     source = source_digest("backends/llvm/*.py", "refimpl/*.py")
@@ -76,7 +89,7 @@ def _load(target: Target, emitter: Emitter, constants: Sequence[tuple[str, Hasha
     code = entry.read()
     if code is None:
         machine = _machine(*host)
-        code = machine.emit_object(_optimized(build(name, target, emitter, constants), machine))
+        code = machine.emit_object(optimized(build(name, target, emitter, constants), machine))
         entry.write(memoryview(code))
     engine = _engine(*host)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -93,7 +106,7 @@ def _machine(triple: str, cpu: str, features: str) -> Any:
     return llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, features=features, opt=3, jit=True)
 
 
-def _optimized(text: str, machine: Any) -> Any:
+def optimized(text: str, machine: Any) -> Any:
     """Only tidy the module. Kernels are already vectorised and unrolled, and more passes would undo that."""
     module = llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)

@@ -238,6 +238,8 @@ def _add_quads(
     lines = weights + column // CHUNK * (block.layout.bits * block.line)
     for step, quad in enumerate(quads):
         codes = [load_quad(block, lines + half * lanes * 4, quad, lanes) for half in HALVES]
+        if inputs.zero != block.layout.zero:
+            codes = [code ^ -128 for code in codes]
         if inputs.multiply == "words":
             accumulate([code.view(I16) & 0xFF for code in codes], column // 2 + 2 * step)
             accumulate([code.view(I16).shift_down(8) for code in codes], column // 2 + (2 * step + 1))

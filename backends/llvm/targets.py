@@ -1,10 +1,11 @@
 """Instruction sets. Each supplies a few leaves, and every leaf has a portable definition."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from llvmlite import ir
 
-from .vector import BOOL, F16, F32, I8, I16, I32, VOID, Builder, Pointer, Value, vector
+from .vector import BOOL, F16, F32, I8, I16, I32, VOID, Builder, Pointer, Type, Value, bits_of, vector
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class Target:
     has_byte_dot: bool = False  # whether `dot_bytes` is one instruction, so that sums need not be 16-bit
     has_mask_registers: bool = False  # whether an addition can skip lanes at no cost
     features: tuple[str, ...] = ()  # that the CPU must have
+    triple: ClassVar[str] = ""  # for compiling it on a machine of another kind
+    has_signed_dot: ClassVar[bool] = False  # whether `dot_bytes` takes both its factors as signed
 
     def emulated(self) -> "Target":
         """The same widths and tiles on portable leaves, so that any CPU can test this target's kernels."""
@@ -96,7 +99,29 @@ class Target:
 
 
 @dataclass(frozen=True)
-class X86(Target):
+class Hardware(Target):
+    """An instruction set that has FMA and float16 conversions."""
+
+    register_class: ClassVar[str]  # what inline assembly calls a vector register
+
+    def add_exact_product(self, total: Value, a: Value, b: Value) -> Value:
+        return total.like(a).apply("fma", total.like(b), total)
+
+    def from_half(self, halves: Value) -> Value:
+        return halves.view(F16).to(F32)
+
+    def to_half(self, x: Value) -> Value:
+        return x.to(F16).view(I16)
+
+    def settle(self, x: Value) -> Value:
+        raw, in_place = x.raw, f"={self.register_class},0"
+        return Value(x.k, x.k.ir.asm(ir.FunctionType(raw.type, [raw.type]), "", in_place, [raw], True))
+
+
+@dataclass(frozen=True)
+class X86(Hardware):
+    triple, register_class = "x86_64-unknown-linux-gnu", "v"
+
     def _call(self, avx2: str, avx512: str, element: object, *operands: Value) -> Value:
         name = f"llvm.x86.avx512.{avx512}.512" if self.lanes == 16 else f"llvm.x86.avx2.{avx2}"
         lanes = self.lanes * {I8: 4, I16: 2, I32: 1}[element]
@@ -127,21 +152,35 @@ class X86(Target):
         """`low` is zero or positive, so vpsignd only clears lanes, and saves the comparison that AND needs."""
         return x.k.call("llvm.x86.avx2.psign.d", vector(I32, 8), x.view(I32), low).view(F32)
 
-    def add_exact_product(self, total: Value, a: Value, b: Value) -> Value:
-        return total.like(a).apply("fma", total.like(b), total)
-
-    def from_half(self, halves: Value) -> Value:
-        return halves.view(F16).to(F32)
-
-    def to_half(self, x: Value) -> Value:
-        return x.to(F16).view(I16)
-
-    def settle(self, x: Value) -> Value:
-        raw = x.raw
-        return Value(x.k, x.k.ir.asm(ir.FunctionType(raw.type, [raw.type]), "", "=v,0", [raw], True))
-
     def pause(self, k: Builder) -> None:
         k.call("llvm.x86.sse2.pause", VOID)
+
+
+@dataclass(frozen=True)
+class Neon(Hardware):
+    triple, register_class, has_signed_dot = "aarch64-unknown-linux-gnu", "w", True
+
+    def _multiply_pairs(self, left: Value, right: Value, wide: Type) -> Value:
+        """a0 * b0 + a1 * b1 in each lane of twice the width: smull, smull2 and addp."""
+        lanes = 128 // bits_of(wide)
+        low, high = (
+            left.shuffle(half).to(wide) * right.shuffle(half).to(wide)
+            for half in (range(lanes), range(lanes, 2 * lanes))
+        )
+        return low.apply("aarch64.neon.addp", high)
+
+    def multiply_words(self, left: Value, right: Value) -> Value:
+        return self._multiply_pairs(left.view(I16), right.view(I16), I32)
+
+    def dot_bytes(self, total: Value, unsigned: Value, signed: Value) -> Value:
+        k, codes, inputs = total.k, unsigned.view(I8), signed.view(I8)
+        if "dotprod" in self.features:
+            return k.call("llvm.aarch64.neon.sdot.v4i32.v16i8", vector(I32, 4), total, codes, inputs)
+        pairs = self._multiply_pairs(codes, inputs, I16)  # they fit, because no input is -128
+        return self.settle(total + k.call("llvm.aarch64.neon.saddlp.v4i32.v8i16", vector(I32, 4), pairs))
+
+    def pause(self, k: Builder) -> None:
+        k.call("llvm.aarch64.isb", VOID, k.constant(I32, 15))  # most cores take `yield` as no instruction
 
 
 _AVX2 = ("avx2", "fma", "f16c")
@@ -153,6 +192,8 @@ TARGETS = {  # fastest first
         X86("avx512", lanes=16, registers=32, has_byte_dot=True, has_mask_registers=True, features=_AVX512),
         X86("avxvnni", lanes=8, has_byte_dot=True, features=(*_AVX2, "avxvnni")),
         X86("avx2", lanes=8, features=_AVX2),
+        Neon("neondot", lanes=4, registers=32, has_byte_dot=True, features=("neon", "dotprod")),
+        Neon("neon", lanes=4, registers=32, has_byte_dot=True, features=("neon",)),
         Target("portable", lanes=4),
     )
 }
