@@ -1,0 +1,78 @@
+"""The golden vectors are the reference's, and the safetensors library reads them."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+
+from tritspec import Error
+from tritspec.backends.contract import Backend
+from tritspec.refimpl.eager import REFERENCE
+from tritspec.refimpl.rope import rope_table
+from tritspec.tools.conform import make_vectors
+from tritspec.tools.conform.check import assert_same_bits, check_vector
+from tritspec.tools.conform.contracts import CONTRACTS
+from tritspec.tools.conform.models import check_model, tiny_model, tiny_model_names
+from tritspec.tools.conform.vector_file import read_values
+from tritspec.tools.conform.vectors import FOLDER, golden_vector, read_vector
+
+THE_REFERENCE = Backend("reference", REFERENCE)
+STORED = sorted(path.relative_to(FOLDER) for path in FOLDER.glob("*/*"))
+
+
+@pytest.mark.parametrize("contract", CONTRACTS, ids=lambda contract: contract.name)
+def test_the_reference_gives_each_stored_result(contract):
+    vector = golden_vector(contract)
+    check_vector(THE_REFERENCE, vector)
+    assert len(np.unique(vector.results[0][0])) > 2
+
+
+@pytest.mark.parametrize("name", tiny_model_names())
+def test_the_reference_gives_each_models_stored_outputs(name):
+    tiny = tiny_model(name)
+    check_model(THE_REFERENCE, tiny)
+    assert [len(outputs.logits) for outputs in tiny.expected] == [0, 7, 4, 2]
+    assert 0.5 < tiny.expected[-1].logits.std() < 5
+
+    config, stored = tiny.checkpoint.config, read_values(FOLDER / "models" / f"{name}.safetensors")
+    assert_same_bits(rope_table(config.rope_frequencies, range(config.context)), stored["rope_table"])
+
+
+def test_the_command_writes_the_stored_files(tmp_path):
+    """Only headers are compared: another NumPy may draw other numbers from the same seed."""
+
+    def header(path):
+        content = path.read_bytes()
+        return content[: 8 + int.from_bytes(content[:8], "little")]
+
+    (tmp_path / "kernels").mkdir()
+    (tmp_path / "kernels" / "retired.safetensors").touch()
+    make_vectors.write_all(tmp_path)
+    assert sorted(path.relative_to(tmp_path) for path in tmp_path.glob("*/*")) == STORED
+    assert [name for name in STORED if header(tmp_path / name) != header(FOLDER / name)] == []
+    assert sum((FOLDER / name).stat().st_size for name in STORED) < 800_000
+
+
+def test_the_safetensors_library_reads_what_the_readme_describes():
+    path = FOLDER / "kernels" / "linear-q4_k.safetensors"
+    (x, matrix), [result] = read_vector(path).arguments, read_vector(path).results
+    with safe_open(path, "numpy") as file:
+        assert json.loads(file.metadata()["clause"]) == "LINEAR-1"
+        assert json.loads(file.metadata()["matrix.layout"])["sub_group"] == 32
+        assert_same_bits(file.get_tensor("x"), x)
+        assert_same_bits(file.get_tensor("matrix.0.sub_offsets"), matrix.planes[0].sub_offsets)
+        assert_same_bits(file.get_tensor("result.0"), result)
+
+
+def test_the_readmes_example_runs():
+    [example] = re.findall(r"```python\n(.*?)```", (FOLDER / "README.md").read_text("utf-8"), re.DOTALL)
+    exec(example, {})
+
+
+@pytest.mark.parametrize("length", [0, 5, 100, -1])
+def test_a_file_cut_short_is_refused(tmp_path, length):
+    (path := tmp_path / "cut").write_bytes((FOLDER / "kernels" / "add.safetensors").read_bytes()[:length])
+    with pytest.raises(Error, match="cut is not a kernel's vector"):
+        read_vector(path)

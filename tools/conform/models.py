@@ -1,0 +1,90 @@
+"""Whole tiny models: stored weights, a few steps, and the outputs that the reference gave."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ...backends.checkpoint import Checkpoint, StoredTensor
+from ...backends.contract import Backend, Model, ModelPlan, Outputs
+from ...backends.registry import load_models
+from ...refimpl.decoder import DecoderConfig, weight_shapes
+from ...refimpl.kv import Row
+from ...refimpl.weights import LowBit, Matrix, embed
+from .check import assert_same_bits
+from .vector_file import read_values
+from .vectors import FOLDER
+
+SEQUENCES = 2
+
+
+class Step(NamedTuple):
+    rows: list[Row]
+    paths: list[list[int]]  # what each sequence then commits; an empty path is a rollback
+
+
+@dataclass(frozen=True)
+class TinyModel:
+    checkpoint: Checkpoint
+    steps: list[Step]
+    expected: list[Outputs]  # of each step
+
+    @property
+    def plan(self) -> ModelPlan:
+        return tiny_plan(self.checkpoint)
+
+
+def tiny_model_names() -> list[str]:
+    return sorted(path.stem for path in FOLDER.glob("models/*.safetensors"))
+
+
+def tiny_model(name: str) -> TinyModel:
+    values = read_values(FOLDER / "models" / f"{name}.safetensors")
+    config = DecoderConfig(
+        **{key: tuple(value) if isinstance(value, list) else value for key, value in values["config"].items()}
+    )
+    steps = [Step([Row(*row) for row in rows], paths) for rows, paths in values["steps"]]
+    expected = [
+        Outputs(values[f"step.{i}.logits"], values[f"step.{i}.top"], (values[f"step.{i}.hidden"],))
+        for i in range(len(steps))
+    ]
+    return TinyModel(checkpoint_of(config, values), steps, expected)
+
+
+def checkpoint_of(config: DecoderConfig, weights: Mapping[str, Matrix]) -> Checkpoint:
+    def stored(weight: Matrix) -> StoredTensor:
+        format = weight.layout if isinstance(weight, LowBit) else weight.dtype
+        whole = isinstance(weight, LowBit) and weight.layout.kind == "complex"
+        return StoredTensor(weight.shape, format, lambda start, stop: weight[start:stop], whole)
+
+    return Checkpoint(config, {name: stored(weights[name]) for name in weight_shapes(config)})
+
+
+def tiny_plan(checkpoint: Checkpoint) -> ModelPlan:
+    config = checkpoint.config
+    return ModelPlan(checkpoint, config.context, SEQUENCES, taps=(config.layers - 1,))
+
+
+def run_steps(model: Model, steps: Sequence[Step]) -> Iterator[Outputs]:
+    """Each step's outputs, which last until the next are asked for."""
+    for rows, paths in steps:
+        yield model.step(rows)
+        for sequence, path in enumerate(paths):
+            model.cache.commit(sequence, path)
+
+
+def check_model(backend: Backend, tiny: TinyModel, threads: int = 2) -> None:
+    """Raise an AssertionError at the first output that is not the stored one."""
+    [model] = load_models(backend, [tiny.plan], threads)
+    for index, (got, expected) in enumerate(zip(run_steps(model, tiny.steps), tiny.expected, strict=True)):
+        where = f"DECODER-1: step {index}"
+        assert_same_bits(got.hidden[0], expected.hidden[0], f"{where}, hidden")
+        assert_same_bits(got.logits, expected.logits, f"{where}, logits")
+        assert_same_bits(got.top, expected.top, f"{where}, top")
+
+    last, rows = tiny.expected[-1], tiny.steps[-1].rows  # all of which want logits
+    assert_same_bits(model.head(last.hidden[0]).logits, last.logits, "BACKEND-5: head")
+    table, tokens = tiny.checkpoint.tensors["embedding"], [row.token for row in rows]
+    embedded = embed(table.read(0, table.shape[0]), np.array(tokens, np.int32))
+    assert_same_bits(model.embed(tokens), embedded, "BACKEND-5: embed")

@@ -1,0 +1,66 @@
+"""Named arrays, matrices and JSON values in one safetensors file (spec/vectors/README.md)."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from ...backends.files import replacing
+from ...refimpl.weights import Layout, LowBit, Plane
+
+TYPES: dict[str, Any] = {"F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16, "I32": "<i4", "I8": "i1"}
+_TYPE_NAMES = {np.dtype(dtype): name for name, dtype in TYPES.items()}
+_LAYOUT = ".layout"
+
+
+def write_values(path: Path, values: Mapping[str, Any]) -> None:
+    tensors: dict[str, NDArray[Any]] = {}
+    metadata: dict[str, str] = {}
+    for name, value in values.items():
+        if isinstance(value, np.ndarray):
+            tensors[name] = value
+        elif isinstance(value, LowBit):
+            metadata[name + _LAYOUT] = json.dumps(asdict(value.layout))
+            for index, plane in enumerate(value.planes):
+                tensors |= {
+                    f"{name}.{index}.{key}": part for key, part in vars(plane).items() if part is not None
+                }
+        else:
+            metadata[name] = json.dumps(value)
+
+    entries: dict[str, Any] = {"__metadata__": metadata}
+    data = b""
+    for name, tensor in sorted(
+        tensors.items(), key=lambda item: -item[1].itemsize
+    ):  # so that each is aligned
+        offsets = len(data), len(data) + tensor.nbytes
+        entries[name] = {"dtype": _TYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
+        data += tensor.tobytes()
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    with replacing(path) as file:
+        file.writelines([len(header).to_bytes(8, "little"), header, data])
+
+
+def read_values(path: Path) -> dict[str, Any]:
+    content = path.read_bytes()
+    start = 8 + int.from_bytes(content[:8], "little")
+    entries, data = json.loads(content[8:start]), content[start:]
+    values = {name: json.loads(text) for name, text in entries.pop("__metadata__").items()}
+    for name, entry in entries.items():
+        elements = np.frombuffer(data[slice(*entry["data_offsets"])], TYPES[entry["dtype"]])
+        values[name] = elements.reshape(entry["shape"]).copy()
+
+    for name in [name.removesuffix(_LAYOUT) for name in values if name.endswith(_LAYOUT)]:
+        layout = Layout(**values.pop(name + _LAYOUT))
+        planes = (
+            Plane(*(values.pop(f"{name}.{index}.{part.name}", None) for part in fields(Plane)))
+            for index in range(layout.planes)
+        )
+        values[name] = LowBit(layout, tuple(planes))
+    return values
