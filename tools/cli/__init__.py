@@ -11,6 +11,7 @@ import typer
 from ...refimpl.errors import Error
 from . import ngram
 from .bench import bench
+from .conform import conform
 from .generate import generate
 from .info import info
 from .perplexity import perplexity
@@ -23,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in generate, perplexity, quantize, bench, info:
+for command in generate, perplexity, quantize, bench, conform, info:
     app.command()(command)
 app.add_typer(ngram.app, name="ngram")
 

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis.stateful import RuleBasedStateMachine, run_state_machine_as_test
 from numpy.typing import NDArray
 
 from ...backends.contract import Backend
@@ -17,6 +18,7 @@ from .strategies import Arguments
 from .vectors import Vector, golden_vector, reference_vector
 
 EXAMPLES = 50
+PHASES = (Phase.generate, Phase.shrink)
 GUARD, GUARD_BYTES = 0xA5, 256
 TAKE_NO_ROWS = ("rms_norm", "linear", "top_k")  # in a step that wants no logits (spec BACKEND-2)
 
@@ -27,17 +29,18 @@ def unwatched(vector: Vector | None) -> None:
     """The `Watch` of a caller who does not outlive a crash."""
 
 
-def effort(examples: int, **others: Any) -> settings:
+def _effort(examples: int) -> settings:
     """Hypothesis's settings for a search that goes the same way each time."""
     return settings(
         max_examples=examples,
+        stateful_step_count=20,
+        phases=PHASES,
         derandomize=True,
         database=None,
         deadline=None,  # the first example compiles the kernels
         suppress_health_check=list(HealthCheck),
         report_multiple_bugs=False,
         print_blob=False,
-        **others,
     )
 
 
@@ -46,13 +49,21 @@ def check_contract(
 ) -> None:
     """Raise an AssertionError if the kernel and the reference differ. `watch` sees the simplest case last."""
 
-    @effort(examples)
+    @_effort(examples)
     @given(contract.arguments)
     def check(arguments: Arguments) -> None:
         check_vector(backend, reference_vector(contract, arguments), watch)
 
     with np.errstate(all="ignore"):
         check()
+
+
+def check_machine(make: Callable[[], RuleBasedStateMachine], examples: int, watch: Watch) -> None:
+    def start() -> RuleBasedStateMachine:
+        watch(None)
+        return make()
+
+    run_state_machine_as_test(start, settings=_effort(examples))
 
 
 def check_vector(backend: Backend, vector: Vector, watch: Watch = unwatched) -> None:

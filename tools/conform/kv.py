@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 
-from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from ...backends.checkpoint import Checkpoint
 from ...backends.contract import Backend, Model, ModelPlan
 from ...backends.registry import get_backend, load_models
 from ...refimpl.kv import COMMITTED, Row, chain
-from .check import assert_same_bits
+from .check import Watch, assert_same_bits, check_machine, unwatched
 
 SEQUENCES, CONTEXT = 2, 200
 _sequences = st.integers(0, SEQUENCES - 1)
@@ -98,17 +97,10 @@ class _Transactions(RuleBasedStateMachine):
             raise AssertionError(f"KV-3: the (committed, used) slots are {got}, not {expected}")
 
 
-def check_kv(backend: Backend, checkpoint: Checkpoint, examples: int = 12, threads: int = 1) -> None:
+def check_kv(
+    backend: Backend, checkpoint: Checkpoint, examples: int = 12, threads: int = 1, watch: Watch = unwatched
+) -> None:
     """Raise an AssertionError, with the shortest run found, if transactions leave the caches apart."""
     plan = ModelPlan(checkpoint, CONTEXT, SEQUENCES)
     (model,), (reference,) = load_models(backend, [plan], threads), load_models(get_backend("numpy"), [plan])
-    effort = settings(
-        max_examples=examples,
-        stateful_step_count=20,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
-        report_multiple_bugs=False,
-    )
-    run_state_machine_as_test(lambda: _Transactions(model, reference), settings=effort)  # type: ignore[arg-type]
+    check_machine(lambda: _Transactions(model, reference), examples, watch)

@@ -1,14 +1,14 @@
 """Drive a backend's n-gram caches and the reference's with the same calls, and compare every answer."""
 
 import numpy as np
-from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from ...backends.contract import Backend
 from ...backends.ngram import ReferenceCaches, ngram_caches
 from ...backends.ngram_table import PAD, PAIR_WORDS, Pairs, combine, tabulate
 from ...refimpl.ngram import MAX_COUNT, MAX_ORDER, STATIC_ORDER
+from .check import Watch, check_machine, unwatched
 
 VOCABULARY = 4  # so few tokens that keys recur, counts tie and the three caches disagree
 CONTEXTS = 2
@@ -77,20 +77,9 @@ class NgramMachine(RuleBasedStateMachine):
             _agree("NGRAM-6", *(context.draft(4) for context in contexts))
 
 
-def check_ngram(backend: Backend, examples: int = 50) -> None:
+def check_ngram(backend: Backend, examples: int = 50, watch: Watch = unwatched) -> None:
     """Raise an AssertionError, with the shortest calls found, unless the caches act as the reference does."""
-    run_state_machine_as_test(
-        type("NgramMachine", (NgramMachine,), {"backend": backend}),
-        settings=settings(
-            max_examples=examples,
-            stateful_step_count=20,
-            derandomize=True,
-            database=None,
-            deadline=None,  # the first example compiles the kernels
-            suppress_health_check=list(HealthCheck),
-            report_multiple_bugs=False,
-        ),
-    )
+    check_machine(type("NgramMachine", (NgramMachine,), {"backend": backend}), examples, watch)
 
 
 def _agree(clause: str, *answers: object) -> None:

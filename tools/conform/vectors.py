@@ -15,6 +15,7 @@ from .strategies import Arguments
 from .vector_file import read_values, write_values
 
 FOLDER = Path(__file__).parents[2] / "spec" / "vectors"
+BY_NAME = {contract.name: contract for contract in CONTRACTS}
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def write_vector(path: Path, vector: Vector) -> None:
 def read_vector(path: Path) -> Vector:
     try:
         values = read_values(path)
-        contract = {contract.name: contract for contract in CONTRACTS}[values["contract"]]
+        contract = BY_NAME[values["contract"]]
         if "views" in values:
             values["views"] = [View(prefix, tuple(branch)) for prefix, branch in values["views"]]
         arguments = tuple(values[name] for name in inspect.signature(contract.reference).parameters)
