@@ -9,7 +9,17 @@ from .contract import Backend, Model, ModelPlan
 from .eager import EagerModel
 
 ENTRY_POINTS = "tritspec.backends"
-BUILT_IN = ("llvm", "llvm:avx512", "llvm:avxvnni", "llvm:avx2", "llvm:neondot", "llvm:neon", "llvm:portable", "numpy")
+BUILT_IN = (
+    "llvm",
+    "llvm:avx512",
+    "llvm:avxvnni",
+    "llvm:avx2",
+    "llvm:neondot",
+    "llvm:neon",
+    "llvm:portable",
+    "cuda",
+    "numpy",
+)
 
 
 def backend_names() -> list[str]:
@@ -20,7 +30,7 @@ def backend_names() -> list[str]:
 
 
 def get_backend(name: str | None = None) -> Backend:
-    """The named backend, or an `Error` that says why it cannot run. With no name, the fastest that can."""
+    """The named backend, or an `Error` that says why it cannot run. With no name, the best for the CPU."""
     if name is None:
         try:
             return get_backend("llvm")
@@ -35,6 +45,10 @@ def get_backend(name: str | None = None) -> Backend:
         from .llvm.backend import llvm_backend
     except (ImportError, OSError) as reason:
         raise Error(f"backend {name} needs llvmlite, which did not load: {reason}") from reason
+    if name == "cuda":
+        from .cuda.backend import cuda_backend
+
+        return cuda_backend()
     return llvm_backend(name.partition(":")[2])
 
 

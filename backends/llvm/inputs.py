@@ -38,7 +38,7 @@ class InputBlock:
 
     @property
     def zero(self) -> int:
-        """What a run's correction removes. For a signed dot, whole bytes have their top bit flipped instead."""
+        """What a correction removes. For a signed dot, whole bytes have their top bit flipped instead."""
         return 0 if self.target.has_signed_dot and self.layout.bits == 8 else self.layout.zero
 
     @property

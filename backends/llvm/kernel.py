@@ -9,7 +9,7 @@ import inspect
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, cast, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,7 +45,7 @@ class Call:
 
     def words(self) -> list[int]:
         """The arguments as native code reads them: 64 bits each."""
-        return [_word(*pair) for pair in zip(self.arguments, _parameters(self.emitter), strict=True)]
+        return [_word(*pair) for pair in zip(self.arguments, parameters(self.emitter), strict=True)]
 
 
 def count(number: int) -> Count:
@@ -62,24 +62,29 @@ def build(name: str, target: Target, emitter: Emitter, constants: Sequence[tuple
     words = Pointer(k, k.function.args[0], I64)
     arguments = [
         (words + i).follow(element) if kind is Pointer else (words + i).cast(element)[0]
-        for i, (kind, element) in enumerate(_parameters(emitter))
+        for i, (kind, element) in enumerate(parameters(emitter))
     ]
     emitter(k, *arguments, **dict(constants))
     return k.finish()
 
 
 @cache
-def _parameters(emitter: Emitter) -> list[tuple[Any, ...]]:
-    _, *parameters = inspect.signature(emitter).parameters.values()
-    return [get_args(p.annotation) for p in parameters if p.kind is not p.KEYWORD_ONLY]
+def parameters(emitter: Emitter) -> list[tuple[Any, ...]]:
+    """The (Pointer or Value, element type) of each argument that arrives at run time."""
+    _, *declared = inspect.signature(emitter).parameters.values()
+    return [get_args(p.annotation) for p in declared if p.kind is not p.KEYWORD_ONLY]
 
 
 def _word(argument: Array | float, parameter: tuple[type, Type]) -> int:
     kind, element = parameter
     if kind is Value:
         return int(struct.unpack("=q", struct.pack("=f4x", argument))[0] if element == F32 else argument)
-    if not isinstance(argument, np.ndarray) or not argument.flags.c_contiguous:
+    check_pointer(argument, element)
+    return address(cast(Array, argument))
+
+
+def check_pointer(argument: Any, element: Type, array_type: Any = np.ndarray) -> None:
+    if not isinstance(argument, array_type) or not argument.flags.c_contiguous:
         raise TypeError("a pointer must be given as a contiguous array")
     if 8 * argument.itemsize != bits_of(element) or (argument.dtype == np.float32) != (element == F32):
         raise TypeError(f"an array of {argument.dtype} cannot be a pointer to {element}")
-    return address(argument)

@@ -12,9 +12,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from ...refimpl.arithmetic import Bytes, Floats, Halves
 from ...refimpl.attention import View
-from ...refimpl.errors import Error
 from ...refimpl.kv import Place
 from ...refimpl.weights import Layout, Matrix
+from ..arguments import floats, for_add, for_attention, for_embed, for_gate, for_rms_norm, for_rope, require
 from . import attention, embed, inputs, kv, linear, rowwise, sampling
 from .arena import allocate
 from .kernel import Array, Call, count
@@ -37,21 +37,19 @@ class SingleKernels:
 
     def prepare(self, matrix: Matrix | Packed) -> Packed:
         packed = matrix if isinstance(matrix, Packed) else pack(matrix, self.target.panel)
-        _require(packed.panel == self.target.panel, "the matrix was prepared for another target")
+        require(packed.panel == self.target.panel, "the matrix was prepared for another target")
         return packed
 
     def embed(self, table: Matrix | Packed, tokens: NDArray[np.int32], out: Floats | None = None) -> Floats:
-        packed, tokens = self.prepare(table), np.asarray(tokens)
-        inside = tokens.ndim == 1 and ((tokens >= 0) & (tokens < packed.shape[0])).all()
-        _require(bool(inside), f"tokens must be a list of ids below {packed.shape[0]}")
+        packed, tokens = self.prepare(table), for_embed(tokens, table.shape[0])
         out = _output(out, (len(tokens), packed.shape[1]))
-        self._run(embed.embed(packed, tokens.astype(np.int32), out), len(tokens))
+        self._run(embed.embed(packed, tokens, out), len(tokens))
         return out
 
     def quantize_inputs(self, x: Floats, group: int) -> tuple[Bytes, Floats]:
         layout = Block(Layout(bits=4, zero=8, group=group), self.target.panel).layout
         size = inputs.InputBlock(layout, self.target).size
-        blocks = self._quantize(_floats(x, None, None), layout).reshape(len(x), -1, size)
+        blocks = self._quantize(floats(x, None, None), layout).reshape(len(x), -1, size)
         return blocks[..., :group].view(np.int8), blocks[..., group : group + 4].view(np.float32)[..., 0]
 
     def _quantize(self, x: Floats, layout: Layout) -> NDArray[np.uint8]:
@@ -61,53 +59,45 @@ class SingleKernels:
 
     def linear(self, x: Floats, matrix: Matrix | Packed, out: Floats | None = None) -> Floats:
         packed = self.prepare(matrix)
-        x = _floats(x, None, packed.shape[1])
+        x = floats(x, None, packed.shape[1])
         out = _output(out, (len(x), packed.shape[0]))
         source = self._quantize(x, packed.format) if isinstance(packed.format, Layout) else x
         self._run(linear.linear(source, packed, count(len(x)), out), len(packed.panels))
         return out
 
     def add(self, x: Floats, y: Floats, out: Floats | None = None) -> Floats:
-        x = _floats(x, None, None)
-        y, out = _floats(y, *x.shape[-y.ndim :]), _output(out, x.shape)
+        (x, y), out = for_add(x, y), _output(out, x.shape)
         self._run(rowwise.add(x, y, out), len(x))
         return out
 
     def rms_norm(self, x: Floats, gain: Floats, epsilon: float, out: Floats | None = None) -> Floats:
-        x, gain, out = _floats(x, None, None), _floats(gain, None), _output(out, x.shape)
-        _require(
-            _divides(len(gain), x.shape[1]), f"a gain of {len(gain)} does not divide a row of {x.shape[1]}"
-        )
+        (x, gain), out = for_rms_norm(x, gain), _output(out, x.shape)
         self._run(rowwise.rms_norm(x, gain, epsilon, out), len(x))
         return out
 
     def rope(self, x: Floats, table: Floats, out: Floats | None = None) -> Floats:
-        x, table, out = _floats(x, None, None), _floats(table, len(x), 2, None), _output(out, x.shape)
-        head_dim = 2 * table.shape[2]
-        _require(
-            _divides(head_dim, x.shape[1]), f"a head of {head_dim} does not divide a row of {x.shape[1]}"
-        )
+        (x, table), out = for_rope(x, table), _output(out, x.shape)
         self._run(rowwise.rope(x, table, out), len(x))
         return out
 
     def silu_gate(self, gate: Floats, up: Floats, out: Floats | None = None) -> Floats:
-        gate, up, out = _floats(gate, None, None), _floats(up, *gate.shape), _output(out, gate.shape)
+        (gate, up), out = for_gate(gate, up), _output(out, gate.shape)
         self._run(rowwise.silu_gate(gate, up, out), len(gate))
         return out
 
     def relu2_gate(self, gate: Floats, up: Floats, out: Floats | None = None) -> Floats:
-        gate, up, out = _floats(gate, None, None), _floats(up, *gate.shape), _output(out, gate.shape)
+        (gate, up), out = for_gate(gate, up), _output(out, gate.shape)
         self._run(rowwise.relu2_gate(gate, up, out), len(gate))
         return out
 
     def hadamard(self, x: Floats, out: Floats | None = None) -> Floats:
-        x, out = _floats(x, None, None), _output(out, x.shape)
+        x, out = floats(x, None, None), _output(out, x.shape)
         self._run(rowwise.hadamard(x, out), len(x))
         return out
 
     def top_k(self, logits: Floats, k: int, out: NDArray[np.int32] | None = None) -> NDArray[np.int32]:
-        logits = _floats(logits, None, None)
-        _require(k > 0 and logits.shape[1] > 0, "top_k needs at least one logit, and a positive k")
+        logits = floats(logits, None, None)
+        require(k > 0 and logits.shape[1] > 0, "top_k needs at least one logit, and a positive k")
         out = _output(out, (len(logits), min(k, logits.shape[1])), np.int32)
         self._run(sampling.top_k(logits, out), len(logits))
         return out
@@ -115,21 +105,8 @@ class SingleKernels:
     def attention(
         self, queries: Floats, keys: Halves, values: Halves, views: Sequence[View], out: Floats | None = None
     ) -> Floats:
-        _require(
-            keys.ndim == 3 and keys.shape == values.shape, "keys and values must be [slots, heads, head_dim]"
-        )
+        queries, out = for_attention(queries, keys, values, views), _output(out, queries.shape)
         slots, kv_heads, head_dim = keys.shape
-        queries, out = _floats(queries, len(views), None), _output(out, queries.shape)
-        _require(
-            _divides(kv_heads * head_dim, queries.shape[1]), "the KV heads do not divide the query heads"
-        )
-        for view in views:
-            seen = view.slots()
-            rising = view.prefix >= 0 and seen == sorted(set(seen))
-            _require(
-                bool(seen) and rising and 0 <= seen[0] <= seen[-1] < slots, f"{view} must rise below {slots}"
-            )
-
         sharers = queries.shape[1] // (kv_heads * head_dim)
         storage_buffers = kv.Storage.plan(1, kv_heads, head_dim, slots, 1, slots, max(slots, len(views)))
         tile_buffers = attention.Tiles.plan(len(views) * sharers, self._threads, head_dim, slots)
@@ -148,31 +125,9 @@ class SingleKernels:
         return out
 
 
-def _require(condition: bool, complaint: str) -> None:
-    if not condition:
-        raise Error(complaint)
-
-
-def _divides(part: int, whole: int) -> bool:
-    return 0 < part <= whole and whole % part == 0
-
-
-def _floats(array: Array, *shape: int | None) -> Floats:
-    """`array` in contiguous memory, once it is known to be float32 and of this shape. None is any size."""
-    fits = array.ndim == len(shape) and all(
-        want in (None, got) for want, got in zip(shape, array.shape, strict=True)
-    )
-    wanted = ", ".join("any" if size is None else str(size) for size in shape)
-    _require(
-        fits and array.dtype == np.float32,
-        f"expected float32 [{wanted}], not {array.dtype} {list(array.shape)}",
-    )
-    return np.ascontiguousarray(array)
-
-
 def _output(out: Array | None, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
     if out is None:
         return np.empty(shape, dtype)
     fits = out.shape == shape and out.dtype == dtype and out.flags.c_contiguous and out.flags.writeable
-    _require(fits, f"out must be a writable, contiguous {np.dtype(dtype)} array of shape {list(shape)}")
+    require(fits, f"out must be a writable, contiguous {np.dtype(dtype)} array of shape {list(shape)}")
     return out

@@ -188,7 +188,7 @@ class Pointer:
         """Read a vector. Lanes past `available` are not touched, and read as zero."""
         k, kind = self.k, vector(self.element, lanes)
         if available is None or lanes is None:
-            return Value(k, k.ir.load(self.raw, typ=kind, align=1))
+            return Value(k, k.ir.load(self.raw, typ=kind, align=k.alignment(self.element)))
         loaded = Variable(k.constant(self.element, 0, lanes))
         with k.either(k.index(available) >= lanes) as (whole, part):
             with whole:
@@ -203,7 +203,7 @@ class Pointer:
         k = self.k
         assert value.element == self.element, f"storing {value.element} to an array of {self.element}"
         if available is None or value.lanes is None:
-            k.ir.store(value.raw, self.raw, align=1)
+            k.ir.store(value.raw, self.raw, align=k.alignment(self.element))
             return
         with k.either(k.index(available) >= value.lanes) as (whole, part):
             with whole:
@@ -225,13 +225,13 @@ class Pointer:
 
 
 class Builder:
-    """One function of (pointer, int64, int64), alone in its module."""
+    """One function, alone in its module. On a CPU it takes (pointer, int64, int64)."""
 
     SIGNATURE = ir.FunctionType(VOID, [POINTER, I64, I64])
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, signature: Type = SIGNATURE) -> None:
         self.module = ir.Module(name)
-        self.function = ir.Function(self.module, self.SIGNATURE, name)
+        self.function = ir.Function(self.module, signature, name)
         self.function.attributes.add("nounwind")
         self.entry = ir.IRBuilder(self.function.append_basic_block())  # holds only the stack slots
         self._start = self.function.append_basic_block()
@@ -241,6 +241,10 @@ class Builder:
         self.entry.branch(self._start)
         self.ir.ret_void()
         return str(self.module)
+
+    def alignment(self, element: Type) -> int:
+        """In bytes, of every load and store."""
+        return 1
 
     def constant(self, element: Type, number: float | Sequence[int], lanes: int | None = None) -> Value:
         return Value(self, ir.Constant(vector(element, lanes), number))

@@ -5,9 +5,11 @@ from contextlib import closing
 import pytest
 from arm_cpu import ArmCpu, needs_arm_tools
 
-from tritspec.tools.conform.check import check_contract
+from tritspec.tools.conform.check import check_contract, check_vector
 from tritspec.tools.conform.contracts import CONTRACTS
+from tritspec.tools.conform.models import check_model, tiny_model, tiny_model_names
 from tritspec.tools.conform.ngram import check_ngram
+from tritspec.tools.conform.vectors import BY_NAME, golden_vector
 
 pytestmark = [pytest.mark.slow, needs_arm_tools]
 
@@ -27,9 +29,20 @@ def backend(machine, monkeypatch):
 
 
 @pytest.mark.parametrize("contract", CONTRACTS, ids=lambda contract: contract.name)
-def test_kernel_gives_the_references_bits(backend, contract):
+def test_kernel(backend, contract):
+    check_vector(backend, golden_vector(contract))
     check_contract(backend, contract, examples=10)
+
+
+@pytest.mark.parametrize("name", tiny_model_names())
+def test_whole_model(backend, name):
+    check_model(backend, tiny_model(name), threads=1)
 
 
 def test_ngram_caches(backend):
     check_ngram(backend, examples=3)
+
+
+def test_the_older_cpu_cannot_run_the_dot_product(monkeypatch, tmp_path):
+    with closing(ArmCpu(CPUS["neon"], tmp_path)) as cpu, pytest.raises(ChildProcessError, match="status -4"):
+        check_vector(cpu.backend("neondot", monkeypatch), golden_vector(BY_NAME["linear-q4_0"]))  # SIGILL

@@ -1,0 +1,96 @@
+"""A model whose weights and cache stay on the device. A step sends its rows, and fetches its outputs."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...refimpl.arithmetic import Floats
+from ...refimpl.decoder import decoder, head
+from ...refimpl.eager import EagerOps
+from ...refimpl.kv import Row
+from ...refimpl.rope import rope_table
+from ..checkpoint import Progress
+from ..contract import TOP_K, Model, ModelPlan, Outputs
+from ..llvm.repack import load_weights
+from ..llvm.weights import Packed
+from .attention import Seen, attention
+from .device import Device, DeviceArray
+from .kernels import ON_DEVICE
+from .kv import DeviceCache
+from .rowwise import select
+from .thread import GPU
+from .weights import embed, upload_matrix
+
+TopK = Callable[[Floats, int], NDArray[np.int32]]  # on the host, where the logits go in any case
+
+
+def load_cuda(
+    device: Device, top_k: TopK, plans: Sequence[ModelPlan], threads: int, progress: Progress
+) -> list[Model]:
+    return [CudaModel(device, top_k, plan, threads, progress) for plan in plans]
+
+
+class CudaModel(Model):
+    cache: DeviceCache
+
+    def __init__(
+        self, device: Device, top_k: TopK, plan: ModelPlan, threads: int, progress: Progress
+    ) -> None:
+        super().__init__(plan, DeviceCache(device, plan))
+        self.device, self._top_k = device, top_k
+        self.kernels = {name: partial(kernel, device) for name, kernel in ON_DEVICE.items()}
+        self.weights: dict[str, Any] = {}
+        packed = load_weights(plan.checkpoint, GPU.panel, threads, progress)
+        for name, weight in packed.items():
+            self.weights[name] = (
+                upload_matrix(device, weight) if isinstance(weight, Packed) else device.upload(weight)
+            )
+            progress("Copying weights to the GPU", len(self.weights), len(packed))
+
+    def _step(self, rows: Sequence[Row]) -> Outputs:
+        states, logits = decoder(DeviceOps(self, rows), self.config)
+        return self._outputs(logits, *(states[layer] for layer in self.plan.taps))
+
+    def _head(self, hidden: Floats) -> Outputs:
+        states = self.device.upload(np.asarray(hidden, np.float32))
+        return self._outputs(head(DeviceOps(self, []), self.config, states))
+
+    def _embed(self, tokens: NDArray[np.int32]) -> Floats:
+        return self.device.download(embed(self.device, self.weights["embedding"], tokens))
+
+    def _outputs(self, *results: DeviceArray) -> Outputs:
+        logits, *hidden = map(self.device.download, results)
+        return Outputs(logits, self._top_k(logits, min(TOP_K, self.config.vocabulary)), tuple(hidden))
+
+
+class DeviceOps(EagerOps):
+    """The reference's `Ops` on device arrays. What they need of the step's rows is copied once."""
+
+    def __init__(self, model: CudaModel, rows: Sequence[Row]) -> None:
+        cache: Any = model.cache  # `EagerOps` needs more than a ledger only for its own attention
+        super().__init__(model.config, model.weights, cache, rows, model.kernels)
+        self._device, self._cache = model.device, model.cache
+
+    @cached_property
+    def _rope_table(self) -> DeviceArray:
+        positions = [place.position for place in self.places]
+        return self._device.upload(rope_table(self.config.rope_frequencies, positions))
+
+    @cached_property
+    def _slots(self) -> tuple[DeviceArray, Seen]:
+        return self._cache.describe(self.places)
+
+    def rope(self, x: DeviceArray) -> DeviceArray:
+        return self.kernels["rope"](x, self._rope_table)
+
+    def attention(self, layer: int, query: DeviceArray, key: DeviceArray, value: DeviceArray) -> DeviceArray:
+        own, seen = self._slots
+        keys, values = self._cache.store(layer, own, key, value)
+        return attention(self._device, query, keys, values, seen)
+
+    def select(self, x: DeviceArray) -> DeviceArray:
+        wanted = np.array([i for i, row in enumerate(self.rows) if row.logits], np.int32)
+        return select(self._device, x, self._device.upload(wanted))

@@ -1,0 +1,115 @@
+"""The small operations between matrix products. A thread makes one element."""
+
+from ...refimpl.arithmetic import STRIDES
+from ...refimpl.hadamard import DISTANCES, POINTS
+from ..llvm.arithmetic import exp
+from ..llvm.kernel import Call, Emitter, Float, FloatPointer, Int, IntPointer
+from ..llvm.vector import F32
+from .device import Device, DeviceArray
+from .thread import Thread
+
+
+def _like(device: Device, emitter: Emitter, x: DeviceArray, *others: DeviceArray) -> DeviceArray:
+    """A new array of the shape of `x`, from `emitter(x, *others, out)`."""
+    out = device.empty(x.shape)
+    device.run(Call(emitter, x, *others, out), out.size)
+    return out
+
+
+def add(device: Device, x: DeviceArray, y: DeviceArray) -> DeviceArray:
+    return _like(device, _emit_add, x, y, y.size)
+
+
+def _emit_add(k: Thread, x: FloatPointer, y: FloatPointer, y_size: Int, out: FloatPointer) -> None:
+    out[k.item] = x[k.item] + y[k.item % y_size]
+
+
+def rms_norm(device: Device, x: DeviceArray, gain: DeviceArray, epsilon: float) -> DeviceArray:
+    partial_sums = device.empty((x.size // len(gain), STRIDES))
+    device.run(Call(_emit_sums_of_squares, x, len(gain), partial_sums), partial_sums.size)
+    return _like(device, _emit_rms_norm, x, partial_sums, gain, len(gain), epsilon)
+
+
+def _emit_sums_of_squares(k: Thread, x: FloatPointer, width: Int, out: FloatPointer) -> None:
+    run, stride = k.row_and_column(STRIDES)
+    total = k.zeros(F32)
+    with k.loop((run + 1) * width, step=STRIDES, start=run * width + stride) as i:
+        total += x[i] * x[i]
+    out[k.item] = total
+
+
+def _emit_rms_norm(
+    k: Thread,
+    x: FloatPointer,
+    partial_sums: FloatPointer,
+    gain: FloatPointer,
+    width: Int,
+    epsilon: Float,
+    out: FloatPointer,
+) -> None:
+    run, column = k.row_and_column(width)
+    total = k.constant(F32, 0)
+    for stride in range(STRIDES):
+        total += partial_sums[run * STRIDES + stride]
+    inverse_root = total.like(1.0) / (total / width.to(F32) + epsilon).apply("sqrt")
+    out[k.item] = (x[k.item] * inverse_root) * gain[column]
+
+
+def rope(device: Device, x: DeviceArray, table: DeviceArray) -> DeviceArray:
+    return _like(device, _emit_rope, x, x.shape[1], table, table.shape[2])
+
+
+def _emit_rope(
+    k: Thread, x: FloatPointer, columns: Int, table: FloatPointer, pairs: Int, out: FloatPointer
+) -> None:
+    head, dimension = k.row_and_column(pairs * 2)
+    x, table = x + head * pairs * 2, table + k.item // columns * pairs * 2
+    a, b, cos, sin = (at[dimension % pairs] for at in (x, x + pairs, table, table + pairs))
+    out[k.item] = (dimension < pairs).select(a * cos - b * sin, a * sin + b * cos)
+
+
+def silu_gate(device: Device, gate: DeviceArray, up: DeviceArray) -> DeviceArray:
+    return _like(device, _emit_silu_gate, gate, up)
+
+
+def _emit_silu_gate(k: Thread, gate: FloatPointer, up: FloatPointer, out: FloatPointer) -> None:
+    x = gate[k.item]
+    out[k.item] = x / (exp(x * -1.0) + 1.0) * up[k.item]
+
+
+def relu2_gate(device: Device, gate: DeviceArray, up: DeviceArray) -> DeviceArray:
+    return _like(device, _emit_relu2_gate, gate, up)
+
+
+def _emit_relu2_gate(k: Thread, gate: FloatPointer, up: FloatPointer, out: FloatPointer) -> None:
+    positive = gate[k.item].at_least(0.0)
+    out[k.item] = positive * positive * up[k.item]
+
+
+def hadamard(device: Device, x: DeviceArray) -> DeviceArray:
+    return _like(device, _emit_hadamard, x, x.shape[1])
+
+
+def _emit_hadamard(k: Thread, x: FloatPointer, width: Int, out: FloatPointer) -> None:
+    """Of each butterfly, only the half that leads to this element."""
+    column = k.item % width
+    with k.either(column < width - width % POINTS) as (in_a_run, left_over):
+        with in_a_run:
+            run = [x[k.item - column % POINTS + i] for i in range(POINTS)]
+            for distance in DISTANCES:
+                first = (column & distance).equals(0)
+                run = [first.select(a + b, a - b) for a, b in zip(run[::2], run[1::2], strict=True)]
+            out[k.item] = run[0] * (1 / 8)
+        with left_over:
+            out[k.item] = x[k.item]
+
+
+def select(device: Device, x: DeviceArray, rows: DeviceArray) -> DeviceArray:
+    out = device.empty((len(rows), x.shape[1]))
+    device.run(Call(_emit_select, x, rows, x.shape[1], out), out.size)
+    return out
+
+
+def _emit_select(k: Thread, x: FloatPointer, rows: IntPointer, width: Int, out: FloatPointer) -> None:
+    row, column = k.row_and_column(width)
+    out[k.item] = x[k.index(rows[row]) * width + column]
