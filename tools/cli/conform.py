@@ -23,6 +23,7 @@ def conform(
     ] = None,
     replay: Annotated[Path | None, Option(help="Run only the input that a failure saved.")] = None,
     examples: Annotated[int, Option(min=1, help="Random inputs for each contract.")] = 50,
+    shrink: Annotated[bool, Option(help="Look for the simplest input that fails, which takes time.")] = True,
     timeout: Annotated[
         int, Option(min=1, max=86400, help="Seconds before one example counts as a hang.")
     ] = 60,
@@ -36,7 +37,7 @@ def conform(
     if only and replay:
         raise Error("--replay runs one saved input: leave out --only")
     checks, outcomes = [replay_of(replay)] if replay else matching(only or "*"), []
-    with closing(Runner(backend, examples, timeout)) as runner, ProgressBars() as progress:
+    with closing(Runner(backend, examples, shrink, timeout)) as runner, ProgressBars() as progress:
         for done, check in enumerate(checks):
             progress(f"Testing {runner.name}", done, len(checks))
             outcomes.append(runner.run(check))

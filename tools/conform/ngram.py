@@ -77,9 +77,9 @@ class NgramMachine(RuleBasedStateMachine):
             _agree("NGRAM-6", *(context.draft(4) for context in contexts))
 
 
-def check_ngram(backend: Backend, examples: int = 50, watch: Watch = unwatched) -> None:
-    """Raise an AssertionError, with the shortest calls found, unless the caches act as the reference does."""
-    check_machine(type("NgramMachine", (NgramMachine,), {"backend": backend}), examples, watch)
+def check_ngram(backend: Backend, examples: int = 50, shrink: bool = True, watch: Watch = unwatched) -> None:
+    """Raise an AssertionError unless the caches act as the reference does. Shrinking can take a minute."""
+    check_machine(type("NgramMachine", (NgramMachine,), {"backend": backend}), examples, shrink, watch)
 
 
 def _agree(clause: str, *answers: object) -> None:

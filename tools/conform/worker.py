@@ -22,7 +22,7 @@ class Finished(NamedTuple):
     steps: str = ""  # that a state machine took
 
 
-def serve(backend_name: str | None, examples: int, pipe: Connection) -> None:
+def serve(backend_name: str | None, examples: int, shrink: bool, pipe: Connection) -> None:
     """Say `Ready`. Then answer each `Check` with what its watch sees, and at last with `Finished`."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
     os.dup2(2, 1)  # a kernel's prints must not mix with the report
@@ -45,7 +45,7 @@ def serve(backend_name: str | None, examples: int, pipe: Connection) -> None:
     while True:
         check = pipe.recv()
         try:
-            run_check(backend, check, examples, watch)
+            run_check(backend, check, examples, shrink, watch)
         except Exception as error:
             steps = getattr(error, "__notes__", ()) if check.stage == "machine" else ()
             pipe.send(Finished(_summary(error), "\n".join(steps)))
