@@ -13,7 +13,8 @@ def add_subtract(x: Floats, trits: Bytes) -> Floats:
     >>> add_subtract(np.float32([[5, np.inf, 2]]), np.int8([[1, 0, -1]])).tolist()
     [[3.0]]
     """
-    return np.stack([sum_strided(np.where(trits > 0, row, np.where(trits < 0, -row, 0))) for row in x])
+    sums = [sum_strided(np.where(trits > 0, row, np.where(trits < 0, -row, 0))) for row in x]
+    return np.array(sums, np.float32).reshape(len(x), len(trits))  # there may be no rows
 
 
 def round_absmean(weights: Floats) -> tuple[Bytes, np.float32]:
