@@ -1,0 +1,77 @@
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from tritspec import Error
+from tritspec.backends.contract import Backend
+from tritspec.tools.bench import kernels, plot
+from tritspec.tools.bench.cases import CASES, Case, case_vector, work
+from tritspec.tools.bench.kernel_run import require
+from tritspec.tools.conform.contracts import CONTRACTS
+
+
+@pytest.mark.parametrize("size", ["small", "full"])
+def test_every_contract_is_timed(size):
+    assert {case.contract for case in CASES if case.size == size} == {each.name for each in CONTRACTS}
+
+
+def test_work_counts_a_matrix_at_its_packed_size():
+    inputs, outputs, weights = 2 * 256 * 4, 2 * 32 * 4, 32 * 8 * 18  # a q4_0 block of 32 takes 18 bytes
+    vector = case_vector(Case("small", "linear-q4_0", rows=2, columns=256, outputs=32))
+    assert work(vector) == {"bytes": inputs + outputs + weights, "operations": 2 * 2 * 256 * 32}
+
+
+def test_a_wrong_result_is_not_timed(monkeypatch):
+    monkeypatch.setitem(kernels.BACKENDS, "wrong", Backend("wrong", {"add": np.subtract}))
+    with pytest.raises(AssertionError, match=r"LINEAR-3: element \[0, 0\]"):
+        kernels.test_kernel(SimpleNamespace(), None, 1e9, None, Case("small", "add", 2, 256), "wrong")
+
+
+def test_each_small_benchmark_runs_and_is_saved_in_the_current_folder(tmp_path):
+    command = "tritspec bench --kernels --json --backend llvm -- -k small --benchmark-min-rounds=1 --benchmark-save=x"
+    result = subprocess.run([sys.executable, "-m", *command.split()], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    figures = json.loads(result.stdout)["kernels"]
+    assert [each["contract"] for each in figures] == [contract.name for contract in CONTRACTS]
+
+    [saved] = tmp_path.glob(".benchmarks/*/0001_x.json")
+    first = json.loads(saved.read_text())["benchmarks"][0]
+    assert (first["group"], first["extra_info"]) == ("small-embed-q4_0-2x256x32", figures[0])
+    rate = figures[0]["bytes"] / first["stats"]["median"]
+    assert figures[0]["gb_per_second"] == pytest.approx(rate / 1e9)
+    assert figures[0]["bandwidth_share"] == pytest.approx(rate / figures[0]["read_bandwidth"])
+
+
+def product(rows, seconds):
+    names = {"case": "full-linear-q4_0", "contract": "linear-q4_0", "backend": "fast"}
+    return names | {"rows": rows, "seconds": seconds, "bytes": 1e7, "operations": rows * 4e7, "read_bandwidth": 2e10}
+
+
+def test_the_plot_shows_the_roofline_and_the_cost_of_rows(tmp_path):
+    figures = [product(4, 0.0015), product(1, 0.001)]
+    roofline, cost = plot.draw(figures, "title").axes
+    measured, roof = (line.get_xydata() for line in roofline.lines)
+    assert measured == pytest.approx(np.array([[4, 40], [16, 160 / 1.5]]))
+    assert roof[:, 1] == pytest.approx(np.minimum(20 * roof[:, 0], 160 / 1.5))
+    assert cost.lines[0].get_xydata().tolist() == [[1, 1], [4, 1.5]]
+
+    plot.save_plot(tmp_path / "plot.svg", figures, "title")
+    assert "q4_0, fast" in (tmp_path / "plot.svg").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda folder: plot.check_path(folder / "plot.txt"), "end its name with .png"),
+        (lambda folder: plot.check_path(folder / "missing" / "plot.png"), "make the folder"),
+        (lambda folder: plot.draw([], "title"), "none ran"),
+        (lambda folder: require("no_such_module", "plot"), r"no-such-module: pip install 'tritspec\[plot\]'"),
+    ],
+)
+def test_a_mistake_is_an_error(tmp_path, mistake, message):
+    with pytest.raises(Error, match=message):
+        mistake(tmp_path)

@@ -1,0 +1,57 @@
+"""Build the package of docs/new-backend.md, install it with no network, and run the page's commands."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tritspec import LLM, SamplingParams
+
+PAGE = (Path(__file__).parents[3] / "docs" / "new-backend.md").read_text("utf-8")
+FILES = dict(re.findall(r"^`([\w.]+)`:\n\n```\w+\n(.*?)```", PAGE, re.MULTILINE | re.DOTALL))
+CONFORM, PYTEST, BENCH, GENERATE = re.findall(r"```sh\n(.*?)\n```", PAGE, re.DOTALL)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
+    for name, text in FILES.items():
+        (source / name).write_text(text, "utf-8")
+    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+
+    def run(command, *more):
+        arguments = [sys.executable, "-P", "-m", *shlex.split(command), *more]  # -P: only what is installed
+        environment = os.environ | {"PYTHONPATH": path}
+        result = subprocess.run(arguments, cwd=source, env=environment, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    run("pip install --no-deps --no-build-isolation --no-index --disable-pip-version-check --target", site, ".")
+    return run
+
+
+def test_it_conforms(run):
+    output = run(CONFORM)
+    assert re.findall(r"^(\S+) +pass ", output, re.MULTILINE) == ["SAMPLE-1", "BACKEND-2", "DECODER-1"]
+    assert output.endswith("Backend quick passes 8 of 8 checks.\n")
+
+
+def test_its_own_pytest_runs_the_kit(run):
+    assert re.search(r"\b9 passed, \d+ skipped", run(PYTEST))
+
+
+def test_its_kernel_is_timed_beside_the_reference(run):
+    timed = re.findall(r"^small-top_k-\S+ +(\S+)", run(BENCH.replace("full", "small")), re.MULTILINE)
+    assert {"numpy", "quick"} <= set(timed)
+
+
+def test_a_model_runs_through_it(run, tiny):
+    text = LLM(tiny, backend="numpy").chat(
+        [{"role": "user", "content": "Name three rivers."}], SamplingParams(max_tokens=12)
+    )
+    assert json.loads(run(GENERATE, "-m", tiny, "--json"))["tokens"] == list(text.tokens)
