@@ -18,7 +18,6 @@ from .strategies import Arguments
 from .vectors import Vector, golden_vector, reference_vector
 
 EXAMPLES = 50
-PHASES = (Phase.generate, Phase.shrink)
 GUARD, GUARD_BYTES = 0xA5, 256
 TAKE_NO_ROWS = ("rms_norm", "linear", "top_k")  # in a step that wants no logits (spec BACKEND-2)
 
@@ -29,12 +28,12 @@ def unwatched(vector: Vector | None) -> None:
     """The `Watch` of a caller who does not outlive a crash."""
 
 
-def _effort(examples: int) -> settings:
+def _effort(examples: int, shrink: bool) -> settings:
     """Hypothesis's settings for a search that goes the same way each time."""
     return settings(
         max_examples=examples,
         stateful_step_count=20,
-        phases=PHASES,
+        phases=[Phase.generate, Phase.shrink] if shrink else [Phase.generate],
         derandomize=True,
         database=None,
         deadline=None,  # the first example compiles the kernels
@@ -45,11 +44,11 @@ def _effort(examples: int) -> settings:
 
 
 def check_contract(
-    backend: Backend, contract: Contract, examples: int = EXAMPLES, watch: Watch = unwatched
+    backend: Backend, contract: Contract, examples: int = EXAMPLES, shrink: bool = True, watch: Watch = unwatched
 ) -> None:
     """Raise an AssertionError if the kernel and the reference differ. `watch` sees the simplest case last."""
 
-    @_effort(examples)
+    @_effort(examples, shrink)
     @given(contract.arguments)
     def check(arguments: Arguments) -> None:
         check_vector(backend, reference_vector(contract, arguments), watch)
@@ -58,12 +57,12 @@ def check_contract(
         check()
 
 
-def check_machine(make: Callable[[], RuleBasedStateMachine], examples: int, watch: Watch) -> None:
+def check_machine(make: Callable[[], RuleBasedStateMachine], examples: int, shrink: bool, watch: Watch) -> None:
     def start() -> RuleBasedStateMachine:
         watch(None)
         return make()
 
-    run_state_machine_as_test(start, settings=_effort(examples))
+    run_state_machine_as_test(start, settings=_effort(examples, shrink))
 
 
 def check_vector(backend: Backend, vector: Vector, watch: Watch = unwatched) -> None:
@@ -99,16 +98,16 @@ def _strided(argument: Any) -> Any:
     return np.stack([argument] * 2, axis=-1)[..., 0] if isinstance(argument, np.ndarray) else argument
 
 
+def prepared_arguments(backend: Backend, vector: Vector) -> Arguments:
+    if vector.contract.kernel == "linear" and backend.prepare:
+        return vector.arguments[0], backend.prepare(vector.arguments[1])
+    return vector.arguments
+
+
 def _call(backend: Backend, vector: Vector, **keywords: Any) -> Any:
-    kernel, arguments = vector.contract.kernel, vector.arguments
-    before = copy.deepcopy(arguments)  # native code takes no notice of a read-only flag
+    before = copy.deepcopy(vector.arguments)  # native code takes no notice of a read-only flag
     with np.errstate(all="ignore"):
-        passed = (
-            (arguments[0], backend.prepare(arguments[1]))
-            if kernel == "linear" and backend.prepare
-            else arguments
-        )
-        result = backend.kernels[kernel](*passed, **keywords)
+        result = backend.kernels[vector.contract.kernel](*prepared_arguments(backend, vector), **keywords)
     for (name, now), then in zip(vector.named_arguments.items(), before, strict=True):
         if _bytes(now) != _bytes(then):
             raise AssertionError(f"BACKEND-2: the kernel changed its argument {name}")

@@ -98,9 +98,9 @@ class _Transactions(RuleBasedStateMachine):
 
 
 def check_kv(
-    backend: Backend, checkpoint: Checkpoint, examples: int = 12, threads: int = 1, watch: Watch = unwatched
+    backend: Backend, checkpoint: Checkpoint, examples: int = 12, threads: int = 1, shrink: bool = True, watch: Watch = unwatched
 ) -> None:
     """Raise an AssertionError, with the shortest run found, if transactions leave the caches apart."""
     plan = ModelPlan(checkpoint, CONTEXT, SEQUENCES)
     (model,), (reference,) = load_models(backend, [plan], threads), load_models(get_backend("numpy"), [plan])
-    check_machine(lambda: _Transactions(model, reference), examples, watch)
+    check_machine(lambda: _Transactions(model, reference), examples, shrink, watch)

@@ -27,8 +27,8 @@ class _Lost(Exception):
 class Runner:
     """Close it after use. `backend` is a name that `get_backend` knows."""
 
-    def __init__(self, backend: str | None, examples: int = EXAMPLES, timeout: float = TIMEOUT) -> None:
-        self._backend, self._examples, self._timeout = backend, examples, timeout
+    def __init__(self, backend: str | None, examples: int = EXAMPLES, shrink: bool = True, timeout: float = TIMEOUT) -> None:
+        self._backend, self._examples, self._shrink, self._timeout = backend, examples, shrink, timeout
         name, self.features = self._start()
         self.name = backend or name
 
@@ -57,7 +57,7 @@ class Runner:
         context = multiprocessing.get_context("spawn")  # neither thread pools nor CUDA survive a fork
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(
-            target=serve, args=(self._backend, self._examples, theirs), daemon=True
+            target=serve, args=(self._backend, self._examples, self._shrink, theirs), daemon=True
         )
         self._process.start()
         theirs.close()

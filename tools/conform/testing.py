@@ -19,7 +19,7 @@ class ConformanceSuite:
 
     @classmethod
     def setup_class(cls) -> None:
-        cls._runner = Runner(cls.backend, cls.examples, cls.timeout)
+        cls._runner = Runner(cls.backend, cls.examples, timeout=cls.timeout)
 
     @classmethod
     def teardown_class(cls) -> None:
