@@ -5,7 +5,6 @@ which is filled before a call and read back after.
 """
 
 import mmap
-import resource
 import shutil
 import subprocess
 import weakref
@@ -49,10 +48,10 @@ class ArmCpu:
             source = SERVER.format(base=BASE, size=SIZE, file=file.fileno())
             subprocess.run([AS, "-o", folder / "server.o"], input=source, text=True, check=True)
             server = self._link("server", BASE // 2)
+            command = ["prlimit", "--core=0", QEMU, "-cpu", model, server]  # one test makes it crash
             self._qemu = subprocess.Popen(
-                [QEMU, "-cpu", model, server], bufsize=0, stdin=PIPE, stdout=PIPE, pass_fds=[file.fileno()]
+                command, bufsize=0, stdin=PIPE, stdout=PIPE, pass_fds=[file.fileno()]
             )
-        resource.prlimit(self._qemu.pid, resource.RLIMIT_CORE, (0, 0))
 
     def close(self):
         self._qemu.kill()

@@ -52,7 +52,6 @@ class Device:
     def __init__(self, cupy: Any) -> None:
         self._cupy = cupy
         self._functions: dict[Hashable, Any] = {}
-        self._folder: TemporaryDirectory[str] | None = None
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> DeviceArray:
         try:
@@ -95,11 +94,11 @@ class Device:
         key = call.emitter, call.constants
         if key not in self._functions:
             try:
-                # CuPy takes PTX only from a file, and remembers each module by its path.
-                self._folder = self._folder or TemporaryDirectory(prefix="tritspec-")
-                path = Path(self._folder.name, f"{len(self._functions)}.ptx")
-                path.write_text(ptx(build(*key)))
-                self._functions[key] = self._cupy.RawModule(path=str(path)).get_function(ENTRY)
+                # CuPy takes PTX only from a file, which `get_function` reads. It remembers modules by path.
+                with TemporaryDirectory(prefix="tritspec-") as folder:
+                    path = Path(folder, "kernel.ptx")
+                    path.write_text(ptx(build(*key)))
+                    self._functions[key] = self._cupy.RawModule(path=str(path)).get_function(ENTRY)
             except (OSError, RuntimeError) as reason:
                 raise Error(
                     f"a CUDA kernel did not load ({_one_line(reason)}); check TMPDIR and NVIDIA's driver"
