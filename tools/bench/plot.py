@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
@@ -13,6 +14,7 @@ from ...backends.files import replacing
 from ...refimpl.errors import Error
 from .kernel_run import Figures
 
+COLORS = [colormaps["tab20"](index) for first in (0, 1) for index in range(first, 20, 2)]  # dark ones first
 MARKERS = "osD^v<>"
 
 
@@ -39,10 +41,11 @@ def draw(figures: Sequence[Figures], title: str) -> Figure:
         curves[each["contract"].removeprefix("linear-"), each["backend"]].append(each)
     formats, backends = (list(dict.fromkeys(names)) for names in zip(*curves, strict=True))
 
-    figure = Figure(figsize=(11, 4.6), layout="constrained")
+    legend_columns = 1 + len(curves) // 24
+    figure = Figure(figsize=(9 + 2 * legend_columns, 4.8), layout="constrained")
     roofline, cost = figure.subplots(1, 2)
     for (format, backend), points in curves.items():
-        color, marker = f"C{formats.index(format)}", MARKERS[backends.index(backend) % len(MARKERS)]
+        color, marker = COLORS[formats.index(format) % len(COLORS)], MARKERS[backends.index(backend) % len(MARKERS)]
         roofline.plot(
             [each["operations"] / each["bytes"] for each in points],
             [each["operations"] / each["seconds"] / 1e9 for each in points],
@@ -59,7 +62,7 @@ def draw(figures: Sequence[Figures], title: str) -> Figure:
     cost.plot(rows, rows, ":", color="gray", label="one row at a time")
     _label(roofline, "Roofline", "operations a byte", "billions of operations a second")
     _label(cost, "The cost of k rows", "rows", "time, as a multiple of one row's")
-    figure.legend(loc="outside right center", fontsize="small", frameon=False, ncols=1 + len(curves) // 24)
+    figure.legend(loc="outside right center", fontsize="small", frameon=False, ncols=legend_columns)
     figure.suptitle(title)
     return figure
 

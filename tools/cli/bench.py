@@ -54,7 +54,7 @@ def bench(
         Path | None, Option(help="Draw the roofline and the cost of k rows.", rich_help_panel=_KERNELS)
     ] = None,
     for_pytest: Annotated[
-        list[str] | None, Argument(help="After --, pytest's flags.", rich_help_panel=_KERNELS)
+        list[str] | None, Argument(metavar="[-- FLAGS]", help="With --kernels, flags for pytest.")
     ] = None,
     model: options.Model = options.DEFAULT_MODEL,
     quant: options.Quant = None,

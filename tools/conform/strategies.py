@@ -160,7 +160,10 @@ def hadamard_arguments(draw: st.DrawFn) -> Arguments:
 
 @st.composite
 def top_k_arguments(draw: st.DrawFn) -> Arguments:
-    return draw(floats(draw(_rows), draw(st.integers(1, 400)))), draw(st.integers(1, 10))
+    logits, rng = draw(floats(draw(_rows), draw(st.integers(1, 400)))), draw(_generators)
+    banned = rng.random(logits.shape) < draw(st.sampled_from([0, 0.99]))  # so that some must be among the k
+    logits[banned] = rng.choice([-np.inf, np.nan], banned.sum())
+    return logits, draw(st.integers(1, 10))
 
 
 @st.composite

@@ -100,6 +100,10 @@ def gives_ties_to_the_highest_id(logits, k):
     return logits.shape[1] - 1 - top_k(logits[:, ::-1], k)
 
 
+def ranks_nan_below_minus_infinity(logits, k):
+    return np.argsort(-logits, kind="stable")[:, :k].astype(np.int32)
+
+
 def ignores_the_branch(queries, keys, values, views):
     views = [view._replace(prefix=len(view.slots()), branch=()) for view in views]
     return attention(queries, keys, values, views)
@@ -160,6 +164,7 @@ def needs_a_row(x, gain, epsilon):
         ("embed-q4_0", gives_negative_zero, f"WEIGHT-4: {DIFFERS}"),
         ("quantize_inputs", rounds_ties_up, f"INPUT-1: {DIFFERS}"),
         ("top_k", gives_ties_to_the_highest_id, f"SAMPLE-1: {DIFFERS}"),
+        ("top_k", ranks_nan_below_minus_infinity, f"SAMPLE-1: {DIFFERS}"),
         ("attention-6", ignores_the_branch, f"ATTN-1: {DIFFERS}"),
         ("attention-6", sees_a_sibling, f"ATTN-1: {DIFFERS}"),
         ("add", flushes_subnormals, f"LINEAR-3: {DIFFERS}"),
