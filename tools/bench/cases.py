@@ -31,7 +31,7 @@ _SHAPES: dict[str, dict[str | None, list[tuple[int, ...]]]] = {
     "full": {
         "linear": [(rows, 4096, 8192) for rows in (1, 2, 4, 8, 16)],
         "embed": [(128, 4096, 128)],
-        "attention": [(1, 4096), (8, 4096)],
+        "attention": [(1, 1024), (128, 1024)],
         "top_k": [(1, 131072), (8, 131072)],
         None: [(128, 4096)],
     },

@@ -9,6 +9,11 @@ from typing import Any
 
 from ...refimpl.errors import Error
 
+_SUITE = f"{__package__}.kernels"
+# The settings of whatever project is in the current folder, or holds the package, do not apply.
+_ISOLATED = "-c", os.devnull, f"--rootdir={os.path.dirname(__file__)}", "--noconftest", "-pno:cacheprovider"
+_BRIEF = "-q", "--tb=short", "--benchmark-columns=median,min,iqr,rounds", "--disable-warnings"
+
 Figures = dict[str, Any]  # the `extra_info` of one benchmark
 
 
@@ -21,23 +26,14 @@ def time_kernels(backend: str | None, pytest_arguments: Sequence[str]) -> list[F
     """With no backend, all that run here. pytest's own report goes to standard error."""
     require("pytest_benchmark", "test")
     import pytest
+    from pytest_benchmark.session import PerformanceRegression
 
     collector = _Collector(backend)
-    # The settings of whatever project is in the current folder, or holds the package, do not apply.
-    isolated = [
-        "-c",
-        os.devnull,
-        "--rootdir",
-        os.path.dirname(__file__),
-        "--noconftest",
-        "-p",
-        "no:cacheprovider",
-    ]
-    style = ["-q", "--tb=short", "--benchmark-columns=median,min,iqr,rounds", "--disable-warnings"]
-    with redirect_stdout(sys.stderr):
-        status = pytest.main(
-            [*isolated, *style, "--pyargs", f"{__package__}.kernels", *pytest_arguments], plugins=[collector]
-        )
+    try:
+        with redirect_stdout(sys.stderr):
+            status = pytest.main([*_ISOLATED, *_BRIEF, "--pyargs", _SUITE, *pytest_arguments], [collector])
+    except PerformanceRegression:
+        raise Error("a kernel is slower than --benchmark-compare-fail allows: see the report above") from None
     if status == pytest.ExitCode.INTERRUPTED:
         raise KeyboardInterrupt
     if status == pytest.ExitCode.NO_TESTS_COLLECTED:

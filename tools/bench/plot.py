@@ -45,7 +45,10 @@ def draw(figures: Sequence[Figures], title: str) -> Figure:
     figure = Figure(figsize=(9 + 2 * legend_columns, 4.8), layout="constrained")
     roofline, cost = figure.subplots(1, 2)
     for (format, backend), points in curves.items():
-        color, marker = COLORS[formats.index(format) % len(COLORS)], MARKERS[backends.index(backend) % len(MARKERS)]
+        color, marker = (
+            COLORS[formats.index(format) % len(COLORS)],
+            MARKERS[backends.index(backend) % len(MARKERS)],
+        )
         roofline.plot(
             [each["operations"] / each["bytes"] for each in points],
             [each["operations"] / each["seconds"] / 1e9 for each in points],

@@ -44,7 +44,11 @@ def _effort(examples: int, shrink: bool) -> settings:
 
 
 def check_contract(
-    backend: Backend, contract: Contract, examples: int = EXAMPLES, shrink: bool = True, watch: Watch = unwatched
+    backend: Backend,
+    contract: Contract,
+    examples: int = EXAMPLES,
+    shrink: bool = True,
+    watch: Watch = unwatched,
 ) -> None:
     """Raise an AssertionError if the kernel and the reference differ. `watch` sees the simplest case last."""
 
@@ -57,12 +61,14 @@ def check_contract(
         check()
 
 
-def check_machine(make: Callable[[], RuleBasedStateMachine], examples: int, shrink: bool, watch: Watch) -> None:
+def check_machine(
+    make: Callable[[], RuleBasedStateMachine], examples: int, shrink: bool, watch: Watch
+) -> None:
     def start() -> RuleBasedStateMachine:
         watch(None)
         return make()
 
-    run_state_machine_as_test(start, settings=_effort(examples, shrink))
+    run_state_machine_as_test(start, settings=_effort(examples, shrink))  # type: ignore[arg-type]
 
 
 def check_vector(backend: Backend, vector: Vector, watch: Watch = unwatched) -> None:

@@ -55,7 +55,7 @@ class _Transactions(RuleBasedStateMachine):
     @rule(sequence=_sequences, length=st.sampled_from([1, 14, 61]))
     def read_a_prompt(self, sequence: int, length: int) -> None:
         """These lengths leave the next tree astride a boundary of 16 or 64 slots."""
-        self.roll_back(sequence)
+        self._commit(sequence, [])
         tokens = [i % self.models[0].config.vocabulary for i in range(min(length, self._room(sequence)))]
         self._step(chain(tokens, sequence))
         self._commit(sequence, range(len(tokens)))
@@ -98,7 +98,12 @@ class _Transactions(RuleBasedStateMachine):
 
 
 def check_kv(
-    backend: Backend, checkpoint: Checkpoint, examples: int = 12, threads: int = 1, shrink: bool = True, watch: Watch = unwatched
+    backend: Backend,
+    checkpoint: Checkpoint,
+    examples: int = 12,
+    threads: int = 1,
+    shrink: bool = True,
+    watch: Watch = unwatched,
 ) -> None:
     """Raise an AssertionError, with the shortest run found, if transactions leave the caches apart."""
     plan = ModelPlan(checkpoint, CONTEXT, SEQUENCES)

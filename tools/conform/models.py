@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,15 +41,15 @@ def tiny_model_names() -> list[str]:
 
 def tiny_model(name: str) -> TinyModel:
     values = read_values(FOLDER / "models" / f"{name}.safetensors")
-    config = DecoderConfig(
-        **{key: tuple(value) if isinstance(value, list) else value for key, value in values["config"].items()}
-    )
+    fields: dict[str, Any] = {
+        key: tuple(v) if isinstance(v, list) else v for key, v in values["config"].items()
+    }
     steps = [Step([Row(*row) for row in rows], paths) for rows, paths in values["steps"]]
     expected = [
         Outputs(values[f"step.{i}.logits"], values[f"step.{i}.top"], (values[f"step.{i}.hidden"],))
         for i in range(len(steps))
     ]
-    return TinyModel(checkpoint_of(config, values), steps, expected)
+    return TinyModel(checkpoint_of(DecoderConfig(**fields), values), steps, expected)
 
 
 def checkpoint_of(config: DecoderConfig, weights: Mapping[str, Matrix]) -> Checkpoint:

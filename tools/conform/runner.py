@@ -27,7 +27,9 @@ class _Lost(Exception):
 class Runner:
     """Close it after use. `backend` is a name that `get_backend` knows."""
 
-    def __init__(self, backend: str | None, examples: int = EXAMPLES, shrink: bool = True, timeout: float = TIMEOUT) -> None:
+    def __init__(
+        self, backend: str | None, examples: int = EXAMPLES, shrink: bool = True, timeout: float = TIMEOUT
+    ) -> None:
         self._backend, self._examples, self._shrink, self._timeout = backend, examples, shrink, timeout
         name, self.features = self._start()
         self.name = backend or name

@@ -54,7 +54,9 @@ def replay_of(path: Path) -> Check:
     return Check("replay", str(path), contract.clause, (contract.kernel,))
 
 
-def run_check(backend: Backend, check: Check, examples: int = EXAMPLES, shrink: bool = True, watch: Watch = unwatched) -> None:
+def run_check(
+    backend: Backend, check: Check, examples: int = EXAMPLES, shrink: bool = True, watch: Watch = unwatched
+) -> None:
     """Run one check in this process, and raise if the backend fails it."""
     match check.stage, check.subject:
         case "contract", name:
@@ -62,7 +64,9 @@ def run_check(backend: Backend, check: Check, examples: int = EXAMPLES, shrink: 
         case "calls", name:
             check_calls(backend, BY_NAME[name], watch)
         case "machine", "kv":  # an example is up to 20 steps of the reference model
-            check_kv(backend, tiny_model("llama").checkpoint, max(1, examples // 4), shrink=shrink, watch=watch)
+            check_kv(
+                backend, tiny_model("llama").checkpoint, max(1, examples // 4), shrink=shrink, watch=watch
+            )
         case "machine", _:
             check_ngram(backend, examples, shrink, watch)
         case "vector", name:

@@ -32,8 +32,10 @@ def test_a_wrong_result_is_not_timed(monkeypatch):
 
 
 def test_each_small_benchmark_runs_and_is_saved_in_the_current_folder(tmp_path):
-    command = "tritspec bench --kernels --json --backend llvm -- -k small --benchmark-min-rounds=1 --benchmark-save=x"
-    result = subprocess.run([sys.executable, "-m", *command.split()], cwd=tmp_path, capture_output=True, text=True)
+    command = "tritspec bench --kernels --json --backend llvm -- -k small --benchmark-save=x"
+    result = subprocess.run(
+        [sys.executable, "-m", *command.split()], cwd=tmp_path, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr
     figures = json.loads(result.stdout)["kernels"]
     assert [each["contract"] for each in figures] == [contract.name for contract in CONTRACTS]
@@ -48,7 +50,13 @@ def test_each_small_benchmark_runs_and_is_saved_in_the_current_folder(tmp_path):
 
 def product(rows, seconds):
     names = {"case": "full-linear-q4_0", "contract": "linear-q4_0", "backend": "fast"}
-    return names | {"rows": rows, "seconds": seconds, "bytes": 1e7, "operations": rows * 4e7, "read_bandwidth": 2e10}
+    return names | {
+        "rows": rows,
+        "seconds": seconds,
+        "bytes": 1e7,
+        "operations": rows * 4e7,
+        "read_bandwidth": 2e10,
+    }
 
 
 def test_the_plot_shows_the_roofline_and_the_cost_of_rows(tmp_path):

@@ -1,5 +1,8 @@
 """The checker passes right kernels, and says how a result differs."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -53,3 +56,9 @@ def test_any_nan_equals_any_nan():
 def test_a_difference_is_described(got, message):
     with pytest.raises(AssertionError, match=f"ARITH-1: {message}"):
         assert_same_bits(got, np.float32([1, 0]))
+
+
+def test_the_manuals_example_runs():
+    page = (Path(__file__).parents[3] / "docs" / "conformance.md").read_text("utf-8")
+    [example] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(example, {})

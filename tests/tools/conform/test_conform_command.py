@@ -78,7 +78,9 @@ def test_the_default_backend_passes_the_tiny_models():
 def test_a_backend_that_registers_nothing_does_not_pass():
     result = conform("numpy")
     assert result.exit_code == 1
-    assert result.stdout.endswith("Backend numpy does not pass: it registers nothing that these checks test.\n")
+    assert result.stdout.endswith(
+        "Backend numpy does not pass: it registers nothing that these checks test.\n"
+    )
 
 
 @pytest.mark.parametrize(

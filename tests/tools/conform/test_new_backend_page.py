@@ -31,7 +31,11 @@ def run(tmp_path_factory):
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
 
-    run("pip install --no-deps --no-build-isolation --no-index --disable-pip-version-check --target", site, ".")
+    run(
+        "pip install --no-deps --no-build-isolation --no-index --disable-pip-version-check --target",
+        site,
+        ".",
+    )
     return run
 
 

@@ -199,13 +199,18 @@ class KeepsRolledBackRows(KVCache):
         Ledger._resize(self, sequence, self.length(sequence))
 
 
-def test_a_stale_row_after_a_rollback_is_rejected():
+def with_cache(kind):
     def loader(plans, threads, progress):
         model = EagerModel(plans[0], Backend("numpy"), progress)
-        model.cache = KeepsRolledBackRows(model.plan.context)
+        model.cache = kind(model.plan.context)
         return [model]
 
-    rejected(Backend("wrong", loader=loader), "machine/kv", f"KV-2: {DIFFERS}")
+    return Backend(kind.__name__, loader=loader)
+
+
+def test_a_stale_row_after_a_rollback_is_rejected():
+    rejected(with_cache(KeepsRolledBackRows), "machine/kv", f"KV-2: {DIFFERS}")
+    run_check(with_cache(KVCache), *matching("machine/kv"), examples=16)
 
 
 class WantsMoreThanThePercentage(ReferenceCaches):
