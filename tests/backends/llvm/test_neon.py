@@ -2,9 +2,11 @@
 
 from contextlib import closing
 
+import numpy as np
 import pytest
 from arm_cpu import ArmCpu, needs_arm_tools
 
+from tritspec.refimpl.weights import LAYOUTS, LowBit, Plane
 from tritspec.tools.conform.check import check_contract, check_vector
 from tritspec.tools.conform.contracts import CONTRACTS
 from tritspec.tools.conform.models import check_model, tiny_model, tiny_model_names
@@ -32,6 +34,12 @@ def backend(machine, monkeypatch):
 def test_kernel(backend, contract):
     check_vector(backend, golden_vector(contract))
     check_contract(backend, contract, examples=10)
+
+
+def test_the_largest_products_of_whole_bytes(backend):
+    plane = Plane(np.int8([[-128] * 32, [127] * 32]), np.ones((2, 1), np.float16))
+    y = backend.kernels["linear"](np.float32([[-127] * 32, [127] * 32]), LowBit(LAYOUTS["q8_0"], (plane,)))
+    assert (y / (32 * 127)).tolist() == [[128, -127], [-128, 127]]
 
 
 @pytest.mark.parametrize("name", tiny_model_names())
