@@ -59,12 +59,12 @@ class ArmCpu:
 
     def backend(self, name, monkeypatch):
         """The named target's backend, on this CPU. It must be given one thread."""
-        for module in kernel, program, pool, ngram:
+        for module in kernel, program, ngram:
             monkeypatch.setattr(module, "address", self._address)
-        for module in program, pool, ngram:
+        for module in program, ngram:
             monkeypatch.setattr(module, "function_address", self._function_address)
         for module in pool, ngram:
-            monkeypatch.setattr(module, "_NATIVE", lambda function: lambda *rest: self._call(function, *rest))
+            monkeypatch.setattr(module, "bind", self._bind)
         monkeypatch.setattr(backend, "why_unavailable", lambda target: None)
         return backend.llvm_backend(name)
 
@@ -99,6 +99,10 @@ class ArmCpu:
             self._twins[id(owner)] = start, owner.nbytes, weakref.ref(owner)
             weakref.finalize(owner, self._twins.pop, id(owner))
         return BASE + self._twins[id(owner)][0] + array.ctypes.data - owner.ctypes.data
+
+    def _bind(self, target, call, hold_gil=False):
+        function, words = self._function_address(target, call), np.array(call.words(), np.int64)
+        return lambda item=0, thread=0, alive=call: self._call(function, self._address(words), item, thread)
 
     def _call(self, *words):
         owners = [(start, owner()) for start, _, owner in list(self._twins.values())]

@@ -16,7 +16,7 @@ from ...refimpl.weights import Layout
 from ..llvm.kernel import BytePointer, Call, FloatPointer, Int
 from ..llvm.packing import MaskBlock, sign_layout
 from ..llvm.vector import F32, I32, Pointer, Value, Variable
-from ..llvm.weights import CHUNK, Block, Packed, load_floats, load_quad
+from ..llvm.weights import CHUNK, Block, Packed, line_reader, load_floats, unpack_quad
 from ..llvm.widely_linear import add_complex_product
 from .device import Device, DeviceArray
 from .inputs import quantize_inputs
@@ -62,7 +62,7 @@ class Lane:
     def quad(self, block: Block, chunk: Value, quad: int) -> Value:
         """Four codes as signed bytes. Each is first made code + 128, which carries into no other."""
         lines = self.weights + chunk // CHUNK * (block.layout.bits * block.line) + self.index * 4
-        stored = load_quad(block, lines, quad, 1).view(I32).lane(0)
+        stored = unpack_quad(block, line_reader(block, lines, 1), quad).view(I32).lane(0)
         return (stored + (128 - block.layout.zero) * EACH_BYTE) ^ 128 * EACH_BYTE
 
     def bits(self, block: MaskBlock, column: Value) -> tuple[Value, Value]:
