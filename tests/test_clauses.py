@@ -9,6 +9,7 @@ from test_spec import CLAUSES, MODULES, ROOT, citations
 from tritspec.tools.conform.contracts import CONTRACTS
 
 TESTS = {
+    "ADAPLD-1": "test_doctests",  # that of `draft` shows its anchor
     "ARITH-1": "test_a_wrong_kernel_is_rejected",
     "ARITH-7": "test_batching_changes_no_bit",
     "ARITH-8": "test_kernel_gives_the_references_bits",

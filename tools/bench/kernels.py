@@ -1,12 +1,12 @@
 """Every kernel on every backend, for pytest-benchmark: pytest --pyargs tritspec.tools.bench.kernels"""
 
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import pytest
+from numpy.typing import NDArray
 
 from ...backends.contract import Backend
 from ...backends.llvm.bandwidth import BandwidthMeter
@@ -32,22 +32,21 @@ def _available() -> dict[str, Backend]:
 BACKENDS = _available()
 
 
-@pytest.fixture(scope="module")
-def bandwidth() -> float:
+@cache
+def _bandwidth() -> float:
     """Of one thread, in bytes a second: single kernels run on one."""
     meter = BandwidthMeter(threads=1)
     return max(meter.measure() for _ in range(3))
 
 
-@pytest.fixture(scope="module")
-def evict() -> Callable[[], None]:
-    """Empties the CPU's caches. A model reads each weight once a step, so it never finds one there."""
-    ballast = np.ones(EVICTION_BYTES // 8, np.int64)
+@cache
+def _ballast() -> NDArray[np.int64]:
+    return np.ones(EVICTION_BYTES // 8, np.int64)
 
-    def read() -> None:
-        ballast.max()
 
-    return read
+def _evict() -> None:
+    """Empty the CPU's caches. A model reads each weight once a step, so it never finds one there."""
+    _ballast().max()
 
 
 @pytest.mark.parametrize(
@@ -59,14 +58,7 @@ def evict() -> Callable[[], None]:
         if BY_NAME[case.contract].kernel in backend.kernels
     ],
 )
-def test_kernel(
-    benchmark: Any,
-    pytestconfig: pytest.Config,
-    bandwidth: float,
-    evict: Callable[[], None],
-    case: Case,
-    backend: str,
-) -> None:
+def test_kernel(benchmark: Any, pytestconfig: pytest.Config, case: Case, backend: str) -> None:
     vector = case_vector(case)
     call = partial(
         BACKENDS[backend].kernels[vector.contract.kernel], *prepared_arguments(BACKENDS[backend], vector)
@@ -75,7 +67,7 @@ def test_kernel(
 
     benchmark.group = case.name
     rounds = pytestconfig.getoption("benchmark_min_rounds")
-    benchmark.pedantic(call, setup=evict if case.size == "full" else None, rounds=rounds)
+    benchmark.pedantic(call, setup=_evict if case.size == "full" else None, rounds=rounds)
     if not benchmark.disabled:
         counts, seconds = work(vector), benchmark.stats["median"]
         benchmark.extra_info.update(
@@ -86,6 +78,6 @@ def test_kernel(
             backend=backend,
             seconds=seconds,
             gb_per_second=counts["bytes"] / seconds / 1e9,
-            read_bandwidth=bandwidth,
-            bandwidth_share=counts["bytes"] / seconds / bandwidth,
+            read_bandwidth=_bandwidth(),
+            bandwidth_share=counts["bytes"] / seconds / _bandwidth(),
         )

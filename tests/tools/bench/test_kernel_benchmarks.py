@@ -1,8 +1,3 @@
-import json
-import subprocess
-import sys
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
@@ -28,24 +23,7 @@ def test_work_counts_a_matrix_at_its_packed_size():
 def test_a_wrong_result_is_not_timed(monkeypatch):
     monkeypatch.setitem(kernels.BACKENDS, "wrong", Backend("wrong", {"add": np.subtract}))
     with pytest.raises(AssertionError, match=r"LINEAR-3: element \[0, 0\]"):
-        kernels.test_kernel(SimpleNamespace(), None, 1e9, None, Case("small", "add", 2, 256), "wrong")
-
-
-def test_each_small_benchmark_runs_and_is_saved_in_the_current_folder(tmp_path):
-    command = "tritspec bench --kernels --json --backend llvm -- -k small --benchmark-save=x"
-    result = subprocess.run(
-        [sys.executable, "-m", *command.split()], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
-    figures = json.loads(result.stdout)["kernels"]
-    assert [each["contract"] for each in figures] == [contract.name for contract in CONTRACTS]
-
-    [saved] = tmp_path.glob(".benchmarks/*/0001_x.json")
-    first = json.loads(saved.read_text())["benchmarks"][0]
-    assert (first["group"], first["extra_info"]) == ("small-embed-q4_0-2x256x32", figures[0])
-    rate = figures[0]["bytes"] / first["stats"]["median"]
-    assert figures[0]["gb_per_second"] == pytest.approx(rate / 1e9)
-    assert figures[0]["bandwidth_share"] == pytest.approx(rate / figures[0]["read_bandwidth"])
+        kernels.test_kernel(None, None, Case("small", "add", 2, 256), "wrong")
 
 
 def product(rows, seconds):

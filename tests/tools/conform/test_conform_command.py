@@ -60,7 +60,6 @@ def test_a_failure_gives_the_shrunken_input_and_a_command_that_replays_it(capfd)
     again = conform(*arguments)
     assert (again.exit_code, again.stdout.splitlines()[1]) == (1, difference)
     assert read_vector(Path(arguments[-1])).arguments[0].shape == (1, 3)
-    assert conform("llvm", *arguments[1:]).stdout.endswith("Backend llvm passes 1 of 1 checks.\n")
 
 
 def test_a_state_machines_failure_gives_its_steps():

@@ -18,10 +18,16 @@ CONFORM, PYTEST, BENCH, GENERATE = re.findall(r"```sh\n(.*?)\n```", PAGE, re.DOT
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
+def source(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("source")
     for name, text in FILES.items():
-        (source / name).write_text(text, "utf-8")
+        (folder / name).write_text(text, "utf-8")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def run(source, tmp_path_factory):
+    site = tmp_path_factory.mktemp("site")
     path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
 
     def run(command, *more):
@@ -49,9 +55,16 @@ def test_its_own_pytest_runs_the_kit(run):
     assert re.search(r"\b9 passed, \d+ skipped", run(PYTEST))
 
 
-def test_its_kernel_is_timed_beside_the_reference(run):
-    timed = re.findall(r"^small-top_k-\S+ +(\S+)", run(BENCH.replace("full", "small")), re.MULTILINE)
-    assert {"numpy", "quick"} <= set(timed)
+def test_its_kernel_is_timed_beside_the_reference_and_the_run_is_saved(run, source):
+    output = run(BENCH.replace("full", "small"), "--benchmark-save=first")
+    assert {"numpy", "quick"} <= set(re.findall(r"^small-top_k-2x256 +(\S+)", output, re.MULTILINE))
+
+    [saved] = source.glob(".benchmarks/*/0001_first.json")
+    ours = json.loads(saved.read_text("utf-8"))["benchmarks"][-1]
+    figures, rate = ours["extra_info"], (2 * 256 * 4 + 2 * 8 * 4) / ours["stats"]["median"]
+    assert (ours["group"], figures["backend"]) == ("small-top_k-2x256", "quick")
+    assert figures["gb_per_second"] == pytest.approx(rate / 1e9)
+    assert figures["bandwidth_share"] == pytest.approx(rate / figures["read_bandwidth"])
 
 
 def test_a_model_runs_through_it(run, tiny):

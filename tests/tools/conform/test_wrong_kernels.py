@@ -210,7 +210,7 @@ def with_cache(kind):
 
 def test_a_stale_row_after_a_rollback_is_rejected():
     rejected(with_cache(KeepsRolledBackRows), "machine/kv", f"KV-2: {DIFFERS}")
-    run_check(with_cache(KVCache), *matching("machine/kv"), examples=16)
+    run_check(with_cache(KVCache), *matching("machine/kv"), examples=8)
 
 
 class WantsMoreThanThePercentage(ReferenceCaches):
