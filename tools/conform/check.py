@@ -74,14 +74,18 @@ def check_machine(
 def check_vector(backend: Backend, vector: Vector, watch: Watch = unwatched) -> None:
     """Make one call, and before it one with a guarded `out` if the kernel takes that."""
     watch(vector)
-    if (
-        len(vector.results) == 1
-        and "out" in inspect.signature(backend.kernels[vector.contract.kernel]).parameters
-    ):
+    if len(vector.results) == 1 and _takes_out(backend.kernels[vector.contract.kernel]):
         with guarded(vector.results[0]) as out:
             _call(backend, vector, out=out)
         assert_results(out, vector)
     assert_results(_call(backend, vector), vector)
+
+
+def _takes_out(kernel: Callable[..., Any]) -> bool:
+    try:
+        return "out" in inspect.signature(kernel).parameters
+    except ValueError:  # a function from a C extension may have no signature
+        return False
 
 
 def check_calls(backend: Backend, contract: Contract, watch: Watch = unwatched) -> None:

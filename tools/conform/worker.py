@@ -29,18 +29,14 @@ def serve(backend_name: str | None, examples: int, shrink: bool, pipe: Connectio
     try:
         backend = get_backend(backend_name)
     except Exception as error:
-        pipe.send(
-            Finished(
-                str(error) if isinstance(error, Error) else f"the backend did not load: {_summary(error)}"
-            )
-        )
+        reason = str(error) if isinstance(error, Error) else f"the backend did not load: {_summary(error)}"
+        pipe.send(Finished(reason))
         return
     pipe.send(Ready(backend.name, features(backend)))
 
     def watch(vector: Vector | None) -> None:
-        pipe.send(
-            vector and (vector.contract.name, vector.arguments, vector.results)
-        )  # strategies do not pickle
+        # The contract goes by name, because its strategy does not pickle.
+        pipe.send(vector and (vector.contract.name, vector.arguments, vector.results))
 
     while True:
         check = pipe.recv()

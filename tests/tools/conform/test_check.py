@@ -9,8 +9,8 @@ import pytest
 from tritspec.backends.contract import Backend
 from tritspec.backends.registry import get_backend
 from tritspec.refimpl.linear import linear
-from tritspec.tools.conform.check import assert_same_bits, check_calls, check_contract
-from tritspec.tools.conform.vectors import BY_NAME
+from tritspec.tools.conform.check import assert_same_bits, check_calls, check_contract, check_vector
+from tritspec.tools.conform.vectors import BY_NAME, golden_vector
 
 
 def check(name, kernel, prepare=None, examples=3):
@@ -33,6 +33,11 @@ def test_a_kernel_of_the_head_is_tried_with_no_rows(name):
 
 def test_a_right_kernel_with_out_passes():
     check("add", lambda x, y, out=None: np.add(y, x, out=out), examples=10)
+
+
+def test_a_kernel_needs_no_signature():
+    with pytest.raises(ValueError, match="truth value"):  # from the call, since `max` has no signature
+        check_vector(Backend("builtin", {"add": max}), golden_vector(BY_NAME["add"]))
 
 
 def test_linear_is_checked_on_prepared_matrices():
