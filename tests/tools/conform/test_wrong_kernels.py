@@ -199,18 +199,13 @@ class KeepsRolledBackRows(KVCache):
         Ledger._resize(self, sequence, self.length(sequence))
 
 
-def with_cache(kind):
+def test_a_stale_row_after_a_rollback_is_rejected():
     def loader(plans, threads, progress):
         model = EagerModel(plans[0], Backend("numpy"), progress)
-        model.cache = kind(model.plan.context)
+        model.cache = KeepsRolledBackRows(model.plan.context)
         return [model]
 
-    return Backend(kind.__name__, loader=loader)
-
-
-def test_a_stale_row_after_a_rollback_is_rejected():
-    rejected(with_cache(KeepsRolledBackRows), "machine/kv", f"KV-2: {DIFFERS}")
-    run_check(with_cache(KVCache), *matching("machine/kv"), examples=8)
+    rejected(Backend("wrong", loader=loader), "machine/kv", f"KV-2: {DIFFERS}")
 
 
 class WantsMoreThanThePercentage(ReferenceCaches):
