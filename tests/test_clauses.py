@@ -9,6 +9,7 @@ from test_spec import CLAUSES, MODULES, ROOT, citations
 from tritspec.tools.conform.contracts import CONTRACTS
 
 TESTS = {
+    "ADAPLD-1": "test_states_choose_between_lexical_anchors",
     "ARITH-1": "test_a_wrong_kernel_is_rejected",
     "ARITH-7": "test_batching_changes_no_bit",
     "ARITH-8": "test_kernel_gives_the_references_bits",
@@ -29,6 +30,7 @@ TESTS = {
     "NGRAM-3": "test_sessions_share_only_what_has_finished",
     "NGRAM-5": "test_each_threshold_is_met_exactly",
     "NGRAM-8": "test_the_dynamic_cache_stays_bounded_and_keeps_what_recurs",
+    "PACK-3": "test_the_result_is_close_and_has_the_references_bits",
     "WEIGHT-1": "test_the_table_of_layouts_is_the_references",
     "WEIGHT-2": "test_dequantize_applies_sub_scales_and_sub_offsets",
 }
