@@ -1,6 +1,6 @@
 """Drafting from counts of what followed the last few tokens, by the rule of llama.cpp's lookup decoding."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 Cache = dict[tuple[int, ...], dict[int, int]]  # key -> follower -> count
@@ -67,19 +67,27 @@ def choose(followers: dict[int, int], static: dict[int, int]) -> int:
     return max(sorted(followers), key=score)
 
 
-def next_token(caches: Sequence[Cache], history: Sequence[int]) -> Drafted | None:
-    """The first choice to meet its thresholds, given the three caches (spec NGRAM-5)."""
+def proposals(caches: Sequence[Cache], history: Sequence[int]) -> Iterator[Drafted]:
+    """The choice at each line of THRESHOLDS whose cache has seen the history's last tokens."""
     if len(history) < STATIC_ORDER:
-        return None
+        return
     static = caches[STATIC].get(tuple(history[-STATIC_ORDER:]), {})
     for cache, orders in THRESHOLDS.items():
-        for order, (least_total, least_percentage) in orders.items():
+        for order in orders:
             if order <= len(history) and (followers := caches[cache].get(tuple(history[-order:]))):
                 token = choose(followers, {} if cache == STATIC else static)
-                count, total = followers[token], min(sum(followers.values()), MAX_COUNT)
-                if total >= least_total and 100 * count >= least_percentage * total:
-                    return Drafted(token, cache, order, count, total)
-    return None
+                yield Drafted(token, cache, order, followers[token], min(sum(followers.values()), MAX_COUNT))
+
+
+def thresholds_met(proposal: Drafted) -> tuple[bool, bool]:
+    """Whether the key has come often enough, and whether this token has a large enough share of it."""
+    least_total, least_percentage = THRESHOLDS[proposal.cache][proposal.order]
+    return proposal.total >= least_total, 100 * proposal.count >= least_percentage * proposal.total
+
+
+def next_token(caches: Sequence[Cache], history: Sequence[int]) -> Drafted | None:
+    """The first proposal to meet both of its thresholds, given the three caches (spec NGRAM-5)."""
+    return next((proposal for proposal in proposals(caches, history) if all(thresholds_met(proposal))), None)
 
 
 def draft(caches: Sequence[Cache], history: Sequence[int], limit: int) -> list[Drafted]:
