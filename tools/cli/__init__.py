@@ -9,6 +9,7 @@ from typing import NoReturn
 import typer
 
 from ...refimpl.errors import Error
+from . import explain
 from .bench import bench
 from .generate import generate
 from .info import info
@@ -23,6 +24,7 @@ app = typer.Typer(
 )
 for command in generate, perplexity, bench, info:
     app.command()(command)
+app.add_typer(explain.app, name="explain")
 
 
 def main() -> NoReturn:

@@ -1,0 +1,53 @@
+from pathlib import Path
+
+import pytest
+import typer
+
+from tritspec import Error
+from tritspec.tools.cli import app, explain
+
+PICTURES = Path(__file__).parents[3] / "docs" / "pictures"
+TOPICS = list(typer.main.get_command(explain.app).commands)
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments):
+        app(["explain", *map(str, arguments)], standalone_mode=False)
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("topic", TOPICS)
+def test_the_pictures_in_the_docs_are_current(topic, run, tmp_path):
+    run(topic, "--svg", tmp_path / "new.svg")
+    remedy = f"tritspec explain {topic} --svg docs/pictures/{topic}.svg"
+    assert (tmp_path / "new.svg").read_text("utf-8") == (PICTURES / f"{topic}.svg").read_text("utf-8"), remedy
+
+
+def test_with_no_topic_it_lists_them(run):
+    listing = run()
+    assert all(topic in listing for topic in ("packing", "widely-linear", "kv", "ngram", "tree", "adapld"))
+
+
+def test_negative_numbers_are_not_flags(run):
+    assert "0x000000A1" in run("packing", "-1", "0", "1", "1")
+    assert "0 -5 -6 = -11" in run("packing", "-1.5e0 1", "-x", "5 -6")
+    assert "-1+2i" in run("widely-linear", "-1 -2; 2 -1")
+
+
+def test_only_a_terminal_gets_colour(run, monkeypatch):
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    assert "\x1b" not in run("tree")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    assert "\x1b[32mcat\x1b[0m" in run("tree")
+    monkeypatch.setenv("NO_COLOR", "1")
+    assert "\x1b" not in run("tree")
+
+
+@pytest.mark.parametrize(("name", "message"), [("absent/tree.svg", "cannot write"), ("", "is a folder")])
+def test_a_file_that_cannot_be_written_is_an_error(name, message, run, tmp_path):
+    with pytest.raises(Error, match=message):
+        run("tree", "--svg", tmp_path / name)
+    assert not list(tmp_path.iterdir())

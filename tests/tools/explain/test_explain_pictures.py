@@ -1,0 +1,79 @@
+"""Whatever the input, a picture fits 80 columns, and the user's text stays text."""
+
+from xml.etree import ElementTree
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from rich.cells import cell_len
+
+from tritspec.tools.explain import adapld, kv, ngram, packing, tree, widely_linear
+from tritspec.tools.explain.picture import Picture, Span
+
+SVG = "{http://www.w3.org/2000/svg}"
+AWKWARD = [
+    "\x1b[31m",
+    "</text>",
+    "&amp;",
+    "[red]",
+    "\u202e\uffff",
+    "\udc80",
+    "猫" * 9,
+    "w" * 99,
+    "w" * 98,
+    "a",
+]
+NUMBERS = st.sampled_from(["0", "1", "-0.000123456", "-1.234e-5", "-999999", "1e6", "1e-45", "-123456"])
+few = settings(max_examples=20, deadline=None, derandomize=True, database=None)
+
+
+def several(items, least, most):
+    sizes = st.sampled_from([least, (least + most) // 2, most])
+    return sizes.flatmap(lambda size: st.lists(items, min_size=size, max_size=size)).map(" ".join)
+
+
+def phrases(least, most):
+    return several(st.sampled_from(AWKWARD), least, most)
+
+
+def check(picture):
+    lines = picture.text().split("\n")
+    assert all(line.isprintable() and cell_len(line) <= 80 for line in lines), picture.text()
+    drawing = ElementTree.fromstring(picture.svg().encode())
+    assert {node.tag.removeprefix(SVG) for node in drawing.iter()} == {
+        "svg",
+        "style",
+        "rect",
+        "text",
+        "tspan",
+    }
+    drawn = "".join(node.text for node in drawing.iter(f"{SVG}tspan"))
+    assert drawn.replace(" ", "") == "".join(lines).replace(" ", "")
+
+
+@few
+@given(phrases(3, 60), phrases(0, 60), phrases(0, 60))
+def test_drafters(text, dynamic, static):
+    check(ngram.explain(text, dynamic, static))
+    check(adapld.explain(text))
+
+
+@few
+@given(st.lists(phrases(1, 6), min_size=1, max_size=2), phrases(1, 4), st.none() | phrases(0, 8))
+def test_steps(drafts, prompt, truth):
+    check(tree.explain(drafts, prompt, truth))
+    check(kv.explain(drafts, prompt, truth))
+
+
+@few
+@given(several(NUMBERS, 1, 16), st.lists(several(NUMBERS, 8, 8), min_size=7, max_size=7))
+def test_numbers(weights, rows):
+    check(packing.explain(weights))
+    check(widely_linear.explain(";".join([*rows, "1 " * 8]), stages=8))
+
+
+def test_markup_and_controls_are_shown_as_they_were_typed():
+    picture = Picture()
+    picture.line("猫", Span("<b>\x1b[2J", "good"))
+    assert picture.text() == "猫<b>\\x1b[2J\n"
+    assert picture.text(colour=True) == "猫\x1b[32m<b>\\x1b[2J\x1b[0m\n"
+    assert '<tspan x="36" class="good">&lt;b&gt;\\x1b[2J</tspan>' in picture.svg()  # two cells in

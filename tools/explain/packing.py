@@ -1,0 +1,80 @@
+"""Weights become trits, trits become a word, and the word's bits say what to add and what to subtract."""
+
+import numpy as np
+
+from ...refimpl.arithmetic import Bytes, Floats
+from ...refimpl.errors import Error
+from ...refimpl.packing import pack_base3, pack_trits, unpack_base3, unpack_trits
+from ...refimpl.ternary import add_subtract, round_absmean
+from .picture import Cell, Picture, Span
+from .reading import read_numbers
+
+EXAMPLE = "0.9 -0.1 -1.2 0.4 0.7 0 -0.6 1.5 0.2 -0.8 -0.3 1.1 0.1 -1.4 0.6 -0.2"
+WORD_TRITS, BYTE_TRITS = 16, 5
+BAND = 8  # weights on one line
+TRITS = {1: Span("+1", "good"), 0: Span("0", "faint"), -1: Span("-1", "bad")}
+
+
+def explain(weights: str | None = None, x: str | None = None) -> Picture:
+    row = read_numbers(EXAMPLE if weights is None else weights, "the row of weights", WORD_TRITS)
+    inputs = np.arange(1, len(row) + 1, dtype=np.float32) if x is None else read_numbers(x, "-x", WORD_TRITS)
+    if len(inputs) != len(row):
+        raise Error(f"-x needs one number for each weight: give {len(row)}, not {len(inputs)}")
+    trits, scale = round_absmean(row)
+
+    picture = Picture()
+    picture.heading("Round each weight to a trit", round_absmean)
+    picture.say(f"Divide by the mean size, {scale:.3g}, and take the nearest of -1, 0 and +1.")
+    for start in range(0, len(row), BAND):
+        band = range(len(row))[start : start + BAND]
+        rows: list[list[Cell]] = [
+            ["weight", *(_brief(row[column]) for column in band)],
+            ["trit", *(TRITS[trits[column]] for column in band)],
+        ]
+        picture.table(["column", *band], rows, right=True)
+    _draw_word(picture, trits)
+    _draw_product(picture, trits, scale, row, inputs)
+    _draw_bytes(picture, trits)
+    return picture
+
+
+def _brief(weight: float) -> str:
+    """Eight characters at most."""
+    return text if len(text := f"{weight:.3g}") <= 8 else f"{weight:.2g}"
+
+
+def _draw_word(picture: Picture, trits: Bytes) -> None:
+    words = pack_trits(trits)
+    bits, held = f"{words[0]:032b}", [TRITS[trit] for trit in unpack_trits(words, WORD_TRITS)[::-1]]
+    codes = [Span(bits[2 * i : 2 * i + 2], trit.ink) for i, trit in enumerate(held)]
+    picture.heading("Pack sixteen trits in a word", pack_trits)
+    picture.say(f"""The word is 0x{words[0]:08X}, with column 0 in its lowest two bits. A pair's high bit
+        says to add that column's input, and its low bit says to subtract it.""")
+    rows: list[list[Cell]] = [
+        ["trit", *held],
+        ["bits", *codes],
+        ["add", *(Span(bit, "good" if bit == "1" else "faint") for bit in bits[0::2])],
+        ["subtract", *(Span(bit, "bad" if bit == "1" else "faint") for bit in bits[1::2])],
+    ]
+    picture.table(["column", *reversed(range(WORD_TRITS))], rows, right=True)
+
+
+def _draw_product(picture: Picture, trits: Bytes, scale: np.float32, weights: Floats, x: Floats) -> None:
+    total = add_subtract(x[None], trits[None]).item()
+    terms = add_subtract(x[None], np.diag(trits))[0]  # one output for each trit alone
+    picture.heading("A dot product with no multiplication", add_subtract)
+    picture.flow(["x =", *(f"{value:g}" for value in x)])
+    signed = [Span(f"{term:+g}", TRITS[trit].ink) for term, trit in zip(terms, trits, strict=True) if trit]
+    picture.flow(["0", *signed, f"= {total:g}"])
+    exact = weights.astype(np.float64) @ x
+    picture.say(f"Times the scale, that is {scale * total:.3g}. The unrounded weights give {exact:.3g}.")
+
+
+def _draw_bytes(picture: Picture, trits: Bytes) -> None:
+    picture.heading("Or five trits in a byte, for a smaller file", pack_base3)
+    picture.say("Each trit plus 1 is a digit in base 3. That takes 1.6 bits a weight, not 2.")
+    rows: list[list[Cell]] = []
+    for first, byte in zip(range(0, len(trits), BYTE_TRITS), pack_base3(trits), strict=True):
+        held = [TRITS[trit] for trit in unpack_base3(byte[None], BYTE_TRITS)[::-1]]
+        rows.append([f"{first + BYTE_TRITS - 1} to {first}", *held, f"{np.base_repr(byte, 3):0>5}", byte])
+    picture.table(["columns", *[""] * BYTE_TRITS, "base 3", "byte"], rows, right=True)

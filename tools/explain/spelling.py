@@ -1,0 +1,47 @@
+"""A stand-in for a model, made from a text alone. It is AdaPLD's `Memory`, and notes what it is asked."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...refimpl.arithmetic import Floats
+
+FADE = 0.5  # of a state, at each word
+
+
+class SpellingMemory:
+    """An embedding counts a word's pairs of letters, and a state is a fading sum of embeddings."""
+
+    def __init__(self, tokens: Sequence[int], words: Sequence[str]) -> None:
+        self.tokens = np.array(tokens, np.int32)
+        counts = [Counter(pairwise(f" {word.lower()} ")) for word in words]
+        pairs = sorted(set().union(*counts))
+        self._embeddings = _unit(np.array([[count[pair] for pair in pairs] for count in counts]))
+        states = accumulate(self._embeddings[self.tokens[:-1]], lambda state, word: FADE * state + word)
+        self._states = _unit(np.array(list(states)))
+        self.compared: dict[int, float] = {}  # the state cosines that were last asked for, by position
+
+    def token_cosines(self, token: int) -> Floats:
+        return _cosines(self._embeddings[self.tokens[:-1]], self._embeddings[token])
+
+    def state_cosines(self, positions: NDArray[np.intp], other: int) -> Floats:
+        cosines = _cosines(self._states[positions], self._states[other])
+        self.compared = dict(zip(positions.tolist(), cosines.tolist(), strict=True))
+        return cosines
+
+    def top(self, position: int) -> list[int]:
+        """Whatever has followed this word, the most frequent first."""
+        followers = self.tokens[1:][self.tokens[:-1] == self.tokens[position]]
+        return [token for token, _ in Counter(followers.tolist()).most_common()]
+
+
+def _unit(rows: NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.asarray(rows / np.linalg.norm(rows, axis=1, keepdims=True))
+
+
+def _cosines(rows: NDArray[np.float64], other: NDArray[np.float64]) -> Floats:
+    """Rounded as they are shown, so that the picture holds all that the choice was made from."""
+    return np.asarray(np.round(rows @ other, 2), np.float32)
