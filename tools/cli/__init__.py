@@ -9,7 +9,7 @@ from typing import NoReturn
 import typer
 
 from ...refimpl.errors import Error
-from . import explain
+from . import explain, ngram
 from .bench import bench
 from .generate import generate
 from .info import info
@@ -25,6 +25,7 @@ app = typer.Typer(
 for command in generate, perplexity, bench, info:
     app.command()(command)
 app.add_typer(explain.app, name="explain")
+app.add_typer(ngram.app, name="ngram")
 
 
 def main() -> NoReturn:
