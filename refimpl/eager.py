@@ -76,12 +76,13 @@ class EagerOps:
         return self._run("hadamard", x)
 
     def attention(self, layer: int, query: Floats, key: Floats, value: Floats) -> Floats:
-        mixed, heads = np.empty_like(query), (-1, self.config.kv_heads, self.config.head_dim)
+        mixed = np.empty_like(query)
+        by_head = (-1, self.config.kv_heads, self.config.head_dim)
         for sequence in {row.sequence for row in self.rows}:
             members = [i for i, row in enumerate(self.rows) if row.sequence == sequence]
             for i in members:
                 self.cache.write(sequence, layer, key[i], value[i])
-            keys, values = (part.reshape(heads) for part in self.cache.read(sequence, layer))
+            keys, values = (part.reshape(by_head) for part in self.cache.read(sequence, layer))
             views = [self.places[i].view for i in members]
             mixed[members] = self._run("attention", query[members], keys, values, views)
         return mixed

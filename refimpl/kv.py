@@ -39,6 +39,11 @@ class Place(NamedTuple):
     view: View
 
 
+class _Pending(NamedTuple):
+    parent: int
+    lineage: View  # the committed slots, the row's ancestors and the row itself
+
+
 class Ledger:
     """Which slot holds which row. A cache adds the storage, and the way to move a slot.
 
@@ -55,7 +60,7 @@ class Ledger:
     def __init__(self, context: int) -> None:
         self.context = context
         self._lengths: dict[int, int] = defaultdict(int)
-        self._pending: dict[int, list[tuple[int, View]]] = defaultdict(list)  # (parent, lineage) of each row
+        self._pending: dict[int, list[_Pending]] = defaultdict(list)
 
     def length(self, sequence: int) -> int:
         """How many positions are committed."""
@@ -81,10 +86,10 @@ class Ledger:
             raise Error(f"the context of {self.context} tokens is full")
         if not COMMITTED <= row.parent < len(pending):
             raise Error(f"a row's parent is {row.parent}, but only {len(pending)} rows come before it")
-        before = View(self.length(row.sequence)) if row.parent == COMMITTED else pending[row.parent][1]
+        before = View(self.length(row.sequence)) if row.parent == COMMITTED else pending[row.parent].lineage
         # A row that follows every slot before it sees a plain prefix. Any other is on a branch.
         lineage = View(slot + 1) if before == View(slot) else View(before.prefix, (*before.branch, slot))
-        pending.append((row.parent, lineage))
+        pending.append(_Pending(row.parent, lineage))
         position = lineage.prefix + len(lineage.branch) - 1
         return Place(row.sequence, slot, position, View(row.visible) if row.visible else lineage)
 
@@ -92,7 +97,7 @@ class Ledger:
         """Keep the pending rows on `path` and drop the rest (spec KV-3). Returns the (from, to) moves."""
         pending, length = self._pending[sequence], self.length(sequence)
         for parent, row in zip([COMMITTED, *path], path, strict=False):
-            if not 0 <= row < len(pending) or pending[row][0] != parent:
+            if not 0 <= row < len(pending) or pending[row].parent != parent:
                 raise Error(f"{list(path)} is not a path down from the root of the pending rows")
         moves = [(length + row, length + depth) for depth, row in enumerate(path) if row != depth]
         for source, destination in moves:

@@ -118,5 +118,7 @@ def replay(caches: Sequence[Cache], history: list[int], text: Sequence[int], lim
                 break
             matched += 1
         extend(caches[CONTEXT], history, text[written : written + matched + 1])
-        drafted, accepted, written = drafted + len(chain), accepted + matched, written + matched + 1
+        drafted += len(chain)
+        accepted += matched
+        written += matched + 1  # the model's own token follows those that matched
     return drafted, accepted

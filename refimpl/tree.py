@@ -60,6 +60,9 @@ def accepted_path(tree: Tree, choose: Callable[[int], int | None]) -> list[int]:
     """
     nodes = {path: node for node, path in enumerate(tree.paths)}
     walk = [0]
-    while (token := choose(walk[-1])) is not None and (path := (*tree.paths[walk[-1]], token)) in nodes:
-        walk.append(nodes[path])
+    while (token := choose(walk[-1])) is not None:
+        child = (*tree.paths[walk[-1]], token)
+        if child not in nodes:
+            break
+        walk.append(nodes[child])
     return walk
