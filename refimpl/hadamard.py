@@ -17,8 +17,10 @@ def hadamard(x: Floats) -> Floats:
     [1.0, -1.0, 1.0, -1.0, -1.0, 0.0]
     """
     whole = x.shape[1] - x.shape[1] % POINTS
-    runs = x[:, :whole].T  # [columns, rows]
+    mixed = x[:, :whole]
     for distance in DISTANCES:
-        a, b = runs.reshape(whole // (2 * distance), 2, distance * len(x)).swapaxes(0, 1)
-        runs = np.stack([a + b, a - b], axis=1).reshape(whole, len(x))
-    return np.ascontiguousarray(np.hstack([runs.T * np.float32(1 / 8), x[:, whole:]]))
+        # Each column a is paired with the column b that lies `distance` after it.
+        pairs = mixed.reshape(len(x), whole // (2 * distance), 2, distance)
+        a, b = pairs[:, :, 0], pairs[:, :, 1]
+        mixed = np.stack([a + b, a - b], axis=2).reshape(len(x), whole)
+    return np.ascontiguousarray(np.hstack([mixed * np.float32(1 / 8), x[:, whole:]]))

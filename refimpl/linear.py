@@ -24,7 +24,8 @@ def linear(x: Floats, matrix: Matrix) -> Floats:
         return sum_in_order(_column_terms(x, matrix))
     terms = _group_terms if matrix.layout.inputs == "int8" else _add_subtract_terms
     if matrix.layout.kind == "complex":
-        return sum_in_order(_complex_terms(*(terms(part, matrix) for part in np.hsplit(x, 2))))
+        real, imaginary = np.hsplit(x, 2)
+        return sum_in_order(_complex_terms(terms(real, matrix), terms(imaginary, matrix)))
     return sum_in_order(terms(x, matrix))
 
 
@@ -36,7 +37,7 @@ def _column_terms(x: Floats, matrix: Dense) -> Iterator[Floats]:
 def _group_terms(x: Floats, matrix: LowBit) -> Iterator[Floats]:
     """(weight scale * input scale) * integer dot for each group, each followed by its offset's term."""
     layout = matrix.layout
-    width = layout.sub_group or layout.group
+    width = layout.sub_group or layout.group  # only the K-quants have more than one sub-group
     all_codes, input_scales = quantize_inputs(x, layout.group)
     weight_codes = [split(plane.codes, layout.group) for plane in matrix.planes]  # [outputs, groups, group]
 
@@ -52,7 +53,7 @@ def _group_terms(x: Floats, matrix: LowBit) -> Iterator[Floats]:
                 dots = dots * plane.sub_scales.T[sub_groups, None]
             yield (plane.scales[:, group] * input_scale) * dots.sum(axis=0).astype(np.float32)
 
-            if plane.offset_scales is not None:
+            if plane.offset_scales is not None:  # an offset that weights share multiplies their inputs' sum
                 sums = inputs.sum(axis=-1, dtype=np.int64, keepdims=True)  # [sub-groups, rows, 1]
                 if plane.sub_offsets is not None:
                     sums = sums * plane.sub_offsets.T[sub_groups, None]
@@ -71,7 +72,12 @@ def _add_subtract_terms(x: Floats, matrix: LowBit) -> Iterator[Floats]:
 def _complex_terms(of_real: Iterator[Floats], of_imaginary: Iterator[Floats]) -> Iterator[Floats]:
     """The eight sub-products of U x + W conj(x): a plane gives a from Re x, b from Im x (spec COMPLEX-4)."""
     for index, (a, b) in enumerate(zip(of_real, of_imaginary, strict=True)):
-        by_plane = (a, b), (-b, a), (a, -b), (b, a)  # (Re y, Im y) from Re U, Im U, Re W and Im W
+        by_plane = (  # (Re y, Im y), for x = a + bi
+            (a, b),  # Re U gives x
+            (-b, a),  # Im U gives i x
+            (a, -b),  # Re W gives conj(x)
+            (b, a),  # Im W gives i conj(x)
+        )
         yield np.hstack(by_plane[index % PARTS])
 
 

@@ -20,7 +20,8 @@ def pack_trits(trits: Bytes) -> Words:
     '0b10100001'
     """
     runs = split(_checked(trits), 16)  # [..., words, 16]
-    bits = np.stack([runs < 0, runs > 0], axis=-1).reshape(*runs.shape[:-1], 32)
+    subtract, add = runs < 0, runs > 0  # the low and the high bit of each code
+    bits = np.stack([subtract, add], axis=-1).reshape(*runs.shape[:-1], 32)
     return np.packbits(bits, axis=-1, bitorder="little").view("<u4")[..., 0]
 
 
@@ -30,10 +31,11 @@ def unpack_trits(words: Words, count: int) -> Bytes:
     >>> unpack_trits(np.uint32([0b10_10_00_01]), 4).tolist()
     [-1, 0, 1, 1]
     """
-    codes = (words[..., None] >> _SHIFTS & 3).astype(np.int8).reshape(*words.shape[:-1], -1)
+    codes = ((words[..., None] >> _SHIFTS) & 3).astype(np.int8).reshape(*words.shape[:-1], -1)
     if (codes == 3).any():
         raise Error("the code 11 is no trit")
-    return ((codes >> 1) - (codes & 1))[..., :count]
+    add, subtract = codes >> 1, codes & 1
+    return (add - subtract)[..., :count]
 
 
 def pack_base3(trits: Bytes) -> Raw:

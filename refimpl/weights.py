@@ -1,5 +1,6 @@
 """Weight matrices: dense floats, or planes of small integers with a scale for each group of columns."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -27,7 +28,7 @@ class Layout:
 
     @property
     def parts(self) -> int:
-        """Of an input or output row: a complex one is its real part and then its imaginary part."""
+        """How many parts an input or output row has. A complex row is a real and an imaginary half."""
         return 2 if self.kind == "complex" else 1
 
     @property
@@ -35,8 +36,8 @@ class Layout:
         return np.dtype(self.scale_type).itemsize
 
     def groups(self, columns: int) -> int:
-        """In one plane of a matrix that has this many real columns."""
-        return -(-columns // (self.parts * self.group))
+        """How many groups a row of one plane has, in a matrix with this many real columns."""
+        return math.ceil(columns / (self.parts * self.group))
 
 
 def ternary_layout(group: int, **others: Any) -> Layout:
@@ -49,7 +50,7 @@ def complex_layout(group: int, stages: int, **others: Any) -> Layout:
 
 def whole_row(columns: int) -> int:
     """The group of a matrix that has one scale for each row, or one for all."""
-    return columns + -columns % 32
+    return 32 * math.ceil(columns / 32)
 
 
 LAYOUTS = {
@@ -127,16 +128,16 @@ def dequantize(matrix: Matrix) -> Floats:
 
     def values(plane: Plane) -> Floats:
         scale = for_each_column(plane.scales, layout.group)
-        weight: Floats = (
-            scale * for_each_column(plane.sub_scales, layout.sub_group) * plane.codes.astype(np.float32)
-        )
+        sub_scale = for_each_column(plane.sub_scales, layout.sub_group)
+        weight: Floats = scale * sub_scale * plane.codes.astype(np.float32)
         if not layout.offset:
             return weight
         offset_scale = for_each_column(plane.offset_scales, layout.group)
         return weight + offset_scale * for_each_column(plane.sub_offsets, layout.sub_group)
 
     if layout.kind == "complex":
-        return to_real(np.stack([sum_in_order(map(values, matrix.planes[i::PARTS])) for i in range(PARTS)]))
+        stages_of_each_part = (matrix.planes[part::PARTS] for part in range(PARTS))
+        return to_real(np.stack([sum_in_order(map(values, stages)) for stages in stages_of_each_part]))
     return sum_in_order(values(plane) for plane in matrix.planes)
 
 
@@ -159,7 +160,8 @@ def quantize_q8_0(weights: Floats) -> LowBit:
     scales = np.abs(groups).max(axis=-1, keepdims=True) / np.float32(127)
     scaled = groups * _reciprocal(scales)
     whole = np.trunc(scaled)
-    return _one_plane("q8_0", whole + np.trunc(2 * (scaled - whole)), scales, weights.shape[1])
+    codes = whole + np.trunc(2 * (scaled - whole))  # C's roundf: NumPy's rounding sends halves to even
+    return _one_plane("q8_0", codes, scales, weights.shape[1])
 
 
 def quantize_q4_0(weights: Floats) -> LowBit:

@@ -43,9 +43,11 @@ def to_signs(parts: NDArray[Any]) -> NDArray[np.bool_]:
     >>> to_signs(np.float32([3, -1, 2, 2])).tolist()  # 3 - i is nearest to 1, and 2 + 2i goes to i
     [True, True, True, False]
     """
-    p, q = parts[0::2] + parts[1::2], parts[0::2] - parts[1::2]
-    signs = (p > 0) | (p == 0) & (q >= 0), (q > 0) | (q == 0) & (p <= 0)
-    return np.stack(signs, axis=1).reshape(parts.shape)
+    real, imaginary = parts[0::2], parts[1::2]
+    p, q = real + imaginary, real - imaginary  # each is 0 on one of the diagonals that part the phases
+    p_sign = np.where(p == 0, q >= 0, p > 0)
+    q_sign = np.where(q == 0, p <= 0, q > 0)
+    return np.stack([p_sign, q_sign], axis=1).reshape(parts.shape)
 
 
 def from_signs(signs: NDArray[np.bool_]) -> Bytes:
@@ -55,7 +57,8 @@ def from_signs(signs: NDArray[np.bool_]) -> Bytes:
     [1, 0, 0, 1]
     """
     p, q = signs[0::2].astype(np.int8), signs[1::2].astype(np.int8)
-    return np.stack([p + q - 1, p - q], axis=1).reshape(signs.shape)
+    real, imaginary = p + q - 1, p - q  # the signs (1, 1) are 1, (1, 0) i, (0, 0) -1 and (0, 1) -i
+    return np.stack([real, imaginary], axis=1).reshape(signs.shape)
 
 
 def round_phases(parts: Floats, stages: int, scale_type: DTypeLike) -> list[tuple[Bytes, NDArray[Any]]]:
