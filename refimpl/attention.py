@@ -47,6 +47,7 @@ def attention(queries: Floats, keys: Halves, values: Halves, views: Sequence[Vie
 def _attend(query: Floats, keys: Floats, values: Floats) -> Floats:
     """One row. Both factors of every product are float16 values, so float32 holds the product exactly."""
     _, kv_heads, head_dim = keys.shape
+    # Several query heads, the sharers, may read one key/value head. That keeps the cache small.
     query = to_half(query).astype(np.float32).reshape(kv_heads, -1, head_dim)  # [kv_heads, sharers, head_dim]
 
     products = (query[:, :, d] * keys[:, :, None, d] for d in range(head_dim))

@@ -88,7 +88,9 @@ def _gated_mlp(ops: Ops[Tensor], config: DecoderConfig, layer: int, hidden: Tens
 
 
 def _project(ops: Ops[Tensor], config: DecoderConfig, layer: int, x: Tensor, *names: str) -> list[Tensor]:
-    shared, epsilon = ops.hadamard(x) if config.rotated else x, config.input_norm_epsilon
+    """x times each named matrix. They share one rotation of x, but each may have its own norm and bias."""
+    shared = ops.hadamard(x) if config.rotated else x
+    epsilon = config.input_norm_epsilon
 
     def project(name: str) -> Tensor:
         x = shared if epsilon is None else ops.rms_norm(shared, f"{layer}.{name}_input_norm", epsilon)

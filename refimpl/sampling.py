@@ -71,13 +71,14 @@ def candidates(logits: Floats, top_k: int = 0, top_p: float = 1.0, min_p: float 
     ranked = np.sort(logits)[::-1][: top_k or None]
     weights = token_weights(ranked)
     mass_before = np.cumsum(weights) - weights
-    passes = (mass_before < top_p * float(weights.sum())) if top_p < 1 else np.ones(len(ranked), bool)
-    count = max(1, int(np.count_nonzero(passes & (weights >= min_p * WEIGHT_ONE))))
+    passes = weights >= min_p * WEIGHT_ONE
+    if top_p < 1:
+        passes &= mass_before < top_p * float(weights.sum())
+    count = max(1, int(np.count_nonzero(passes)))
 
-    kept = logits > ranked[count - 1]
-    tied = np.flatnonzero(logits == ranked[count - 1])
-    kept[tied[: count - np.count_nonzero(kept)]] = True
-    return np.flatnonzero(kept)
+    # Back from logits to ids. Of those tied with the last logit kept, the lowest ids fill the count.
+    above, tied = np.flatnonzero(logits > ranked[count - 1]), np.flatnonzero(logits == ranked[count - 1])
+    return np.sort(np.concatenate([above, tied[: count - len(above)]]))
 
 
 def random_word(seed: int, stream: int, position: int) -> int:
@@ -91,8 +92,8 @@ def random_word(seed: int, stream: int, position: int) -> int:
     word = 0
     for number in seed, stream, position:
         word = (word + number + 0x9E3779B97F4A7C15) % WORD
-        word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 % WORD
-        word = (word ^ word >> 27) * 0x94D049BB133111EB % WORD
+        word = (word ^ (word >> 30)) * 0xBF58476D1CE4E5B9 % WORD
+        word = (word ^ (word >> 27)) * 0x94D049BB133111EB % WORD
         word ^= word >> 31
     return word
 
