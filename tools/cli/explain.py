@@ -102,14 +102,19 @@ def _joined(arguments: list[str] | None) -> str | None:
 
 
 def _show(picture: "Picture", svg: Path | None) -> None:
+    if svg:
+        _save(picture.svg(), svg)
+    echo(picture.text(colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")), nl=False)
+
+
+def _save(drawing: str, path: Path) -> None:
     from ...backends.files import replacing
 
-    if svg:
-        if svg.is_dir():
-            raise Error(f"{svg} is a folder: give --svg a file's name")
-        try:
-            with replacing(svg) as file:
-                file.write(picture.svg().encode())
-        except OSError as error:
-            raise Error(f"cannot write {svg} ({error.strerror}): check the path") from None
-    echo(picture.text(colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")), nl=False)
+    try:
+        # An atomic write is a rename, which would put a file in the place of a device, a pipe or a link.
+        if path.exists() and not path.is_file():
+            raise Error(f"{path} is a folder, a device or a pipe: give --svg a file's name")
+        with replacing(Path(os.path.realpath(path))) as file:
+            file.write(drawing.encode())
+    except OSError as error:
+        raise Error(f"cannot write {path} ({error.strerror}): check the path") from None

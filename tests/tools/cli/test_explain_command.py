@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -51,3 +52,15 @@ def test_a_file_that_cannot_be_written_is_an_error(name, message, run, tmp_path)
     with pytest.raises(Error, match=message):
         run("tree", "--svg", tmp_path / name)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_or_a_link_is_never_replaced(run, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(Error, match="a device or a pipe"):
+        run("tree", "--svg", pipe)
+    (link := tmp_path / "link").symlink_to("tree.svg")
+    run("tree", "--svg", link)
+    assert pipe.is_fifo()
+    assert link.is_symlink()
+    assert (tmp_path / "tree.svg").read_bytes().startswith(b"<svg")
