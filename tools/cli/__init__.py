@@ -9,7 +9,7 @@ from typing import NoReturn
 import typer
 
 from ...refimpl.errors import Error
-from . import ngram
+from . import explain, ngram
 from .bench import bench
 from .conform import conform
 from .generate import generate
@@ -26,6 +26,7 @@ app = typer.Typer(
 )
 for command in generate, perplexity, quantize, bench, conform, info:
     app.command()(command)
+app.add_typer(explain.app, name="explain")
 app.add_typer(ngram.app, name="ngram")
 
 
