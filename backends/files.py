@@ -13,10 +13,18 @@ from ..refimpl.errors import Error
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Yield a new file that takes the place of `path` only if the block finishes."""
+    """Yield a new file that takes the place of `path` only if the block finishes.
+
+    A link stays a link, and a file keeps its permissions. A rename would destroy a device or a pipe.
+    """
+    if path.exists() and not path.is_file():
+        raise Error(f"{path} is a folder, a device or a pipe: name a file")
+    path = Path(os.path.realpath(path))
     partial = _partial(path)
     try:
         with partial.open("xb") as file:
+            with suppress(FileNotFoundError):
+                shutil.copymode(path, partial)
             yield file
         os.replace(partial, path)
     finally:

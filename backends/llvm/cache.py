@@ -9,6 +9,7 @@ from pathlib import Path
 import platformdirs
 import xxhash
 
+from ...refimpl.errors import Error
 from ..files import replacing
 
 CHUNK = 1 << 20  # read and hashed while it is still in the CPU's cache
@@ -67,9 +68,10 @@ class Entry:
             self.path.parent.mkdir(mode=0o700, exist_ok=True)
             with replacing(self.path) as file:
                 file.writelines([self._key, *_chunks(payload), xxhash.xxh3_128_digest(payload)])
-        except OSError as reason:
+        except (OSError, Error) as error:
+            reason = getattr(error, "strerror", error)
             _warn_once(
-                f"cannot write to the cache {cache_folder()} ({reason.strerror}), so starts will be slow; "
+                f"cannot write to the cache {cache_folder()} ({reason}), so starts will be slow; "
                 "set TRITSPEC_CACHE to another folder"
             )
 

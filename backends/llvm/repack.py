@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 from ...refimpl.arithmetic import Floats
@@ -29,7 +30,12 @@ def load_weights(
 ) -> dict[str, Packed | Floats]:
     tensors = checkpoint.tensors
     shapes = {name: _shape_in_bytes(tensor, panel) for name, tensor in tensors.items()}
-    image = reserve(sum(aligned(math.prod(shape)) for shape in shapes.values()))
+    size, memory = sum(aligned(math.prod(shape)) for shape in shapes.values()), psutil.virtual_memory().total
+    if size > memory:
+        raise Error(
+            f"the weights need {size / 1e9:.1f} GB of this machine's {memory / 1e9:.1f}: use fewer bits"
+        )
+    image = reserve(size)
     places, offset = {}, 0
     for name, shape in shapes.items():
         places[name] = image[offset : offset + math.prod(shape)].reshape(shape)

@@ -1,5 +1,8 @@
+import os
+
 import pytest
 
+from tritspec import Error
 from tritspec.backends.files import replacing
 
 
@@ -48,3 +51,17 @@ def test_a_failed_rename_leaves_no_partial_file(tmp_path):
     with pytest.raises((IsADirectoryError, PermissionError)), replacing(tmp_path / "folder") as file:
         file.write(b"new")
     assert [path.name for path in tmp_path.iterdir()] == ["folder"]
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_links_permissions_and_pipes_survive(tmp_path):
+    private, link, pipe = (tmp_path / name for name in ("private", "link", "pipe"))
+    private.touch(0o600)
+    link.symlink_to(private)
+    os.mkfifo(pipe)
+    with replacing(link) as file:
+        file.write(b"new")
+    with pytest.raises(Error, match="a device or a pipe"), replacing(pipe):
+        pass
+    assert (link.is_symlink(), pipe.is_fifo()) == (True, True)
+    assert (private.read_bytes(), private.stat().st_mode & 0o777) == (b"new", 0o600)

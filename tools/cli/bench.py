@@ -80,9 +80,9 @@ def bench(
     from ..engine.loading import load
 
     peer_version, row_counts = peer and require_peer(peer), _row_counts(rows)
-    if prompts is None and (limit or ablations or draft_model):
-        raise Error("--limit, --ablations and --draft-model measure whole requests: add --prompts default")
-    tasks = prompts and read_workload(DEFAULT_WORKLOAD if str(prompts) == "default" else prompts, limit)
+    if str(prompts) == "default" or (prompts is None and (limit or ablations or draft_model)):
+        prompts = DEFAULT_WORKLOAD
+    tasks = prompts and read_workload(prompts, limit)
 
     with ProgressBars() as progress:
         if tasks:

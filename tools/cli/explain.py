@@ -111,10 +111,7 @@ def _save(drawing: str, path: Path) -> None:
     from ...backends.files import replacing
 
     try:
-        # An atomic write is a rename, which would put a file in the place of a device, a pipe or a link.
-        if path.exists() and not path.is_file():
-            raise Error(f"{path} is a folder, a device or a pipe: give --svg a file's name")
-        with replacing(Path(os.path.realpath(path))) as file:
+        with replacing(path) as file:
             file.write(drawing.encode())
     except OSError as error:
         raise Error(f"cannot write {path} ({error.strerror}): check the path") from None

@@ -35,7 +35,8 @@ def build(
 ) -> None:
     """Count what follows each two tokens of a text, for use as a static cache."""
     from ..engine.ngram_build import static_pairs, write_sum
-    from ..formats.ngram_corpus import open_tokenizer, read_tokens
+    from ..formats.model import open_tokenizer
+    from ..formats.ngram_corpus import read_tokens
     from ..formats.ngram_file import Stamp
 
     with ProgressBars() as progress:
@@ -91,7 +92,8 @@ def stats(
     from ...backends.registry import get_backend
     from ..engine.ngram_stats import replay_text
     from ..engine.ngram_store import NgramStore
-    from ..formats.ngram_corpus import open_tokenizer, read_tokens
+    from ..formats.model import open_tokenizer
+    from ..formats.ngram_corpus import read_tokens
 
     with ProgressBars() as progress:
         tokenizer = open_tokenizer(model, progress)
@@ -109,8 +111,8 @@ def stats(
 
 def _write_sum(caches: list[Path], output: Path, model: str | None, to: Format | None, json: bool) -> None:
     from ..engine.ngram_build import write_sum
+    from ..formats.model import open_tokenizer
     from ..formats.ngram import CacheFile
-    from ..formats.ngram_corpus import open_tokenizer
     from ..formats.ngram_file import Stamp
 
     with ProgressBars() as progress:

@@ -1,5 +1,6 @@
 """The Python interface."""
 
+import logging
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -172,8 +173,8 @@ class LLM:
                 with self._stepping:
                     if not request.chunks and not request.done:
                         self._scheduler.step()
-                    if (done := request.done) and self._loaded.ngrams and self._scheduler.idle:
-                        self._loaded.ngrams.save()
+                    if done := request.done:
+                        self._save_ngrams()
                 while request.chunks:
                     yield request.chunks.popleft()
                 if done:
@@ -182,6 +183,13 @@ class LLM:
             request.done = True
         if request.error:
             raise request.error
+
+    def _save_ngrams(self) -> None:
+        try:
+            if self._loaded.ngrams and self._scheduler.idle:
+                self._loaded.ngrams.save()
+        except Error as reason:  # the answer is worth more than the cache
+            logging.getLogger("tritspec").warning("%s", reason)
 
     def _request(
         self, ids: list[int], params: SamplingParams | None, prediction: Prompt | None = None

@@ -48,6 +48,13 @@ def fetch(name: str, progress: Progress) -> Path:
     return repo.gguf(match["file"]) if match["file"] else repo.folder()
 
 
+def fetch_tokenizer(name: str, progress: Progress) -> Path:
+    """Like `fetch`, but a folder's weights stay on the hub. A GGUF file has to come whole."""
+    match = NAME.fullmatch(name)
+    assert match
+    return fetch(name, progress) if name != match["repo"] else _Repository(name, progress).tokenizer()
+
+
 class _Repository:
     def __init__(self, name: str, progress: Progress) -> None:
         self.name, self.progress = name, progress
@@ -59,14 +66,23 @@ class _Repository:
             return self.cached
         folder = self.download("config.json")
         config_from_json(Path(self.name), read_json(folder / "config.json"))  # refuse before the gigabytes
+        self.download_small_files()
+        for file in shard_names(folder):
+            self.download(file)
+        return folder
+
+    def tokenizer(self) -> Path:
+        return self.cached if self.cached and _holds(self.cached, REQUIRED) else self.download_small_files()
+
+    def download_small_files(self) -> Path:
         for file in OPTIONAL:
             try:
                 self.download(file)
             except Error as error:
                 if _status(error) not in (403, 404):  # some mirrors say 403 for a file they lack
                     raise
-        for file in (*REQUIRED, *shard_names(folder)):
-            self.download(file)
+        for file in REQUIRED:
+            folder = self.download(file)
         return folder
 
     def gguf(self, file: str) -> Path:

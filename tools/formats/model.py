@@ -1,7 +1,7 @@
 """Open a model by hub name, folder or file. Its weights stay on disk until a backend asks for them."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -45,14 +45,26 @@ def open_model(
     if inputs not in ("int8", "float"):
         raise Error(f"unknown inputs {inputs!r}: choose int8 or float")
     try:
-        path = _locate(model, progress)
+        path = _locate(model, lambda name: hub.fetch(name, progress))
         files = (_open_folder if path.is_dir() else _open_gguf)(path, quant)
     except OSError as error:
         raise Error(f"cannot read {error.filename or model}: {error.strerror}") from error
     return replace(files, checkpoint=with_float_inputs(files.checkpoint)) if inputs == "float" else files
 
 
-def _locate(model: str | os.PathLike[str], progress: Progress) -> Path:
+def open_tokenizer(model: str, progress: Progress = no_progress) -> Tokenizer:
+    """A model's tokenizer, whether or not tritspec can run its weights."""
+    try:
+        path = _locate(model, lambda name: hub.fetch_tokenizer(name, progress))
+        if path.is_dir():
+            return tokenizer_from_folder(path)
+        metadata, _ = read_gguf(path.with_name(part_names(path.name)[0]))
+    except OSError as error:
+        raise Error(f"cannot read {error.filename or model}: {error.strerror}") from error
+    return tokenizer_from_gguf(metadata)
+
+
+def _locate(model: str | os.PathLike[str], fetch: Callable[[str], Path]) -> Path:
     name = os.path.expanduser(model)
     path = Path(name).absolute()  # not resolved: links in the hub's cache lead to nameless blobs
     if name and path.is_dir():
@@ -60,7 +72,7 @@ def _locate(model: str | os.PathLike[str], progress: Progress) -> Path:
     if path.is_file():
         return path.parent if path.suffix == ".safetensors" else path
     if isinstance(model, str) and hub.is_hub_name(model):
-        return hub.fetch(model, progress)
+        return fetch(model)
     raise Error(f"no model at {name!r}: give a folder, a .gguf file or a hub name such as {DEFAULT_MODEL}")
 
 

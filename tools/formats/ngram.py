@@ -1,8 +1,6 @@
 """Open and write n-gram cache files, ours and llama.cpp's."""
 
 import mmap
-import os
-import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -71,16 +69,13 @@ def unusable(path: Path, reason: Error) -> Error:
 def write_cache(path: Path, blocks: Iterable[Pairs], stamp: Stamp, llama_cpp: bool = False) -> None:
     """Write sorted blocks that split no key. Only a sound cache of the same tokenizer is ever replaced."""
     try:
-        if exists := path.exists():
+        if path.exists():
             for _ in CacheFile(path, stamp).blocks():
                 pass
-        target = Path(os.path.realpath(path))  # a link stays a link
-        with replacing(target) as file:
-            if exists:
-                shutil.copymode(target, file.name)  # a dynamic cache holds its user's text
+        with replacing(path) as file:
             if llama_cpp:
                 write_records(file, blocks)
             else:
-                write_table(file, blocks, stamp, target.parent)
+                write_table(file, blocks, stamp, Path(file.name).parent)
     except OSError as error:
         raise Error(f"cannot write {path} ({error.strerror}): check the folder and its free space") from None

@@ -9,25 +9,11 @@ from pathlib import Path
 
 from ...backends.checkpoint import Progress, no_progress
 from ...refimpl.errors import Error
-from .gguf import part_names, read_gguf
-from .model import _locate
-from .text import _BYTE_ORDER_MARKS, _unmarked_encoding
-from .tokenizer import Tokenizer, tokenizer_from_folder, tokenizer_from_gguf
+from .text import detect_encoding
+from .tokenizer import Tokenizer
 
 PIECE = 2**16  # the most characters that are encoded at once
 _LAST_WORD_END = re.compile(r".*[^\W_](?=[ \n])", re.DOTALL)  # where pre-tokenizers split anyway
-
-
-def open_tokenizer(model: str, progress: Progress = no_progress) -> Tokenizer:
-    """A model's tokenizer, whether or not tritspec can run its weights."""
-    try:
-        path = _locate(model, progress)
-        if path.is_dir():
-            return tokenizer_from_folder(path)
-        metadata, _ = read_gguf(path.with_name(part_names(path.name)[0]))
-    except OSError as error:
-        raise Error(f"cannot read {error.filename or model}: {error.strerror}") from error
-    return tokenizer_from_gguf(metadata)
 
 
 def read_tokens(path: Path, tokenizer: Tokenizer, progress: Progress = no_progress) -> Iterator[list[int]]:
@@ -55,11 +41,9 @@ def _pieces(texts: Iterator[str]) -> Iterator[str]:
 def _decode(path: Path, progress: Progress) -> Iterator[str]:
     """The text that `read_text` would give, with no limit on its size."""
     blocks = _blocks(path, progress)
-    data = next(blocks, b"")
-    mark = next((mark for mark in _BYTE_ORDER_MARKS if data.startswith(mark)), b"")
-    encoding = _BYTE_ORDER_MARKS[mark] if mark else _unmarked_encoding(data)
+    encoding, data = detect_encoding(next(blocks, b""))
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-    data, line, final = data.removeprefix(mark), 1, False
+    line, final = 1, False
     while not final:
         try:
             text = decoder.decode(data, final := not data)

@@ -20,11 +20,15 @@ _BYTE_ORDER_MARKS = {
 }
 
 
+def detect_encoding(data: bytes) -> tuple[str, bytes]:
+    """The encoding of a file that starts with `data`, and `data` without its byte order mark."""
+    mark = next((mark for mark in _BYTE_ORDER_MARKS if data.startswith(mark)), b"")
+    return _BYTE_ORDER_MARKS[mark] if mark else _unmarked_encoding(data), data.removeprefix(mark)
+
+
 def decode_text(data: bytes, source: str) -> str:
     """The text in `data`, with LF line ends. `source` names it in errors."""
-    mark = next((mark for mark in _BYTE_ORDER_MARKS if data.startswith(mark)), b"")
-    encoding = _BYTE_ORDER_MARKS[mark] if mark else _unmarked_encoding(data)
-    data = data.removeprefix(mark)
+    encoding, data = detect_encoding(data)
     try:
         text = _with_lf(data.decode(encoding))
     except UnicodeDecodeError as error:

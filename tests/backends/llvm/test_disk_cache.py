@@ -1,10 +1,12 @@
 import os
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import tiny_models
 
+from tritspec import Error
 from tritspec.backends.llvm import cache, jit, rowwise
 from tritspec.backends.llvm.arena import Buffer, allocate
 from tritspec.backends.llvm.repack import load_weights
@@ -93,3 +95,9 @@ def test_buffers_share_bytes_only_if_their_lifetimes_do_not_meet():
     allocate([early, middle, late], [other_owners])
     shared = [np.shares_memory(early.array, other.array) for other in (middle, late, other_owners)]
     assert shared == [False, True, False]
+
+
+def test_weights_that_cannot_fit_in_memory_are_refused(tiny, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=1000))
+    with pytest.raises(Error, match="the weights need"):
+        weights(tiny)

@@ -203,3 +203,13 @@ def test_the_dynamic_cache_is_kept_only_where_a_file_is_named(tiny, tmp_path):
     with pytest.raises(Error, match=r"seen\.ngram"):
         LLM(tiny, ngram_dynamic=path)
     assert path.read_bytes() == cut
+
+
+def test_a_dynamic_cache_that_cannot_be_saved_does_not_cost_the_answer(tiny, plain, tmp_path, caplog):
+    llm = LLM(tiny, ngram_dynamic=tmp_path / "seen.ngram")
+    (tmp_path / "seen.ngram").write_text("someone else's file")
+    assert llm.generate(PROMPT, GREEDY).tokens == plain.generate(PROMPT, GREEDY).tokens
+    assert ("seen.ngram" in caplog.text, (tmp_path / "seen.ngram").read_text()) == (
+        True,
+        "someone else's file",
+    )

@@ -5,7 +5,8 @@ from tokenizer_samples import metadata, write_folder
 
 from tritspec.refimpl.errors import Error
 from tritspec.tools.formats import ngram_corpus
-from tritspec.tools.formats.ngram_corpus import open_tokenizer, read_tokens
+from tritspec.tools.formats.model import open_tokenizer
+from tritspec.tools.formats.ngram_corpus import read_tokens
 from tritspec.tools.formats.tokenizer import tokenizer_from_gguf
 
 TEXT = "hi hi  1234 <|stop|> é😀 hi\n\n\t\t12 hi.\n" * 40
