@@ -239,6 +239,8 @@ def _add_quads(
     readers = [line_reader(block, lines + half * lanes * 4, lanes) for half in HALVES]
     for step, quad in enumerate(quads):
         codes = [unpack_quad(block, reader, quad) for reader in readers]
+        if inputs.zero != block.layout.zero:
+            codes = [code ^ -128 for code in codes]
         if inputs.multiply == "words":
             accumulate([code.view(I16) & 0xFF for code in codes], column // 2 + 2 * step)
             accumulate([code.view(I16).shift_down(8) for code in codes], column // 2 + (2 * step + 1))

@@ -3,17 +3,18 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from ...refimpl.errors import Error
 from . import options
+from .bench_kernels import bench_kernels
 from .terminal import ProgressBars, print_fields, print_json, print_table
 
 if TYPE_CHECKING:
     from ...backends.checkpoint import Progress
     from ..engine.loading import Loaded
 
-_STEPS, _REQUESTS = "Steps (the default)", "Whole requests"
+_STEPS, _REQUESTS, _KERNELS = "Steps (the default)", "Whole requests", "Single kernels (no model)"
 
 
 def bench(
@@ -46,6 +47,15 @@ def bench(
             "--ablations", help="Also run each drafter alone, and fixed trees.", rich_help_panel=_REQUESTS
         ),
     ] = False,
+    kernels: Annotated[
+        bool, Option("--kernels", help="Time each kernel on each backend.", rich_help_panel=_KERNELS)
+    ] = False,
+    plot: Annotated[
+        Path | None, Option(help="Draw the roofline and the cost of k rows.", rich_help_panel=_KERNELS)
+    ] = None,
+    for_pytest: Annotated[
+        list[str] | None, Argument(metavar="[-- FLAGS]", help="With --kernels, flags for pytest.")
+    ] = None,
     model: options.Model = options.DEFAULT_MODEL,
     quant: options.Quant = None,
     inputs: options.Inputs = "int8",
@@ -56,15 +66,23 @@ def bench(
     ngram_static: options.NgramStatic = None,
 ) -> None:
     """Measure prefill, decoding and steps of several rows; or, with --prompts, what drafts gain."""
+    if kernels or plot:
+        bench_kernels(kernels, plot, backend, json, for_pytest or [])
+        return
+    if for_pytest:
+        raise Error(
+            f"{for_pytest[0]!r} is not a flag: name a model with -m, or pass it to pytest with --kernels"
+        )
+
     from ...backends.cpu import cpu_name
     from ..bench.peer import require_peer
     from ..bench.workload import DEFAULT_WORKLOAD, read_workload
     from ..engine.loading import load
 
     peer_version, row_counts = peer and require_peer(peer), _row_counts(rows)
-    if prompts is None and (limit or ablations or draft_model):
-        raise Error("--limit, --ablations and --draft-model measure whole requests: add --prompts default")
-    tasks = prompts and read_workload(DEFAULT_WORKLOAD if str(prompts) == "default" else prompts, limit)
+    if str(prompts) == "default" or (prompts is None and (limit or ablations or draft_model)):
+        prompts = DEFAULT_WORKLOAD
+    tasks = prompts and read_workload(prompts, limit)
 
     with ProgressBars() as progress:
         if tasks:

@@ -1,0 +1,56 @@
+"""Both Arm targets, on emulated CPUs that have just what each needs."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+from arm_cpu import ArmCpu, needs_arm_tools
+
+from tritspec.refimpl.weights import LAYOUTS, LowBit, Plane
+from tritspec.tools.conform.check import check_contract, check_vector
+from tritspec.tools.conform.contracts import CONTRACTS
+from tritspec.tools.conform.models import check_model, tiny_model, tiny_model_names
+from tritspec.tools.conform.ngram import check_ngram
+from tritspec.tools.conform.vectors import BY_NAME, golden_vector
+
+pytestmark = [pytest.mark.slow, needs_arm_tools]
+
+CPUS = {"neon": "cortex-a53", "neondot": "cortex-a76"}
+
+
+@pytest.fixture(scope="module", params=CPUS)
+def machine(request, tmp_path_factory):
+    with closing(ArmCpu(CPUS[request.param], tmp_path_factory.mktemp("arm"))) as cpu:
+        yield request.param, cpu
+
+
+@pytest.fixture
+def backend(machine, monkeypatch):
+    name, cpu = machine
+    return cpu.backend(name, monkeypatch)
+
+
+@pytest.mark.parametrize("contract", CONTRACTS, ids=lambda contract: contract.name)
+def test_kernel(backend, contract):
+    check_vector(backend, golden_vector(contract))
+    check_contract(backend, contract, examples=10)
+
+
+def test_the_largest_products_of_whole_bytes(backend):
+    plane = Plane(np.int8([[-128] * 32, [127] * 32]), np.ones((2, 1), np.float16))
+    y = backend.kernels["linear"](np.float32([[-127] * 32, [127] * 32]), LowBit(LAYOUTS["q8_0"], (plane,)))
+    assert (y / (32 * 127)).tolist() == [[128, -127], [-128, 127]]
+
+
+@pytest.mark.parametrize("name", tiny_model_names())
+def test_whole_model(backend, name):
+    check_model(backend, tiny_model(name), threads=1)
+
+
+def test_ngram_caches(backend):
+    check_ngram(backend, examples=3)
+
+
+def test_the_older_cpu_cannot_run_the_dot_product(monkeypatch, tmp_path):
+    with closing(ArmCpu(CPUS["neon"], tmp_path)) as cpu, pytest.raises(ChildProcessError, match="status -4"):
+        check_vector(cpu.backend("neondot", monkeypatch), golden_vector(BY_NAME["linear-q4_0"]))  # SIGILL
