@@ -1,5 +1,4 @@
 import os
-from pathlib import Path
 
 import pytest
 import tiny_models
@@ -11,7 +10,6 @@ from tritspec.tools.formats.model import open_model
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
-SHARED = Path(__file__).parents[2] / "shared"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

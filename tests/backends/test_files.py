@@ -47,9 +47,8 @@ def test_of_two_writers_the_last_to_finish_wins_whole(tmp_path):
 
 
 def test_a_failed_rename_leaves_no_partial_file(tmp_path):
-    (tmp_path / "folder").mkdir()
-    with pytest.raises((IsADirectoryError, PermissionError)), replacing(tmp_path / "folder") as file:
-        file.write(b"new")
+    with pytest.raises((IsADirectoryError, PermissionError)), replacing(tmp_path / "folder"):
+        (tmp_path / "folder").mkdir()
     assert [path.name for path in tmp_path.iterdir()] == ["folder"]
 
 

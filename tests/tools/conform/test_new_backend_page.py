@@ -32,7 +32,9 @@ def run(source, tmp_path_factory):
 
     def run(command, *more):
         arguments = [sys.executable, "-P", "-m", *shlex.split(command), *more]  # -P: only what is installed
-        environment = os.environ | {"PYTHONPATH": path}
+        # pytest-benchmark times nothing if it believes that it is one of xdist's workers.
+        environment = {name: value for name, value in os.environ.items() if "XDIST" not in name}
+        environment["PYTHONPATH"] = path
         result = subprocess.run(arguments, cwd=source, env=environment, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout

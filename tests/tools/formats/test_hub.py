@@ -12,7 +12,7 @@ from huggingface_hub import constants
 from tiny_models import write_folder, write_gguf
 
 from tritspec import Error
-from tritspec.tools.formats.model import open_model
+from tritspec.tools.formats.model import open_model, open_tokenizer
 
 COMMIT = "c0ffee" + "0" * 34
 
@@ -115,6 +115,13 @@ def test_the_architecture_is_checked_before_the_weights_download(hub):
     with pytest.raises(Error, match="owner/repo: model_type = 'gemma3' is not supported"):
         open_model("owner/repo")
     assert downloads(hub) == ["config.json"]
+
+
+def test_a_tokenizer_comes_without_the_weights_which_can_follow(hub):
+    write_folder(hub.folder)
+    assert open_tokenizer("owner/repo").encode("hi!") == [256, 33]
+    assert sorted(downloads(hub)) == ["tokenizer.json", "tokenizer_config.json"]
+    assert open_model("owner/repo").checkpoint.config.layers == 2
 
 
 def test_a_split_gguf_by_file_and_then_by_tag_from_the_cache(hub):
