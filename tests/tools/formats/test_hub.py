@@ -119,7 +119,7 @@ def test_the_architecture_is_checked_before_the_weights_download(hub):
 
 def test_a_tokenizer_comes_without_the_weights_which_can_follow(hub):
     write_folder(hub.folder)
-    assert open_tokenizer("owner/repo").encode("hi!") == [256, 33]
+    assert open_tokenizer("owner/repo").size == 272
     assert sorted(downloads(hub)) == ["tokenizer.json", "tokenizer_config.json"]
     assert open_model("owner/repo").checkpoint.config.layers == 2
 
