@@ -67,5 +67,9 @@ def require_whole(name: str, value: object, low: int, high: int | None = None) -
 
 
 def _require_number(name: str, value: object, low: float, high: float) -> None:
-    if not (isinstance(value, Real) and low <= float(value) <= high):
+    try:
+        fits = isinstance(value, Real) and not isinstance(value, bool) and low <= float(value) <= high
+    except OverflowError:  # an integer that no float holds
+        fits = False
+    if not fits:
         raise Error(f"{name} must be a number from {low:g} to {high:g}, not {value!r:.80}")

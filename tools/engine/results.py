@@ -26,6 +26,8 @@ class Stats:
     drafted: int = 0
     accepted: int = 0
     draft_seconds: float = 0.0  # the part of decode_seconds that went into guessing and planning
+    accepted_prediction_tokens: int = 0  # that the output holds, in their order
+    rejected_prediction_tokens: int = 0  # the rest of the prediction
 
     @property
     def prefill_rate(self) -> float:
@@ -57,3 +59,4 @@ class Chunk:
     tokens: list[int]
     source: str | None = None  # the drafter that guessed the token, if one did
     completion: Completion | None = None  # on the last chunk, which has no tokens
+    logprobs: list[Logprob] | None = None  # of its tokens, if they were asked for

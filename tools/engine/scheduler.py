@@ -1,8 +1,7 @@
 """The one generation loop. Each step gathers rows from every running request, and runs the model once."""
 
 import time
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ...backends.checkpoint import Progress, no_progress
@@ -11,8 +10,9 @@ from ...refimpl.arithmetic import Floats
 from ...refimpl.kv import Row, chain
 from ...refimpl.tree import Tree, accepted_path, merge
 from .drafting.drafter import Verified
-from .drafting.speculator import MAX_DRAFTS, Speculator
-from .request import Request
+from .drafting.speculator import Speculator
+from .overlap import common_length as common_length  # the benchmarks take it from here
+from .sequences import Sequences
 
 PROMPT_ROWS_WHILE_DECODING = 32  # so that a long prompt does not hold up the answers that are flowing
 
@@ -24,9 +24,10 @@ class _Feed:
     sequence: int
     known: list[int]
     tree: Tree | None
+    scored: int = 0  # how many of the known tokens need logits: all or none
 
     def rows(self) -> list[Row]:
-        rows = chain(self.known, self.sequence, logits=0)
+        rows = chain(self.known, self.sequence, logits=self.scored)
         if self.tree:
             nodes = zip(self.tree.tokens, self.tree.parents, strict=True)
             rows += [Row(token, self.sequence, len(self.known) + parent, True) for token, parent in nodes]
@@ -40,101 +41,56 @@ class Scheduler:
         self, model: Model, speculator: Speculator, sequences: Sequence[int], progress: Progress = no_progress
     ) -> None:
         self.model, self.speculator, self._progress = model, speculator, progress
-        self._lent = model.plan.context  # slots that are left for a sequence outside the scheduler
-        self.waiting: deque[Request] = deque()
-        self._running: dict[int, Request] = {}
-        # Each sequence's cache holds the beginning of these tokens, even after its request has gone.
-        self._held: dict[int, list[int]] = {sequence: [] for sequence in sequences}
+        self._sequences = Sequences(model, speculator, sequences)
+        self.waiting, self.running = self._sequences.waiting, self._sequences.running
 
     @property
     def idle(self) -> bool:
-        return not self._running and not self.waiting
+        return not self.running and not self.waiting
 
     def step(self) -> None:
         """Every running request that has read its prompt gains at least one token."""
         start = time.perf_counter()
         try:
-            self._retire()
-            self._admit()
-            if not self._running:
+            self._sequences.retire()
+            self._sequences.admit()
+            if not self.running:
                 return
             feeds = self._gather()
             rows = [row for feed in feeds for row in feed.rows()]
             planned = time.perf_counter()
             outputs = self.model.step(rows)
             self.speculator.costs.observe(len(rows), time.perf_counter() - planned)
-            decoding = {
-                feed.sequence for feed in feeds if self._running[feed.sequence].stats.generated_tokens
-            }
+            decoding = {feed.sequence for feed in feeds if self.running[feed.sequence].stats.generated_tokens}
             drafting = planned - start + self._settle(feeds, outputs)
         except BaseException:
-            for sequence, request in self._running.items():
-                self.model.cache.rollback(sequence)
-                self.speculator.abandon(sequence, request)
-                self._held[sequence] = []  # the drafters' memory of it is gone, so nobody may share it
+            self._sequences.abandon()
             raise
 
-        for sequence, request in self._running.items():
+        for sequence, request in self.running.items():
             if sequence in decoding:
                 request.stats.decode_seconds += time.perf_counter() - start
                 request.stats.decode_steps += 1
                 request.stats.draft_seconds += drafting
             else:
                 request.stats.prefill_seconds += time.perf_counter() - start
-        self._retire()
+        self._sequences.retire()
 
     def forget(self) -> None:
         """Drop what finished requests left in the cache."""
-        for sequence in self._held.keys() - self._running.keys():
-            self._truncate(sequence, 0)
-
-    def _retire(self) -> None:
-        for sequence in [sequence for sequence, request in self._running.items() if request.done]:
-            del self._running[sequence]
-            self.speculator.finish(sequence)
-
-    def _admit(self) -> None:
-        plan, cache = self.model.plan, self.model.cache
-        while self.waiting and (
-            idle := [sequence for sequence in self._held if sequence not in self._running]
-        ):
-            request = self.waiting[0]
-            if request.done:
-                self.waiting.popleft()
-                continue
-            needs = (
-                min(other.limit + MAX_DRAFTS, plan.context) for other in (request, *self._running.values())
-            )
-            spare = (plan.capacity or plan.sequences * plan.context) - self._lent - sum(needs)
-            if spare < 0 and self._running:
-                return
-
-            # The last token always runs, because its logits are needed.
-            shared = {s: common_length(self._held[s][: cache.length(s)], request.prompt[:-1]) for s in idle}
-            sequence = max(idle, key=shared.__getitem__)
-            self._truncate(sequence, shared[sequence])
-            self._held[sequence], self._running[sequence] = request.tokens, self.waiting.popleft()
-            if sum(cache.length(other) for other in idle if other != sequence) > spare:
-                self.forget()
-            request.stats.cached_tokens = shared[sequence]
-            self.speculator.start(sequence, request)
-
-    def _truncate(self, sequence: int, length: int) -> None:
-        self.speculator.truncate(sequence, length)
-        self.model.cache.truncate(sequence, length)
+        self._sequences.forget()
 
     def _gather(self) -> list[_Feed]:
-        unread = {s: request.tokens[self.model.cache.length(s) :] for s, request in self._running.items()}
+        unread = {s: request.tokens[self.model.cache.length(s) :] for s, request in self.running.items()}
         decoding = [sequence for sequence, tokens in unread.items() if len(tokens) == 1]
-        budget = PROMPT_ROWS_WHILE_DECODING if decoding else MAX_ROWS
+        reading = {sequence: len(tokens) for sequence, tokens in unread.items() if len(tokens) > 1}
         feeds = []
-        for sequence, tokens in unread.items():
-            if len(tokens) > budget > 0 and sequence not in decoding:
-                feeds.append(_Feed(sequence, tokens[:budget], None))
-                budget = 0
-            elif 1 < len(tokens) <= budget:
-                feeds.append(_Feed(sequence, tokens[:-1], merge(tokens[-1], [])))
-                budget -= len(tokens)
+        for sequence, rows in share_rows(reading, PROMPT_ROWS_WHILE_DECODING if decoding else MAX_ROWS):
+            tokens = unread[sequence]
+            known, root = (
+                (tokens[:rows], None) if rows < len(tokens) else (tokens[:-1], merge(tokens[-1], []))
+            )
+            feeds.append(_Feed(sequence, known, root, len(known) if self.running[sequence].scoring else 0))
         trees = self.speculator.plan(decoding, other_rows=sum(len(feed.rows()) for feed in feeds))
         return feeds + [_Feed(sequence, [], tree) for sequence, tree in trees.items()]
 
@@ -143,7 +99,11 @@ class Scheduler:
         first_row = first_output = 0
         drafting = 0.0
         for feed in feeds:
-            request, nodes = self._running[feed.sequence], len(feed.tree.tokens) if feed.tree else 0
+            request, nodes = self.running[feed.sequence], len(feed.tree.tokens) if feed.tree else 0
+            position, before = self.model.cache.length(feed.sequence), len(request.tokens)
+            for row in range(feed.scored):
+                request.score(position + row, outputs.logits[first_output + row])
+            first_output += feed.scored
             own = Outputs(
                 outputs.logits[first_output : first_output + nodes],
                 outputs.top[first_output : first_output + nodes],
@@ -151,7 +111,6 @@ class Scheduler:
             )
             first_row, first_output = first_row + len(feed.known) + nodes, first_output + nodes
 
-            position, before = self.model.cache.length(feed.sequence), len(request.tokens)
             path = self._verify(feed.sequence, feed.tree, own.logits) if feed.tree else []
             kept = [*range(len(feed.known)), *(len(feed.known) + node for node in path)]
             self.model.cache.commit(feed.sequence, kept)
@@ -165,7 +124,7 @@ class Scheduler:
         return drafting
 
     def _verify(self, sequence: int, tree: Tree, logits: Floats) -> list[int]:
-        request = self._running[sequence]
+        request = self.running[sequence]
 
         def choose(node: int) -> int | None:
             if not request.done and (token := request.choose(logits[node])) is not None:
@@ -179,5 +138,16 @@ class Scheduler:
         return accepted_path(tree, choose)
 
 
-def common_length(a: Sequence[int], b: Sequence[int]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+def share_rows(unread: Mapping[int, int], budget: int) -> list[tuple[int, int]]:
+    """(sequence, rows) for the prompts that a step reads. The oldest gets half, and the shortest the rest.
+
+    So a short prompt does not wait for a long one, and a long one is never starved.
+    """
+    shares, oldest = dict.fromkeys(unread, 0), [(sequence, budget // 2) for sequence in list(unread)[:1]]
+    for sequence, most in [
+        *oldest,
+        *((sequence, budget) for sequence in sorted(unread, key=unread.__getitem__)),
+    ]:
+        rows = min(most, budget, unread[sequence] - shares[sequence])
+        shares[sequence], budget = shares[sequence] + rows, budget - rows
+    return [(sequence, rows) for sequence, rows in shares.items() if rows]

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from ...backends.checkpoint import Progress, no_progress
 from ...refimpl.arithmetic import Floats
 from ...refimpl.errors import Error
+from ...refimpl.sampling import top_k
+from .results import Logprob
 
 # Given ids and a first position, the logits from that position on, a few rows at a time.
 Scorer = Callable[[Sequence[int], int], Iterable[Floats]]
@@ -25,6 +27,15 @@ class Perplexity(NamedTuple):
 def log_softmax(logits: Floats) -> NDArray[np.float64]:
     shifted = logits.astype(np.float64) - logits.max()
     return np.asarray(shifted - np.log(np.exp(shifted).sum()))
+
+
+def logprob(logits: Floats, token: int, alternatives: int) -> Logprob:
+    logprobs, top = log_softmax(logits), []
+    if count := min(alternatives, len(logits)):
+        # Sorting the whole vocabulary would take longer than the row did.
+        likely = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+        top = likely[top_k(logits[likely], count)].tolist()
+    return Logprob(token, logprobs.item(token), {other: logprobs.item(other) for other in top})
 
 
 def perplexity(

@@ -1,0 +1,26 @@
+"""How much two lists of tokens have in common."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import compress, count
+from operator import ne
+
+
+def common_length(a: Sequence[int], b: Sequence[int]) -> int:
+    """Of their longest common prefix."""
+    return next(compress(count(), map(ne, a, b)), min(len(a), len(b)))
+
+
+def common_subsequence_length(a: Sequence[int], b: Sequence[int]) -> int:
+    """The most tokens that both hold in the same order, with a row of the usual table kept as one integer.
+
+    A zero bit marks a position of `a` at which the row rises.
+    """
+    positions: dict[int, int] = defaultdict(int)
+    for position, token in enumerate(a):
+        positions[token] |= 1 << position
+    row = ones = (1 << len(a)) - 1
+    for token in b:
+        matches = row & positions.get(token, 0)
+        row = ((row + matches) | (row - matches)) & ones
+    return len(a) - row.bit_count()

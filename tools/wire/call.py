@@ -1,0 +1,73 @@
+"""One call of the API: its requests, and the response that they add up to."""
+
+import secrets
+import time
+from collections.abc import Sequence
+
+from .choices import Choice
+from .errors import ApiError
+from .fields import Json
+
+
+class Call:
+    def __init__(
+        self, choices: Sequence[Choice], samples: int, model: str, stream: bool, usage: bool
+    ) -> None:
+        self.requests, self.stream = [choice.request for choice in choices], stream
+        self._choices, self._samples, self._streams_usage, self._kind = choices, samples, usage, choices[0]
+        self._head = {
+            "id": f"{self._kind.ID_PREFIX}-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    @property
+    def done(self) -> bool:
+        return all(request.done for request in self.requests)
+
+    def cancel(self) -> None:
+        for request in self.requests:
+            request.cancel()
+
+    def response(self) -> Json:
+        """The whole body, once the call is done."""
+        self._check(done=True)
+        choices = [choice.whole() for choice in self._choices]
+        return self._head | {"object": self._kind.OBJECT, "choices": choices, "usage": self.usage()}
+
+    def events(self) -> tuple[list[Json], bool]:
+        """A stream's chunks since the last call, and whether they are its last. A step may be under way."""
+        done = self.done
+        self._check(done)
+        head = (
+            self._head
+            | {"object": self._kind.CHUNK_OBJECT}
+            | ({"usage": None} if self._streams_usage else {})
+        )
+        events = [head | {"choices": [piece]} for choice in self._choices for piece in choice.pieces()]
+        if done and self._streams_usage:
+            events.append(head | {"choices": [], "usage": self.usage()})
+        return events, done
+
+    def usage(self) -> Json:
+        """A prompt counts once, however many samples it has."""
+        each = [request.stats for request in self.requests]
+        prompts = each[:: self._samples]
+        read, written = sum(s.prompt_tokens for s in prompts), sum(s.generated_tokens for s in each)
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": sum(s.cached_tokens for s in prompts)},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": sum(s.accepted_prediction_tokens for s in each),
+                "rejected_prediction_tokens": sum(s.rejected_prediction_tokens for s in each),
+            },
+        }
+
+    def _check(self, done: bool) -> None:
+        for request in self.requests:
+            if request.error:
+                raise ApiError(str(request.error))
+        if done and not all(request.completion for request in self.requests):
+            raise ApiError("the request was cancelled before it finished", 503)

@@ -1,0 +1,129 @@
+"""One request's output as an entry of `choices`: whole, or a piece at a time."""
+
+import codecs
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+
+from ..engine.request import Request
+from ..engine.results import FinishReason, Logprob
+from ..formats.tokenizer import Tokenizer
+from .fields import Json
+
+UNLIKELY = -9999.0  # JSON has no infinity
+
+
+class Choice(ABC):
+    ID_PREFIX: str
+    OBJECT: str
+    CHUNK_OBJECT: str
+
+    def __init__(self, request: Request, index: int, tokenizer: Tokenizer, echo: bool) -> None:
+        self.request, self._index, self._tokenizer, self._echo = request, index, tokenizer, echo
+        self._prompt, self._scored = request.prompt, request.params.logprobs is not None
+        self._begun = False
+
+    def whole(self) -> Json:
+        completion = self.request.completion
+        assert completion is not None
+        return self._entry(completion.text, completion.logprobs or [], completion.finish_reason, whole=True)
+
+    def pieces(self) -> Iterator[Json]:
+        """What has come since the last call. The finish reason has a piece to itself, as at OpenAI."""
+        chunks = [self.request.chunks.popleft() for _ in range(len(self.request.chunks))]
+        text = "".join(chunk.text for chunk in chunks)
+        logprobs = [entry for chunk in chunks for entry in chunk.logprobs or ()]
+        if text or logprobs or (chunks and not self._begun):
+            yield self._entry(text, logprobs, None, whole=False)
+            self._begun = True
+        if chunks and (completion := chunks[-1].completion):
+            yield self._entry("", [], completion.finish_reason, whole=False)
+
+    @abstractmethod
+    def _entry(
+        self, text: str, logprobs: list[Logprob], reason: FinishReason | None, whole: bool
+    ) -> Json: ...
+
+    def _spelling(self, token: int) -> str:
+        data = self._tokenizer.token_bytes(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:  # part of a character
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+class ChatChoice(Choice):
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def _entry(self, text: str, logprobs: list[Logprob], reason: FinishReason | None, whole: bool) -> Json:
+        message = {"role": "assistant", "content": text, "refusal": None}
+        if self._begun and not whole:
+            message = {} if reason else {"content": text}
+        content = [
+            self._token(entry.token, entry.logprob)
+            | {"top_logprobs": [self._token(*other) for other in entry.top.items()]}
+            for entry in logprobs
+        ]
+        return {
+            "index": self._index,
+            "message" if whole else "delta": message,
+            "logprobs": {"content": content, "refusal": None} if self._scored else None,
+            "finish_reason": reason,
+        }
+
+    def _token(self, token: int, logprob: float) -> Json:
+        data = list(self._tokenizer.token_bytes(token))
+        return {"token": self._spelling(token), "logprob": _finite(logprob), "bytes": data}
+
+
+class TextChoice(Choice):
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
+
+    def _entry(self, text: str, logprobs: list[Logprob], reason: FinishReason | None, whole: bool) -> Json:
+        first, tokenizer, prompt = whole or not self._begun, self._tokenizer, self._prompt
+        echoed = tokenizer.decode(prompt[prompt[0] == tokenizer.bos :]) if first and self._echo else ""
+        return {
+            "index": self._index,
+            "text": echoed + text,
+            "logprobs": self._logprobs(logprobs, echoed, first, bool(reason)) if self._scored else None,
+            "finish_reason": reason,
+        }
+
+    def _logprobs(self, entries: list[Logprob], echoed: str, first: bool, last: bool) -> Json:
+        if first:
+            self._decoder, self._offset = self._tokenizer.stream(self._prompt), len(echoed)
+        if last and self._echo and self.request.end_logprob:
+            # Evaluation harnesses drop the last entry as the generated token's, whatever that token was.
+            entries = [*entries, self.request.end_logprob]
+        lengths = (len(self._decoder.push(entry.token)) for entry in entries)
+        *offsets, self._offset = accumulate(lengths, initial=self._offset)
+
+        unscored = self._prompt[:1] if first and self._echo else []  # nothing comes before it
+        if unscored:
+            entries = [*self.request.prompt_logprobs, *entries]
+            offsets = [*self._prompt_offsets(len(echoed)), *offsets]
+        return {
+            "tokens": [self._spelling(token) for token in (*unscored, *(entry.token for entry in entries))],
+            "token_logprobs": [None] * len(unscored) + [_finite(entry.logprob) for entry in entries],
+            "top_logprobs": [None] * len(unscored) + [self._top(entry) for entry in entries],
+            "text_offset": offsets,
+        }
+
+    def _prompt_offsets(self, length: int) -> Iterable[int]:
+        """Counted from the end, since the text lacks any BOS or space that encoding put before it."""
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        lengths = (len(decoder.decode(self._tokenizer.token_bytes(token))) for token in self._prompt)
+        *starts, end = accumulate(lengths, initial=0)
+        end += len(decoder.decode(b"", final=True))
+        return (max(0, start + length - end) for start in starts)
+
+    def _top(self, entry: Logprob) -> dict[str, float]:
+        """With the token itself. Of two tokens with one spelling, the likelier stays."""
+        top: dict[str, float] = {}
+        for token, logprob in (*entry.top.items(), (entry.token, entry.logprob)):
+            top.setdefault(self._spelling(token), _finite(logprob))
+        return top
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > UNLIKELY else UNLIKELY

@@ -1,0 +1,35 @@
+"""Refusals, as OpenAI's clients expect them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ...refimpl.errors import Error
+
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+class ApiError(Error):
+    """Clients retry a 429 or a 5xx, so bad input must be neither."""
+
+    def __init__(
+        self, message: str, status: int = 400, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+@contextmanager
+def blaming(param: str | None) -> Iterator[None]:
+    """Turn the engine's refusals into 400s that name a field."""
+    try:
+        yield
+    except ApiError:
+        raise
+    except Error as error:
+        raise ApiError(str(error), param=param) from None
