@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -12,15 +12,13 @@ from ...refimpl.errors import Error
 from ..engine.results import Chunk, Completion
 from ..formats.text import read_standard_input, read_text
 from . import options
+from .flags import ModelFlags, SamplingFlags, grouped
 from .terminal import ProgressBars, print_json, printable
 
 COLOURS = {"prediction": 31, "lookup": 32, "ngram": 33, "adapld": 34, "recycled": 35, "model": 36}
 
 
-def _sampling(*names: str, help: str) -> Any:
-    return Option(*names, help=help, rich_help_panel="Sampling")
-
-
+@grouped
 def generate(
     prompt: Annotated[
         str | None, Argument(help="With no prompt and no file, standard input is read.")
@@ -35,47 +33,12 @@ def generate(
     ] = None,
     show_drafts: Annotated[bool, Option("--show-drafts", help="Colour each token by its drafter.")] = False,
     json: options.Json = False,
-    max_tokens: Annotated[int, _sampling("-n", "--n-predict", "--max-tokens", help="-1 for no limit.")] = 256,
-    temperature: Annotated[float, _sampling("--temp", "--temperature", help="0 is greedy.")] = 0.0,
-    top_k: Annotated[int, _sampling(help="0 keeps every token.")] = 0,
-    top_p: Annotated[float, _sampling(help="1 keeps every token.")] = 1.0,
-    min_p: Annotated[float, _sampling(help="0 keeps every token.")] = 0.0,
-    seed: Annotated[int, _sampling("-s", "--seed", help="-1 for a new one each time.")] = -1,
-    stop: Annotated[
-        list[str] | None, _sampling("-r", "--stop", help="Stop before this text. Repeatable.")
-    ] = None,
-    ignore_eos: Annotated[bool, _sampling("--ignore-eos", help="Go on past end tokens.")] = False,
-    repeat_penalty: Annotated[float, _sampling(help="Divides the logits of tokens seen so far.")] = 1.0,
-    presence_penalty: Annotated[float, _sampling(help="Charged once to each token in the output.")] = 0.0,
-    frequency_penalty: Annotated[float, _sampling(help="Charged for each use in the output.")] = 0.0,
-    model: options.Model = options.DEFAULT_MODEL,
-    quant: options.Quant = None,
-    inputs: options.Inputs = "int8",
-    backend: options.Backend = None,
-    threads: options.Threads = None,
-    context: options.Context = None,
-    draft: options.Draft = "auto",
-    draft_model: options.DraftModel = None,
-    ngram_static: options.NgramStatic = None,
-    ngram_dynamic: options.NgramDynamic = None,
+    *,
+    sampling: SamplingFlags,
+    loading: ModelFlags,
 ) -> None:
     """Answer a prompt, streaming the text as it comes."""
-    from ..engine.llm import LLM
-    from ..engine.params import SamplingParams
-
-    params = SamplingParams(
-        max_tokens=None if max_tokens == -1 else max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        seed=None if seed == -1 else seed,
-        stop=stop or (),
-        ignore_eos=ignore_eos,
-        repetition_penalty=repeat_penalty,
-        presence_penalty=presence_penalty,
-        frequency_penalty=frequency_penalty,
-    )
+    params = sampling.params()
     if raw and system is not None:
         raise Error("a system prompt needs the chat template: drop --raw or --system-prompt")
     text, expected = _prompt_text(prompt, file), read_text(prediction) if prediction else None
@@ -87,8 +50,7 @@ def generate(
     ]
 
     with ProgressBars() as progress:
-        drafting = draft, draft_model, ngram_static, ngram_dynamic
-        llm = LLM(model, quant, inputs, backend, threads, context or None, *drafting, progress=progress)
+        llm = loading.load(progress)
         as_chat = not raw and (llm.has_chat_template or system is not None)
         completion = _consume(llm.stream(messages if as_chat else text, params, expected), json, show_drafts)
 

@@ -45,6 +45,10 @@ Context = Annotated[
         rich_help_panel=_MODEL,
     ),
 ]
+MemoryBudget = Annotated[
+    str | None,
+    Option(help="Such as 600MB. Weights that do not fit are streamed from disk.", rich_help_panel=_MODEL),
+]
 
 Draft = Annotated[str, Option(help="auto, none, ngram, adapld or model.", rich_help_panel=_DRAFTS)]
 DraftModel = Annotated[

@@ -1,0 +1,98 @@
+"""Whole groups of flags, for the commands that load a model or sample from one."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from . import options
+
+if TYPE_CHECKING:
+    from ...backends.checkpoint import Progress
+    from ..engine.llm import LLM
+    from ..engine.params import SamplingParams
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of each dataclass parameter as flags, and hand the command the dataclass."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+    flat = [parameter for name, parameter in own.items() if name not in groups]
+    flat += [field for group in groups.values() for field in inspect.signature(group).parameters.values()]
+
+    @functools.wraps(command)
+    def gather(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
+        command(**values)
+
+    signature = inspect.Signature([parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in flat])
+    gather.__signature__ = signature  # type: ignore[attr-defined]
+    gather.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return gather
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    """The arguments of `LLM`."""
+
+    model: options.Model = options.DEFAULT_MODEL
+    quant: options.Quant = None
+    inputs: options.Inputs = "int8"
+    backend: options.Backend = None
+    threads: options.Threads = None
+    context: options.Context = None
+    memory_budget: options.MemoryBudget = None
+    draft: options.Draft = "auto"
+    draft_model: options.DraftModel = None
+    ngram_static: options.NgramStatic = None
+    ngram_dynamic: options.NgramDynamic = None
+
+    def arguments(self) -> dict[str, Any]:
+        return asdict(self) | {"context": self.context or None}  # llama.cpp spells the model's own as 0
+
+    def load(self, progress: "Progress") -> "LLM":
+        from ..engine.llm import LLM
+
+        return LLM(**self.arguments(), progress=progress)
+
+
+def _sampling(*names: str, help: str) -> Any:
+    return Option(*names, help=help, rich_help_panel="Sampling")
+
+
+@dataclass(frozen=True)
+class SamplingFlags:
+    max_tokens: Annotated[int, _sampling("-n", "--n-predict", "--max-tokens", help="-1 for no limit.")] = 256
+    temperature: Annotated[float, _sampling("--temp", "--temperature", help="0 is greedy.")] = 0.0
+    top_k: Annotated[int, _sampling(help="0 keeps every token.")] = 0
+    top_p: Annotated[float, _sampling(help="1 keeps every token.")] = 1.0
+    min_p: Annotated[float, _sampling(help="0 keeps every token.")] = 0.0
+    seed: Annotated[int, _sampling("-s", "--seed", help="-1 for a new one each time.")] = -1
+    stop: Annotated[
+        list[str] | None, _sampling("-r", "--stop", help="Stop before this text. Repeatable.")
+    ] = None
+    ignore_eos: Annotated[bool, _sampling("--ignore-eos", help="Go on past end tokens.")] = False
+    repeat_penalty: Annotated[float, _sampling(help="Divides the logits of tokens seen so far.")] = 1.0
+    presence_penalty: Annotated[float, _sampling(help="Charged once to each token in the output.")] = 0.0
+    frequency_penalty: Annotated[float, _sampling(help="Charged for each use in the output.")] = 0.0
+
+    def params(self) -> "SamplingParams":
+        from ..engine.params import SamplingParams
+
+        return SamplingParams(
+            max_tokens=None if self.max_tokens == -1 else self.max_tokens,
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            seed=None if self.seed == -1 else self.seed,
+            stop=self.stop or (),
+            ignore_eos=self.ignore_eos,
+            repetition_penalty=self.repeat_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+        )
