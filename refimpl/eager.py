@@ -15,7 +15,7 @@ from .linear import add, linear
 from .mlp import relu2_gate, silu_gate
 from .norm import rms_norm
 from .rope import rope, rope_table
-from .sampling import top_k
+from .sampling import sample, top_k
 from .weights import embed
 
 Kernels = Mapping[str, Callable[..., Any]]
@@ -24,7 +24,8 @@ Kernels = Mapping[str, Callable[..., Any]]
 REFERENCE: Kernels = {
     function.__name__: function
     for function in (
-        embed, quantize_inputs, linear, add, rms_norm, rope, attention, silu_gate, relu2_gate, hadamard, top_k
+        embed, quantize_inputs, linear, add, rms_norm, rope, attention, silu_gate, relu2_gate, hadamard,
+        top_k, sample,
     )
 }  # fmt: skip
 

@@ -17,6 +17,7 @@ from ...refimpl.weights import Layout, Matrix
 from ..arguments import floats, for_add, for_attention, for_embed, for_gate, for_rms_norm, for_rope, require
 from . import attention, embed, inputs, kv, linear, rowwise, sampling
 from .arena import allocate
+from .draw import Sampler
 from .kernel import Array, Call, count
 from .pool import Pool
 from .program import Phase, Program
@@ -27,6 +28,7 @@ from .weights import Block, Packed, pack
 class SingleKernels:
     def __init__(self, target: Target, threads: int = 1) -> None:
         self.target, self._threads = target, threads
+        self.sample = Sampler(target)
 
     @cached_property
     def _pool(self) -> Pool:

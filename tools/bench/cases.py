@@ -33,6 +33,7 @@ _SHAPES: dict[str, dict[str | None, list[tuple[int, ...]]]] = {
         "embed": [(128, 4096, 128)],
         "attention": [(1, 1024), (128, 1024)],
         "top_k": [(1, 131072), (8, 131072)],
+        "sample": [(1, 131072)],
         None: [(128, 4096)],
     },
 }

@@ -15,7 +15,7 @@ from ...backends.contract import Backend
 from ...refimpl.weights import LowBit
 from .contracts import Contract
 from .strategies import Arguments
-from .vectors import Vector, golden_vector, reference_vector
+from .vectors import Vector, as_results, golden_vector, reference_vector
 
 EXAMPLES = 50
 GUARD, GUARD_BYTES = 0xA5, 256
@@ -131,7 +131,7 @@ def _bytes(argument: Any) -> object:
 
 
 def assert_results(got: Any, vector: Vector, clause: str = "") -> None:
-    clause, results = clause or vector.contract.clause, got if isinstance(got, tuple) else (got,)
+    clause, results = clause or vector.contract.clause, as_results(got)
     if len(results) != len(vector.results):
         raise AssertionError(f"{clause}: got {len(results)} results, not {len(vector.results)}")
     for result, expected in zip(results, vector.results, strict=True):

@@ -56,4 +56,5 @@ CONTRACTS = [
     Contract("hadamard", "HADAMARD-1", strategies.hadamard_arguments()),
     *(Contract("attention", "ATTN-1", strategies.attention_arguments(size), str(size)) for size in HEAD_DIMS),
     Contract("top_k", "SAMPLE-1", strategies.top_k_arguments()),
+    Contract("sample", "SAMPLE-6", strategies.sample_arguments()),
 ]

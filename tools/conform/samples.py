@@ -42,6 +42,8 @@ def sample_arguments(contract: Contract, rows: int, columns: int, outputs: int, 
             return normal(rng, rows, 4 * head_dim), keys, values, views
         case "top_k":
             return normal(rng, rows, columns), 8
+        case "sample":
+            return 3 * normal(rng, columns), int(rng.integers(2**64, dtype=np.uint64)), 0.8, 0, 0.9, 0.0
     raise NotImplementedError(f"{contract.kernel} has a contract, so it needs a sample here")
 
 

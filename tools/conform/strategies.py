@@ -167,6 +167,23 @@ def top_k_arguments(draw: st.DrawFn) -> Arguments:
 
 
 @st.composite
+def sample_arguments(draw: st.DrawFn) -> Arguments:
+    """Often with few distinct logits, so that a filter's edge falls among equals."""
+    vocabulary, rng = draw(st.integers(1, 900)), draw(_generators)
+    logits = rng.standard_normal(vocabulary, np.float32) * np.float32(
+        draw(st.sampled_from([1e-6, 1, 4, 1e30]))
+    )
+    if draw(st.booleans()):
+        logits = np.rint(logits)
+    logits[1:][rng.random(vocabulary - 1) < draw(st.sampled_from([0, 0.3, 0.99]))] = -np.inf
+    word = draw(st.sampled_from([int(rng.integers(2**64, dtype=np.uint64))] * 4 + [0, 2**64 - 1]))
+    temperature = draw(st.sampled_from([0.7, 1.0, 50.0, 1e-40, 0.0]))
+    top_k = draw(st.sampled_from([0, 1, 40, vocabulary - 1, 10**6]))
+    top_p, min_p = draw(st.sampled_from([1.0, 0.9, 0.5, 0.0])), draw(st.sampled_from([0.0, 0.05, 1.0]))
+    return rng.permutation(logits), word, temperature, top_k, top_p, min_p
+
+
+@st.composite
 def views(draw: st.DrawFn, slots: int) -> View:
     """A prefix that is often near the end of the cache, and often has a branch after it."""
     prefix = draw(st.integers(max(0, slots - 8), slots) | st.integers(0, slots))

@@ -32,7 +32,14 @@ class Vector:
 def reference_vector(contract: Contract, arguments: Arguments) -> Vector:
     with np.errstate(all="ignore"):
         result = contract.reference(*arguments)
-    return Vector(contract, arguments, result if isinstance(result, tuple) else (result,))
+    return Vector(contract, arguments, as_results(result))
+
+
+def as_results(result: Any) -> tuple[Any, ...]:
+    """What a kernel returned, with a token id as an array of one."""
+    if isinstance(result, int):
+        return (np.array([result], np.int32),)
+    return result if isinstance(result, tuple) else (result,)
 
 
 def golden_vector(contract: Contract) -> Vector:
