@@ -13,6 +13,7 @@ from ...backends.cpu import MAX_THREADS, default_threads
 from ...backends.registry import get_backend, load_models
 from ...refimpl.decoder import DecoderConfig
 from ...refimpl.errors import Error
+from ...refimpl.sampling import sample
 from ..formats.model import ModelFiles, open_model
 from .drafting.adapld import taps
 from .drafting.settings import DraftSettings, check_mode, settings_for
@@ -47,7 +48,9 @@ class Loaded:
 
     def scheduler(self, sequences: Sequence[int], progress: Progress = no_progress) -> Scheduler:
         speculator = Speculator(self.settings, self.target, self.ngrams, self.draft_model)
-        return Scheduler(self.target, speculator, sequences, progress)
+        return Scheduler(
+            self.target, speculator, sequences, progress, self.backend.kernels.get("sample", sample)
+        )
 
 
 def kv_bytes(config: DecoderConfig) -> int:

@@ -2,11 +2,11 @@
 
 import secrets
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ...refimpl.arithmetic import Floats
 from ...refimpl.errors import Error
-from ...refimpl.sampling import penalize, random_word, sample
+from ...refimpl.sampling import penalize, random_word
 from ..formats.model import ModelFiles
 from .overlap import common_length, common_subsequence_length
 from .params import SamplingParams
@@ -84,7 +84,7 @@ class Request:
         if len(self.tokens) == self.limit and not self.scoring:
             self._finish("length")
 
-    def choose(self, logits: Floats) -> int | None:
+    def choose(self, logits: Floats, sample: Callable[..., int]) -> int | None:
         """The next token, given the logits after `tokens`. Unusable logits end the request instead."""
         params, start = self.params, self._start
         if params.changes_logits:

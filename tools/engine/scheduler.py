@@ -1,13 +1,14 @@
 """The one generation loop. Each step gathers rows from every running request, and runs the model once."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...backends.checkpoint import Progress, no_progress
 from ...backends.contract import MAX_ROWS, Model, Outputs
 from ...refimpl.arithmetic import Floats
 from ...refimpl.kv import Row, chain
+from ...refimpl.sampling import sample
 from ...refimpl.tree import Tree, accepted_path, merge
 from .drafting.drafter import Verified
 from .drafting.speculator import Speculator
@@ -38,8 +39,14 @@ class Scheduler:
     """Not thread-safe. It may be given only some of a model's sequences, and leaves the others alone."""
 
     def __init__(
-        self, model: Model, speculator: Speculator, sequences: Sequence[int], progress: Progress = no_progress
+        self,
+        model: Model,
+        speculator: Speculator,
+        sequences: Sequence[int],
+        progress: Progress = no_progress,
+        sample: Callable[..., int] = sample,
     ) -> None:
+        self._sample = sample
         self.model, self.speculator, self._progress = model, speculator, progress
         self._sequences = Sequences(model, speculator, sequences)
         self.waiting, self.running = self._sequences.waiting, self._sequences.running
@@ -127,7 +134,7 @@ class Scheduler:
         request = self.running[sequence]
 
         def choose(node: int) -> int | None:
-            if not request.done and (token := request.choose(logits[node])) is not None:
+            if not request.done and (token := request.choose(logits[node], self._sample)) is not None:
                 drafted = (*tree.paths[node], token) in tree.paths
                 source = self.speculator.source(sequence, tree.paths[node], token) if drafted else None
                 request.emit(token, logits[node], source)
