@@ -4,6 +4,7 @@ An item is one panel of outputs. The rows pass over it a tile at a time, while i
 """
 
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -20,7 +21,7 @@ from .weights import CHUNK, Block, Packed, line_reader, load_floats, unpack_quad
 from .widely_linear import add_complex_product
 
 CACHE_LINE = 64
-PREFETCH_DISTANCE = 2048  # bytes; about what memory delivers to one core in twice its latency
+PREFETCH_DISTANCE = 1024  # bytes; about what memory delivers to one core within its latency
 HALVES = range(2)  # a panel is two vectors wide
 
 Tile = dict[tuple[int, int], Variable]  # a vector of sums for each (input row, half of the panel)
@@ -53,29 +54,39 @@ def _emit_linear(
     tile_rows = 1 if inputs_are_float else k.target.tile_rows // parts
     tiles = (rows + (tile_rows - 1)) // tile_rows
     first = k.zeros(rows.element)
+    distance = PREFETCH_DISTANCE + _look_ahead(format, k.target.panel)
 
     with k.loop(tiles) as tile:
         # One tile reads just ahead of itself. Several take turns to fetch the next panel, so that memory
         # is busy all the time and not only during the first.
-        ahead = panel + tiles.equals(1).select(PREFETCH_DISTANCE, panel_bytes + panel_bytes * tile // tiles)
+        ahead = panel + tiles.equals(1).select(distance, panel_bytes + panel_bytes * tile // tiles)
         pace = k.index(256) // tiles + (tiles > 2).to(rows.element, signed=False)
 
-        def prefetch(offset: Value, size: int) -> None:
+        def prefetch(locality: int, offset: Value, size: int) -> None:
             start = ahead + (offset * pace >> 8)
             for line in range(0, size, CACHE_LINE):
-                (start + line).prefetch()
+                (start + line).prefetch(locality)
 
         height = (rows - first + (tiles - tile - 1)) // (tiles - tile)  # even tiles: 5 rows are 3 + 2
         for size in range(1, tile_rows + 1):
             with k.when(height.equals(size)):
                 xs = [inputs + (first + row) * row_bytes for row in range(size)]
-                for (row, half), total in _tile(k, format, panel, xs, row_bytes, prefetch).items():
+                # Where tiles are even, one of a single row is the only one, and no weight is read again.
+                fetch = partial(prefetch, k.target.passing_locality if size == 1 < tile_rows - 1 else 3)
+                for (row, half), total in _tile(k, format, panel, xs, row_bytes, fetch).items():
                     if parts == 2:  # the halves of a complex panel go to the halves of the row
                         output, end = outputs // 2 * half + k.item * lanes, outputs // 2 * (half + 1)
                     else:
                         output, end = k.item * k.target.panel + half * lanes, outputs
                     (out + (first + row) * outputs + output).store(total, end - output)
         first += height
+
+
+def _look_ahead(format: Layout | np.dtype[Any], panel: int) -> int:
+    """Sub-scales lie at the end of a block and are needed from its start, so fetch a whole block further."""
+    if isinstance(format, Layout) and format.kind != "complex" and format.group <= 256:
+        return Block(format, panel).size
+    return PREFETCH_DISTANCE
 
 
 def _tile(

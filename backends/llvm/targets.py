@@ -37,6 +37,11 @@ class Target:
         """Input rows that share one unpacking of the weights, with all their sums in registers."""
         return 4 if self.registers == 16 else 6
 
+    @property
+    def passing_locality(self) -> int:
+        """The prefetch hint for data that is read once. Non-temporal gains on Zen 3; others are untried."""
+        return 0 if self.name == "avx2" else 3
+
     def multiply_bytes(self, unsigned: Value, signed: Value) -> Value:
         """u0 * s0 + u1 * s1 in each 16-bit lane. The caller keeps that within 16 bits."""
         u, s = unsigned.view(I16), signed.view(I16)
