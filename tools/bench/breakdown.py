@@ -1,0 +1,151 @@
+"""Where the time of a whole request goes.
+
+    python -m tritspec.tools.bench.breakdown MODEL [--prompts FILE] [--draft-model MODEL] [--top-p 0.95]
+
+Every kernel call is put between two readings of the CPU's clock. What the threads do not spend in a kernel
+during a step, they spend at its barriers.
+"""
+
+import argparse
+import json
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...backends.contract import Backend
+from ...backends.llvm.jit import bind
+from ...backends.llvm.kernel import Call, Int, Kernel, LongPointer
+from ...backends.llvm.model import NativeModel
+from ...backends.llvm.pool import Pool
+from ...backends.llvm.program import Phase, Program
+from ...backends.llvm.vector import I64
+from ...refimpl.errors import Error
+from ..engine.loading import Loaded, load
+from ..engine.params import SamplingParams
+from ..engine.request import Request
+from .race import chat_prompt
+from .workload import DEFAULT_WORKLOAD, read_workload
+
+PARTS = ("matmul", "attention", "rest of the step")
+_PART_OF = {"_emit_linear": 0, "_emit_attention": 1}
+_STRIDE = 16  # words between two threads' counters, so that they share no cache line
+
+
+def _emit_stamp(k: Kernel, ticks: LongPointer, part: Int, sign: Int) -> None:
+    ticks[k.thread * _STRIDE + part] += k.call("llvm.readcyclecounter", I64) * sign
+
+
+class _TimedPool:
+    """Stands in for a model's pool, and runs its programs with stamps."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool, self.target = pool, pool.target
+        self._programs: dict[Program, Program] = {}
+        self._ticks = np.zeros((pool.threads + 1, _STRIDE), np.int64)  # the last row is for whole runs
+        self._enter, self._leave = (
+            bind(pool.target, Call(_emit_stamp, self._ticks[-1], 0, sign), hold_gil=True) for sign in (-1, 1)
+        )
+        self._seconds = 0.0
+
+    def _stamped(self, phase: Phase) -> Phase:
+        part = _PART_OF.get(phase.calls[0].emitter.__name__, 2)
+        before, after = (Call(_emit_stamp, self._ticks, part, sign) for sign in (-1, 1))
+        return Phase([before, *phase.calls, after], phase.items, phase.waits)
+
+    def run(self, program: Program, *arguments: Any, **keywords: Any) -> None:
+        if program not in self._programs:
+            self._programs[program] = Program(
+                self.target, [self._stamped(phase) for phase in program._phases]
+            )
+        start = time.perf_counter()
+        self._enter()
+        self._pool.run(self._programs[program], *arguments, **keywords)
+        self._leave()
+        self._seconds += time.perf_counter() - start
+
+    def take(self) -> dict[str, float]:
+        """The seconds since the last call."""
+        shares = self._ticks[:-1, : len(PARTS)].mean(axis=0) / max(1, self._ticks[-1, 0])
+        parts = dict(zip(PARTS, (shares * self._seconds).tolist(), strict=True))
+        parts["barriers"] = self._seconds - sum(parts.values())
+        self._ticks[:], self._seconds = 0, 0.0
+        return parts
+
+
+def breakdown(loaded: Loaded, prompts: Sequence[list[int]], params: SamplingParams) -> dict[str, Any]:
+    """The seconds of the prefill and of the decoding, and each part's share of them."""
+    target, sampling = loaded.target, Counter[str]()
+    if not isinstance(target, NativeModel):
+        raise Error("only an llvm backend has kernels to time")
+    pool = target._pool = _TimedPool(target._pool)  # type: ignore[assignment]
+
+    def sample(*arguments: Any) -> int:
+        start = time.perf_counter()
+        token: int = loaded.backend.kernels["sample"](*arguments)
+        sampling.update(sampling=time.perf_counter() - start)
+        return token
+
+    scheduler = replace(loaded, backend=Backend("timed", {"sample": sample})).scheduler([0])
+    stages = {stage: Counter[str]() for stage in ("prefill", "decode")}
+
+    def run(prompt: list[int], params: SamplingParams) -> None:
+        request = Request(prompt, params, loaded.files, target.plan.context)
+        scheduler.waiting.append(request)
+        while not scheduler.idle:
+            stage, drafted = (
+                "decode" if request.stats.generated_tokens else "prefill",
+                request.stats.draft_seconds,
+            )
+            start = time.perf_counter()
+            scheduler.step()
+            seconds = time.perf_counter() - start
+            parts = pool.take() | {"drafting": request.stats.draft_seconds - drafted, **sampling}
+            stages[stage].update(parts | {"Python": seconds - sum(parts.values())})
+            sampling.clear()
+        scheduler.forget()
+
+    run(prompts[0][:2], replace(params, max_tokens=2))  # to build the programs
+    for parts in stages.values():
+        parts.clear()
+    for prompt in prompts:
+        run(prompt, params)
+    return {
+        stage: {"seconds": parts.total()} | {part: time / parts.total() for part, time in parts.items()}
+        for stage, parts in stages.items()
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Account for the time of whole requests.")
+    parser.add_argument("model")
+    parser.add_argument("--prompts", type=Path, default=DEFAULT_WORKLOAD)
+    parser.add_argument("--limit", type=int, default=1, help="prompts of each task")
+    parser.add_argument("--depth", type=int, help="one prompt of this many random tokens instead")
+    parser.add_argument("-n", type=int, default=128, help="tokens of each answer")
+    parser.add_argument("--draft", default="auto")
+    parser.add_argument("--draft-model")
+    parser.add_argument("--top-p", type=float, help="sample with it, at temperature 0.8")
+    flags = parser.parse_args()
+
+    loaded = load(flags.model, draft=flags.draft, draft_model=flags.draft_model)
+    if flags.depth:
+        prompts = [
+            np.random.default_rng(0).integers(loaded.target.config.vocabulary, size=flags.depth).tolist()
+        ]
+    else:
+        tasks = read_workload(flags.prompts, flags.limit)
+        prompts = [chat_prompt(loaded, text) for texts in tasks.values() for text in texts]
+    temperature = 0.8 if flags.top_p else 0.0
+    params = SamplingParams(
+        flags.n, temperature, top_p=flags.top_p or 1.0, seed=0, ignore_eos=bool(flags.depth)
+    )
+    print(json.dumps(breakdown(loaded, prompts, params), indent=2))
+
+
+if __name__ == "__main__":
+    main()
