@@ -1,6 +1,7 @@
 """Progress bars on standard error, and text and reports on standard output."""
 
 import json
+import math
 import re
 import sys
 import time
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 QUIET_SECONDS = 0.25  # a task that ends sooner shows no bar
+LOG_SECONDS = 10
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -46,23 +48,56 @@ class ProgressBars:
 
     def _show(self, task: str) -> None:
         self._shown = True
-        if not sys.stderr.isatty():
+        if sys.stderr.isatty():
+            self._bar = _start_bar(task)
+        else:
             print(f"{task}...", file=sys.stderr)
-            return
-        from rich.console import Console
-        from rich.markup import escape
-        from rich.progress import Progress
-
-        self._bar = Progress(
-            console=Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=4
-        )
-        self._bar.add_task(escape(task))
-        self._bar.start()
 
     def clear(self) -> None:
         if self._bar:
             self._bar.stop()
         self._task, self._shown, self._bar = "", False, None
+
+
+class RowCounter:
+    """A bar for a job of many rows. Where there is no terminal, it logs a line now and then."""
+
+    def __init__(self) -> None:
+        self._bar: Progress | None = None
+        self._logged = -math.inf
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def __call__(self, done: int, total: int | None, failed: int) -> None:
+        text = f"rows: {done}{'' if total is None else f' of {total}'}, {failed} failed"
+        if sys.stderr.isatty():
+            self._bar = self._bar or _start_bar(text, done, total)
+            self._bar.update(self._bar.task_ids[0], description=text, completed=done)
+        elif time.monotonic() - self._logged >= LOG_SECONDS:
+            self._logged = time.monotonic()
+            print(text, file=sys.stderr)
+
+
+def _start_bar(text: str, done: int = 0, total: int | None = None) -> "Progress":
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    bar = Progress(
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
+        speed_estimate_period=600,  # rows of a batch can be minutes apart
+    )
+    bar.add_task(escape(text), completed=done, total=total)
+    bar.start()
+    return bar
 
 
 def print_json(report: Mapping[str, Any]) -> None:

@@ -1,0 +1,112 @@
+"""A conversation that goes on from turn to turn, and leaves the model only the new text to read."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...refimpl.errors import Error
+from ..formats.tokenizer import Tokenizer
+from .engine import Engine
+from .params import SamplingParams
+from .request import Request
+
+
+class Turn(NamedTuple):
+    question: str
+    answer: str
+
+
+class Conversation:
+    """`ask` makes a request, the caller runs it or part of it, and `record` keeps what came of it."""
+
+    def __init__(self, engine: Engine, params: SamplingParams, system: str | None = None) -> None:
+        self._engine, self._params = engine, params
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self.turns: list[Turn] = []
+        self.forgotten = 0  # of the oldest turns, which no longer fit in the context
+        self._held: list[int] = []  # the last request's tokens, which the cache still has
+        self._asked = "", 0
+        self._ids(
+            [], "Hi"
+        )  # a template that is missing, or refuses a system prompt, fails before anyone types
+
+    def ask(self, question: str) -> tuple[Request, int]:
+        """The request, and how many more turns it leaves out to have room for an answer."""
+        context, first = self._engine.context, self.forgotten
+        room = min(self._params.max_tokens or context, max(1, context // 4))
+        ids = self._ids(self.turns[first:], question)
+        if len(ids) + room > context:
+            if len(alone := self._ids([], question)) >= context:
+                raise Error(
+                    f"this message makes a prompt of {len(alone)} tokens, but the context holds {context}: "
+                    "shorten it, or raise the context (-c)"
+                )
+            # All that stays must be read again, so make room for many turns at once.
+            first = bisect_left(
+                range(len(self.turns)),
+                True,
+                lo=first,
+                key=lambda start: len(self._ids(self.turns[start:], question)) <= context // 2,
+            )
+            ids = self._ids(self.turns[first:], question)
+        self._asked = question, first
+        return self._engine.request(ids, self._params), first - self.forgotten
+
+    def record(self, request: Request, answer: str) -> None:
+        """An answer that was stopped stays as far as it got. If it had not begun, the question goes too."""
+        if answer or request.completion:
+            question, self.forgotten = self._asked
+            self.turns.append(Turn(question, answer))
+            self._held = request.tokens
+
+    def undo(self) -> None:
+        del self.turns[-1:]
+        self.forgotten = min(self.forgotten, len(self.turns))
+
+    def clear(self) -> None:
+        self.turns, self.forgotten, self._held = [], 0, []
+
+    def _ids(self, turns: Sequence[Turn], question: str) -> list[int]:
+        """The template renders every turn each time, since some rewrite the earlier ones."""
+        messages = list(self._opening)
+        for turn in turns:
+            messages += [
+                {"role": "user", "content": turn.question},
+                {"role": "assistant", "content": turn.answer},
+            ]
+        ids = self._engine.prompts.chat_ids([*messages, {"role": "user", "content": question}])
+        return respell(ids, self._held, self._engine.files.tokenizer)
+
+
+def respell(ids: Sequence[int], held: Sequence[int], tokenizer: Tokenizer) -> list[int]:
+    """The text of `ids`, in the tokens of `held` for as far as those spell it.
+
+    A model may write "the" as "t" and "he", which the tokenizer never would. Its answer, encoded afresh,
+    would part from the cache at that word. A control token matches only itself, never its spelling.
+    """
+    ours = theirs = 0
+    while ours < len(ids) and theirs < len(held):
+        if ids[ours] == held[theirs]:
+            ours, theirs = ours + 1, theirs + 1
+        elif ends := _same_text(ids, ours, held, theirs, tokenizer):
+            ours, theirs = ends
+        else:
+            break
+    return [*held[:theirs], *ids[ours:]]
+
+
+def _same_text(
+    a: Sequence[int], a_start: int, b: Sequence[int], b_start: int, tokenizer: Tokenizer
+) -> tuple[int, int] | None:
+    """The ends of the shortest runs from these starts that spell one plain text, if there are any."""
+    sides, ends, texts = (a, b), [a_start, b_start], [b"", b""]
+    while texts[0].startswith(texts[1]) or texts[1].startswith(texts[0]):
+        if texts[0] == texts[1] != b"":
+            return ends[0], ends[1]
+        behind = len(texts[1]) < len(texts[0])
+        token = sides[behind][ends[behind] : ends[behind] + 1]
+        if not token or tokenizer.decode(token) != tokenizer.decode(token, special=False):
+            break
+        texts[behind] += tokenizer.token_bytes(token[0])
+        ends[behind] += 1
+    return None
