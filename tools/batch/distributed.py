@@ -1,0 +1,105 @@
+"""A job as a Ray Data pipeline: one task reads the input, and a pool of actors answers it.
+
+Only this machine touches the two files, so the nodes need no shared disk. Ray keeps the blocks in order,
+holds the reader back while the actors are busy, and gives a dead actor's blocks to another.
+"""
+
+import json
+import logging
+import math
+from collections.abc import Generator, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ...backends.cpu import default_threads
+from ...refimpl.errors import Error
+from ..engine.engine import Engine
+from ..engine.llm import LLM, engine_of
+from ..formats.lines import Line, read_lines
+from .cluster import Pool
+from .job import Job
+from .rows import Entry, numbered
+
+BLOCK_ROWS = 64  # enough to fill an actor's steps, and little to do again when it dies
+BLOCK_CHARACTERS = 2**20
+
+# A block of entries or of answers is one JSON value in one row, so that Ray neither splits nor joins it.
+Block = dict[str, Any]
+
+
+def answer_on_ray(job: Job, source: Path, rows: range, pool: Pool) -> Generator[str, None, None]:
+    """What `Job.answer` gives for these rows of the file, counted from 0. Ray must be connected."""
+    import ray
+    from ray.data import ActorPoolStrategy, DataContext
+
+    for handler in logging.getLogger("ray.data").handlers:
+        if handler.name == "console":  # Ray's log files keep everything
+            handler.setLevel(logging.CRITICAL)
+    context = DataContext.get_current()
+    context.execution_options.preserve_order = True
+    context.target_max_block_size = context.target_min_block_size = 1
+    context.execution_no_progress_timeout_s = -1  # a block of long answers can take hours
+    context.enable_progress_bars = context.print_on_execution_start = False
+
+    size = min(BLOCK_ROWS, math.ceil(len(rows) / pool.workers))
+    blocks = ray.data.from_items([0]).map_batches(
+        _read_blocks,
+        fn_args=(source.resolve(), rows, size),
+        num_cpus=0,  # the actors may hold every CPU
+        label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
+    )
+    answers = blocks.map_batches(
+        Answerer,
+        fn_constructor_args=(job, pool.cpus),
+        batch_size=1,
+        compute=ActorPoolStrategy(size=min(pool.workers, math.ceil(len(rows) / size))),
+        num_cpus=pool.cpus,
+    )
+    try:
+        for block in answers.iter_batches(batch_size=None, prefetch_batches=0):
+            for result in map(json.loads, block["json"]):
+                if isinstance(result, str):
+                    raise Error(result)
+                yield from result
+    except ray.exceptions.RayError as error:
+        cause = str(error).strip().splitlines()[-1]
+        raise Error(f"the job failed on Ray ({cause:.300}): run the same command to resume it") from None
+
+
+class Answerer:
+    """An actor, with a model of its own."""
+
+    def __init__(self, job: Job, cpus: int) -> None:
+        self._job, self._threads = job, job.model.get("threads") or min(cpus, default_threads())
+        self._engine: Engine | None = None
+
+    def __call__(self, block: Block) -> Block:
+        entries = (Entry(row, Line(*line)) for row, *line in json.loads(block["json"][0]))
+        try:
+            self._engine = self._engine or engine_of(LLM(**self._job.model | {"threads": self._threads}))
+            return _block(list(self._job.answer(self._engine, entries)))
+        except Error as error:  # as data, since Ray would bury it in tracebacks
+            return _block(str(error))
+
+
+def _read_blocks(_: Block, source: Path, rows: range, size: int) -> Iterator[Block]:
+    with source.open("rb") as file:
+        for group in _groups(islice(numbered(read_lines(file)), rows.start, rows.stop), size):
+            yield _block([(row, line.number, line.text, line.fault) for row, line in group])
+
+
+def _groups(entries: Iterable[Entry], size: int) -> Iterator[list[Entry]]:
+    group, characters = [], 0
+    for entry in entries:
+        group.append(entry)
+        characters += len(entry.line.text)
+        if len(group) == size or characters >= BLOCK_CHARACTERS:
+            yield group
+            group, characters = [], 0
+    if group:
+        yield group
+
+
+def _block(value: object) -> Block:
+    return {"json": [json.dumps(value)]}

@@ -1,0 +1,68 @@
+"""One run of a job: from wherever the last one stopped, to the end of the input."""
+
+import io
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+from ...backends.checkpoint import Progress, no_progress
+from ...refimpl.errors import Error
+from ..engine.llm import LLM, engine_of
+from ..formats.lines import read_lines
+from .cluster import connect
+from .distributed import answer_on_ray
+from .job import Job
+from .output import Tally, open_output
+from .rows import numbered
+
+Watcher = Callable[[Tally, int | None], None]  # and the number of rows in the input, unless it is a pipe
+
+
+@dataclass(frozen=True)
+class OnRay:
+    address: str
+    workers: int | None = None
+
+
+def run(
+    job: Job, source: Path, target: Path, ray: OnRay | None, watch: Watcher, progress: Progress = no_progress
+) -> Tally:
+    """Whatever is wrong with the files is refused before a model loads or a cluster starts."""
+    with ExitStack() as stack:
+        file = stack.enter_context(_open_input(source))
+        total = None if str(source) == "-" else _count_rows(file, source)
+        if ray and total is None:
+            raise Error("--ray cannot read a pipe: save the requests in a file")
+        output = stack.enter_context(open_output(target, file))
+        entries = output.resume(job, numbered(read_lines(file)))
+        if (first := next(entries, None)) is None:
+            return output.tally
+
+        if ray and total:
+            pool = stack.enter_context(connect(ray.address, ray.workers, job.model.get("threads")))
+            answers = answer_on_ray(job, source, range(output.tally.rows, total), pool)
+        else:
+            answers = job.answer(engine_of(LLM(**job.model, progress=progress)), chain([first], entries))
+        watch(output.tally, total)
+        for answer in stack.enter_context(closing(answers)):
+            output.append(answer)
+            watch(output.tally, total)
+        return output.tally
+
+
+def _open_input(path: Path) -> io.BufferedReader:
+    try:
+        return open(sys.stdin.fileno(), "rb", closefd=False) if str(path) == "-" else path.open("rb")
+    except OSError as error:
+        raise Error(f"cannot read {path} ({error.strerror}): check the path and its permissions") from None
+
+
+def _count_rows(file: io.BufferedReader, path: Path) -> int | None:
+    if not path.is_file():
+        return None
+    count = sum(1 for _ in read_lines(file))
+    file.seek(0)
+    return count
