@@ -1,7 +1,7 @@
 """From what a caller gives, text, ids or messages, to checked token ids."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,9 @@ from ..formats.model import ModelFiles
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
+
+SLICE = 1 << 16  # characters
+FAR_TOO_LONG = 4  # contexts; neither slicing nor a template that drops some text comes near this factor
 
 
 class Prompts:
@@ -56,11 +59,11 @@ class Prompts:
                 "shorten it, or raise the context (-c)"
             )
 
-    def fewest_tokens(self, text: str) -> int:
-        """A bound that costs nothing, by which a huge text can be refused without tokenizing it."""
-        return len(text) // self._longest_token
-
-    @cached_property
-    def _longest_token(self) -> int:
-        tokenizer = self._files.tokenizer
-        return max(len(tokenizer.token_bytes(token)) for token in range(tokenizer.size))
+    def far_too_long(self, text: str) -> bool:
+        """Tokenizing a huge text takes seconds, and holds up other threads. This stops once it knows."""
+        if len(text) <= SLICE:
+            return False
+        slices = (text[start : start + SLICE] for start in range(0, len(text), SLICE))
+        encodable = (piece.encode(errors="replace").decode() for piece in slices)
+        counts = accumulate(len(self._files.tokenizer.encode(piece)) for piece in encodable)
+        return any(count > FAR_TOO_LONG * self._context for count in counts)

@@ -1,8 +1,9 @@
 """One prompt on its way to a completion. It takes logits one position at a time, and knows of no drafts."""
 
 import secrets
+import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ...refimpl.arithmetic import Floats
 from ...refimpl.errors import Error
@@ -27,6 +28,7 @@ class Request:
         prediction: Sequence[int] = (),
         stream: int = 0,
         score_prompt: bool = False,
+        sampler: Callable[..., int] = sample,  # or a backend's kernel that equals it
     ) -> None:
         self.prompt = (
             prompt  # what drafters start from: it takes in the output so far, if the request resumes
@@ -44,7 +46,7 @@ class Request:
 
         self._start, self._to_score = len(prompt), len(prompt) - 1 if score_prompt else 0
         self._seed = secrets.randbits(64) if params.seed is None else int(params.seed)
-        self._stream = stream
+        self._stream, self._sample, self._created = stream, sampler, time.perf_counter()
         self._end_tokens = frozenset() if params.ignore_eos else files.end_tokens
         self._decoder, self._stops = files.tokenizer.stream(prompt), StopFilter(params.stop)
         self._text: list[str] = []
@@ -61,6 +63,10 @@ class Request:
         """Any thread may. The request has no rows in any later step."""
         self.done = True
 
+    def fail(self, error: Error) -> None:
+        if not self.done:
+            self.error, self.done = error, True
+
     def shares_with(self, other: "Request") -> int:
         """How many rows it can skip after `other`. The last always runs, because its logits are needed."""
         shared = min(common_length(self.tokens, other.tokens), len(self.tokens) - 1)
@@ -74,7 +80,7 @@ class Request:
         if self.scoring:
             self.prompt_logprobs = last.prompt_logprobs[:cached] if last else []
         if not self.stats.prefill_seconds:
-            self.stats.cached_tokens = cached
+            self.stats.cached_tokens, self.stats.queue_seconds = cached, time.perf_counter() - self._created
         self.prompt = list(self.tokens)
 
     def score(self, position: int, logits: Floats) -> None:
@@ -92,9 +98,9 @@ class Request:
             logits = penalize(logits, self.tokens[:start], self.tokens[start:], *penalties, params.logit_bias)
         try:
             word = random_word(self._seed, self._stream, len(self.tokens) - start)
-            return sample(logits, word, params.temperature, params.top_k, params.top_p, params.min_p)
+            return self._sample(logits, word, params.temperature, params.top_k, params.top_p, params.min_p)
         except Error as error:  # it is this request's alone, whoever is running the step
-            self.error, self.done = error, True
+            self.fail(error)
             return None
 
     def emit(self, token: int, logits: Floats, source: str | None = None) -> None:

@@ -20,7 +20,8 @@ class Stats:
     prompt_tokens: int = 0
     cached_tokens: int = 0  # of the prompt, whose keys and values an earlier request left
     generated_tokens: int = 0
-    prefill_seconds: float = 0.0  # until the first token
+    queue_seconds: float = 0.0  # until it had a sequence
+    prefill_seconds: float = 0.0  # from then until the first token
     decode_seconds: float = 0.0  # after it
     decode_steps: int = 0
     drafted: int = 0

@@ -67,7 +67,7 @@ class Call:
 
     def _check(self, done: bool) -> None:
         for request in self.requests:
-            if request.error:
-                raise ApiError(str(request.error))
+            if error := request.error:
+                raise ApiError(str(error), error.status if isinstance(error, ApiError) else 400)
         if done and not all(request.completion for request in self.requests):
             raise ApiError("the request was cancelled before it finished", 503)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any, TypeVar
 
 from ..engine.params import require_whole
@@ -10,6 +11,7 @@ from .errors import ApiError, blaming
 Json = dict[str, Any]
 Kind = TypeVar("Kind")
 
+MAX_DEPTH = 64
 _KINDS = {bool: "true or false", str: "a string", list: "a list", dict: "an object"}
 
 # Fields that cannot change an answer.
@@ -35,18 +37,31 @@ _LACKING: Mapping[str, tuple[object, ...]] = {
 
 def parse_json(data: bytes | str) -> Json:
     try:
-        body = json.loads(data)
+        return _object(json.loads(data))
     except RecursionError:
-        raise ApiError("the body nests too deeply: flatten it") from None
+        raise _too_deep() from None
     except ValueError as reason:
         raise ApiError(f"the body is not JSON ({reason})") from None
-    return _object(body)
 
 
 def _object(body: object) -> Json:
     if not isinstance(body, dict):
-        raise ApiError(f"the body must be a JSON object, not {body!r:.60}")
+        raise ApiError(f"the body must be a JSON object, not {type(body).__name__}")
     return body
+
+
+def _check_depth(body: Json) -> None:
+    """So that nothing which prints or walks a field can overflow the stack."""
+    level: list[Any] = [body]
+    for _ in range(MAX_DEPTH):
+        values = chain.from_iterable(item.values() if isinstance(item, dict) else item for item in level)
+        level = [value for value in values if isinstance(value, (dict, list))]
+    if level:
+        raise _too_deep()
+
+
+def _too_deep() -> ApiError:
+    return ApiError(f"the body nests more than {MAX_DEPTH} deep: flatten it")
 
 
 class Fields:
@@ -54,6 +69,7 @@ class Fields:
 
     def __init__(self, body: object) -> None:
         self._left = {name: value for name, value in _object(body).items() if value is not None}
+        _check_depth(self._left)
 
     def take(self, name: str, default: Any = None) -> Any:
         return self._left.pop(name, default)

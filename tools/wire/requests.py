@@ -1,5 +1,6 @@
 """From a request's body to the engine's requests."""
 
+import json
 from dataclasses import replace
 from typing import Any
 
@@ -69,8 +70,7 @@ def _chat_ids(engine: Engine, messages: list[Any], variables: dict[str, Any]) ->
     for index, message in enumerate(messages):
         if not isinstance(message, dict) or message.get("role") not in _ROLES:
             raise ApiError(f"messages[{index}] needs a role: one of {', '.join(_ROLES)}", param="messages")
-    text = "".join(text_of(message.get("content")) or "" for message in messages)
-    _check_room(engine, max(len(messages), engine.prompts.fewest_tokens(text)), "messages", exact=False)
+    _check_text(engine, json.dumps([messages, variables], ensure_ascii=False), "messages")
     # Templates know OpenAI's developer by its older name.
     renamed = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
     with blaming("messages"):
@@ -90,7 +90,7 @@ def _each_prompt(prompt: object, samples: int) -> list[Any]:
 
 def _prompt_ids(engine: Engine, prompt: object) -> list[int]:
     if isinstance(prompt, str):
-        _check_room(engine, engine.prompts.fewest_tokens(prompt), "prompt", exact=False)
+        _check_text(engine, prompt, "prompt")
     elif isinstance(prompt, list) and all(type(token) is int for token in prompt):
         _check_room(engine, len(prompt), "prompt")
     else:
@@ -106,7 +106,7 @@ def _prediction(engine: Engine, prediction: object) -> list[int] | None:
         case None:
             return None
         case {"type": "content", "content": content} if (text := text_of(content)) is not None:
-            _check_room(engine, engine.prompts.fewest_tokens(text), "prediction", exact=False)
+            _check_text(engine, text, "prediction")
             with blaming("prediction"):
                 ids = engine.prompts.prediction_ids(text)
             _check_room(engine, len(ids), "prediction")
@@ -114,14 +114,19 @@ def _prediction(engine: Engine, prediction: object) -> list[int] | None:
     raise ApiError('prediction must be {"type": "content", "content": TEXT}', param="prediction")
 
 
-def _check_room(
-    engine: Engine, tokens: int, param: str, *, exact: bool = True, needs_room: bool = False
-) -> None:
+def _check_text(engine: Engine, text: str, param: str) -> None:
+    if engine.prompts.far_too_long(text):
+        raise _too_long(engine, param, "several times that")
+
+
+def _check_room(engine: Engine, tokens: int, param: str, needs_room: bool = False) -> None:
+    if tokens > engine.context:
+        raise _too_long(engine, param, str(tokens))
+    if tokens == engine.context and needs_room:
+        raise _too_long(engine, param, "all of them")
+
+
+def _too_long(engine: Engine, param: str, taken: str) -> ApiError:
     """Proxies such as LiteLLM know this error by its first words."""
-    if tokens + needs_room > engine.context:
-        raise ApiError(
-            f"This model's maximum context length is {engine.context} tokens, and {param!r} takes "
-            f"{'' if exact else 'at least '}{tokens}{', with none left to answer' * needs_room}: shorten it",
-            param=param,
-            code="context_length_exceeded",
-        )
+    message = f"This model's maximum context length is {engine.context} tokens, and {param!r} takes {taken}"
+    return ApiError(f"{message}: shorten it", param=param, code="context_length_exceeded")

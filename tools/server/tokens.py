@@ -1,0 +1,49 @@
+"""The tokenizer's routes, in vLLM's shapes, which lm-evaluation-harness looks for."""
+
+from ..engine.engine import Engine
+from ..wire import ApiError, Json
+from ..wire.errors import blaming
+from ..wire.fields import Fields
+
+MAX_LENGTH = 1_000_000  # characters or ids. It may pass the context: clients tokenize a text to cut it up.
+
+
+def tokenize(engine: Engine, body: Json) -> Json:
+    fields = Fields(body)
+    name = "content" if "content" in body else "prompt"  # llama.cpp's, whose default is no BOS
+    text = fields.typed(name, str)
+    with_bos = fields.typed("add_special_tokens", bool, fields.typed("add_special", bool, name == "prompt"))
+    fields.refuse_the_rest()
+    _check_length(name, len(text))
+    with blaming(name):
+        tokens = engine.files.tokenizer.encode(text, add_special=with_bos)
+    return {"tokens": tokens, "count": len(tokens), "max_model_len": engine.context}
+
+
+def detokenize(engine: Engine, body: Json) -> Json:
+    fields = Fields(body)
+    tokens = fields.typed("tokens", list)
+    fields.refuse_the_rest()
+    _check_length("tokens", len(tokens))
+    with blaming("tokens"):
+        text = engine.files.tokenizer.decode(engine.prompts.checked(tokens))
+    return {"prompt": text, "content": text}
+
+
+def tokenizer_info(engine: Engine) -> Json:
+    files = engine.files
+    template, tokenizer = files.chat_template, files.tokenizer
+    # Only a template comes with the names of the special tokens.
+    known = {"bos_token": tokenizer.bos, "eos_token": min(files.end_tokens, default=None), "pad_token": None}
+    spellings = {name: None if token is None else tokenizer.decode([token]) for name, token in known.items()}
+    return {
+        **spellings,
+        **(template.tokens if template else {}),
+        "chat_template": template.source if template else None,
+        "model_max_length": engine.context,
+    }
+
+
+def _check_length(name: str, length: int) -> None:
+    if length > MAX_LENGTH:
+        raise ApiError(f"{name} has a length of {length}, and the most is {MAX_LENGTH}: split it", 413, name)
