@@ -1,0 +1,143 @@
+"""The measurements of docs/server.md. Run it with `python -m`."""
+
+import random
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import count, islice
+from pathlib import Path
+from statistics import median
+
+import psutil
+import typer
+
+from ...backends.cpu import default_threads
+from ..engine.llm import LLM
+from ..engine.params import SamplingParams
+from .peer import LlamaCpp
+from .serving_client import Server, serving
+from .steps import SETTLE_SECONDS, seconds
+
+CLIENTS = 4
+ASKS = ("Explain {} to a child.", "Write a short essay on {}.", "What do people get wrong about {}?")
+TOPICS = (
+    *("tides", "inflation", "vaccines", "jazz", "volcanoes", "chess", "sourdough", "compilers", "bees"),
+    *("the Silk Road", "sleep", "bridges", "juries", "glaciers", "maps", "comets", "coffee", "radio"),
+)
+
+app = typer.Typer(add_completion=False)
+Side = Callable[[Sequence[str]], float]  # from a round's prompts to tokens a second
+
+
+@app.command()
+def together(model: str, tokens: int = 48, rounds: int = 7, peer: bool = False) -> None:
+    """The total decoding rate of four clients, against that of one plain chat in Python."""
+    llm = LLM(model, draft="none")
+    with serving(model, "--draft", "none") as plain, serving(model) as drafting:
+        sides: dict[str, Side] = {
+            "one chat, plain": partial(_in_python, llm, tokens),
+            "four clients, plain": partial(_several_clients, plain, tokens),
+            "four clients, drafts": partial(_several_clients, drafting, tokens),
+        }
+        for flash in (False, True) if peer else ():
+            other = LlamaCpp(Path(model), default_threads(), 512, flash)
+            sides[f"{other.name}, 4 rows"] = _peer_step(other, depth=40 + tokens // 2)
+        rates = _race(sides, rounds, CLIENTS)
+    if peers := [own for name, own in rates.items() if name.startswith("llama.cpp")]:
+        for name in "four clients, plain", "four clients, drafts":
+            print(f"{name}: {_ratio(rates[name], max(peers, key=median)):.2f}x llama.cpp's better setting")
+
+
+@app.command()
+def overhead(model: str, tokens: int = 24, rounds: int = 25, draft: str = "auto") -> None:
+    """One streaming client against the Python call, on the same prompts."""
+    llm = LLM(model, draft=draft)
+    with serving(model, "--draft", draft) as server:
+        sides = {"Python": partial(_in_python, llm, tokens), "server": partial(_one_client, server, tokens)}
+        _race(dict(sides), rounds, 1)
+
+
+@app.command()
+def memory(model: str, requests: int = 1000, tokens: int = 8) -> None:
+    """The server's resident memory, under a mix of sampled, scored and abandoned chats."""
+
+    def ask(server: Server, number: int, text: str) -> None:
+        fields = {
+            "max_tokens": tokens,
+            "seed": number,
+            "temperature": number % 2,
+            "logprobs": number % 3 == 0,
+        }
+        chunks = server.stream(f"{number}. {text}", **fields)
+        list(islice(chunks, 1 if number % 10 == 0 else None))
+
+    texts, batch = _prompts(), max(1, requests // 10)
+    with serving(model) as server, ThreadPoolExecutor(2 * CLIENTS) as clients:
+        for done in range(0, requests, batch):
+            list(clients.map(partial(ask, server), range(done, done + batch), texts))
+            print(f"{done + batch:6} requests {psutil.Process(server.pid).memory_info().rss / 1e6:8.1f} MB")
+
+
+def _prompts() -> Iterator[str]:
+    """No prompt comes twice, so that drafters never remember the answer."""
+    texts = [ask.format(topic) for ask in ASKS for topic in TOPICS]
+    random.Random(0).shuffle(texts)
+    return (text + f" Make {lap + 2} points." * bool(lap) for lap in count() for text in texts)
+
+
+def _in_python(llm: LLM, tokens: int, texts: Sequence[str]) -> float:
+    chunks = llm.stream([{"role": "user", "content": texts[0]}], SamplingParams(tokens, ignore_eos=True))
+    times = [time.perf_counter() for _ in chunks]
+    return (tokens - 1) / (times[-1] - times[0])
+
+
+def _one_client(server: Server, tokens: int, texts: Sequence[str]) -> float:
+    times = [at for at, _ in server.stream(texts[0], max_tokens=tokens, temperature=0, ignore_eos=True)]
+    return (tokens - 1) / (times[-1] - times[0])
+
+
+def _several_clients(server: Server, tokens: int, texts: Sequence[str]) -> float:
+    """From the last first token to the first last token. Logprobs tell how many tokens a chunk holds."""
+
+    def arrivals(text: str) -> list[float]:
+        chunks = server.stream(text, max_tokens=tokens, temperature=0, ignore_eos=True, logprobs=True)
+        return [at for at, chunk in chunks for _ in chunk["choices"][0]["logprobs"]["content"]]
+
+    with ThreadPoolExecutor(len(texts)) as clients:
+        each = list(clients.map(arrivals, texts))
+    start, end = max(times[0] for times in each), min(times[-1] for times in each)
+    inside = [[at for at in times if start <= at <= end] for times in each]
+    return sum(sum(at > times[0] for at in times) / (times[-1] - times[0]) for times in inside)
+
+
+def _peer_step(peer: LlamaCpp, depth: int) -> Side:
+    """Its rows share one sequence and are not sampled, which only helps it."""
+    tokens = list(range(100, 100 + depth + CLIENTS))
+    peer.run(tokens[:depth], 0)
+    return lambda _: CLIENTS / median(seconds(peer, tokens[depth:], depth, True) for _ in range(5))
+
+
+def _race(sides: dict[str, Side], rounds: int, prompts: int) -> dict[str, list[float]]:
+    """The sides take turns, backwards in every other round. The first round only warms up."""
+    texts, rates = _prompts(), defaultdict(list)
+    for number in range(1 + rounds):
+        own = list(islice(texts, prompts))
+        for name in list(sides)[:: -1 if number % 2 else 1]:
+            time.sleep(SETTLE_SECONDS)
+            rates[name].append(sides[name](own))
+    timed = {name: rates[name][1:] for name in sides}
+    for name, own_rates in timed.items():
+        print(
+            f"{name:<28}{median(own_rates):7.1f} tok/s {_ratio(own_rates, next(iter(timed.values()))):6.2f}x"
+        )
+    return timed
+
+
+def _ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    return median(a / b for a, b in zip(ours, theirs, strict=True))
+
+
+if __name__ == "__main__":
+    app()
