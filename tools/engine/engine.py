@@ -11,7 +11,6 @@ from ...backends.contract import MAX_ROWS
 from ...refimpl.arithmetic import Floats
 from ...refimpl.errors import Error
 from ...refimpl.kv import chain
-from ...refimpl.sampling import sample
 from .loading import SEQUENCES, Loaded
 from .params import SamplingParams
 from .prompts import Prompt, Prompts
@@ -39,7 +38,6 @@ class Engine:
         self._loaded, self.files, self.context = loaded, loaded.files, loaded.target.plan.context
         self.prompts = Prompts(self.files, self.context)
         self.scheduler = loaded.scheduler(range(SEQUENCES), progress=progress)
-        self._sampler = loaded.backend.kernels.get("sample", sample)
         self._stepping, self._scoring = threading.Lock(), threading.Lock()
 
     def request(
@@ -60,7 +58,7 @@ class Engine:
         self.prompts.check_length(ids)
         self.prompts.checked(params.logit_bias or ())
         expected = () if prediction is None else self.prompts.prediction_ids(prediction)
-        return Request(ids, params, self.files, self.context, expected, stream, score_prompt, self._sampler)
+        return Request(ids, params, self.files, self.context, expected, stream, score_prompt)
 
     def submit(self, requests: Iterable[Request]) -> None:
         """Does not wait for a step that is under way."""

@@ -28,7 +28,6 @@ class Request:
         prediction: Sequence[int] = (),
         stream: int = 0,
         score_prompt: bool = False,
-        sampler: Callable[..., int] = sample,  # or a backend's kernel that equals it
     ) -> None:
         self.prompt = (
             prompt  # what drafters start from: it takes in the output so far, if the request resumes
@@ -46,7 +45,7 @@ class Request:
 
         self._start, self._to_score = len(prompt), len(prompt) - 1 if score_prompt else 0
         self._seed = secrets.randbits(64) if params.seed is None else int(params.seed)
-        self._stream, self._sample, self._created = stream, sampler, time.perf_counter()
+        self._stream, self._created = stream, time.perf_counter()
         self._end_tokens = frozenset() if params.ignore_eos else files.end_tokens
         self._decoder, self._stops = files.tokenizer.stream(prompt), StopFilter(params.stop)
         self._text: list[str] = []
@@ -98,7 +97,7 @@ class Request:
             logits = penalize(logits, self.tokens[:start], self.tokens[start:], *penalties, params.logit_bias)
         try:
             word = random_word(self._seed, self._stream, len(self.tokens) - start)
-            return self._sample(logits, word, params.temperature, params.top_k, params.top_p, params.min_p)
+            return sample(logits, word, params.temperature, params.top_k, params.top_p, params.min_p)
         except Error as error:  # it is this request's alone, whoever is running the step
             self.fail(error)
             return None
