@@ -1,6 +1,7 @@
 """The measurements of docs/server.md. Run it with `python -m`."""
 
 import random
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ import psutil
 import typer
 
 from ...backends.cpu import default_threads
+from ...refimpl.errors import Error
 from ..engine.llm import LLM
 from ..engine.params import SamplingParams
 from .peer import LlamaCpp
@@ -32,7 +34,7 @@ Side = Callable[[Sequence[str]], float]  # from a round's prompts to tokens a se
 
 
 @app.command()
-def together(model: str, tokens: int = 48, rounds: int = 7, peer: bool = False) -> None:
+def together(model: str, tokens: int = 32, rounds: int = 7, peer: bool = False) -> None:
     """The total decoding rate of four clients, against that of one plain chat in Python."""
     llm = LLM(model, draft="none")
     with serving(model, "--draft", "none") as plain, serving(model) as drafting:
@@ -60,7 +62,7 @@ def overhead(model: str, tokens: int = 24, rounds: int = 25, draft: str = "auto"
 
 
 @app.command()
-def memory(model: str, requests: int = 1000, tokens: int = 8) -> None:
+def memory(model: str, requests: int = 1000, tokens: int = 6, draft: str = "auto") -> None:
     """The server's resident memory, under a mix of sampled, scored and abandoned chats."""
 
     def ask(server: Server, number: int, text: str) -> None:
@@ -74,7 +76,7 @@ def memory(model: str, requests: int = 1000, tokens: int = 8) -> None:
         list(islice(chunks, 1 if number % 10 == 0 else None))
 
     texts, batch = _prompts(), max(1, requests // 10)
-    with serving(model) as server, ThreadPoolExecutor(2 * CLIENTS) as clients:
+    with serving(model, "--draft", draft) as server, ThreadPoolExecutor(2 * CLIENTS) as clients:
         for done in range(0, requests, batch):
             list(clients.map(partial(ask, server), range(done, done + batch), texts))
             print(f"{done + batch:6} requests {psutil.Process(server.pid).memory_info().rss / 1e6:8.1f} MB")
@@ -109,6 +111,8 @@ def _several_clients(server: Server, tokens: int, texts: Sequence[str]) -> float
         each = list(clients.map(arrivals, texts))
     start, end = max(times[0] for times in each), min(times[-1] for times in each)
     inside = [[at for at in times if start <= at <= end] for times in each]
+    if any(len(set(times)) < 2 for times in inside):
+        raise Error("the answers were too short to overlap: raise --tokens")
     return sum(sum(at > times[0] for at in times) / (times[-1] - times[0]) for times in inside)
 
 
@@ -116,7 +120,7 @@ def _peer_step(peer: LlamaCpp, depth: int) -> Side:
     """Its rows share one sequence and are not sampled, which only helps it."""
     tokens = list(range(100, 100 + depth + CLIENTS))
     peer.run(tokens[:depth], 0)
-    return lambda _: CLIENTS / median(seconds(peer, tokens[depth:], depth, True) for _ in range(5))
+    return lambda _: CLIENTS / median(seconds(peer, tokens[depth:], depth, True) for _ in range(3))
 
 
 def _race(sides: dict[str, Side], rounds: int, prompts: int) -> dict[str, list[float]]:
@@ -127,6 +131,7 @@ def _race(sides: dict[str, Side], rounds: int, prompts: int) -> dict[str, list[f
         for name in list(sides)[:: -1 if number % 2 else 1]:
             time.sleep(SETTLE_SECONDS)
             rates[name].append(sides[name](own))
+        print(f"round {number}:", *(f"{rates[name][-1]:.1f}" for name in sides), file=sys.stderr)
     timed = {name: rates[name][1:] for name in sides}
     for name, own_rates in timed.items():
         print(

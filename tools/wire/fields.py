@@ -54,8 +54,11 @@ def _check_depth(body: Json) -> None:
     """So that nothing which prints or walks a field can overflow the stack."""
     level: list[Any] = [body]
     for _ in range(MAX_DEPTH):
-        values = chain.from_iterable(item.values() if isinstance(item, dict) else item for item in level)
-        level = [value for value in values if isinstance(value, (dict, list))]
+        values = list(
+            chain.from_iterable(item.values() if isinstance(item, dict) else item for item in level)
+        )
+        flat = {dict, list}.isdisjoint(map(type, values))  # quick, for long lists of ids
+        level = [] if flat else [value for value in values if isinstance(value, dict | list)]
     if level:
         raise _too_deep()
 

@@ -65,6 +65,8 @@ def _chat_logprobs(fields: Fields) -> int | None:
 
 
 def _chat_ids(engine: Engine, messages: list[Any], variables: dict[str, Any]) -> list[int]:
+    if engine.files.chat_template is None:
+        raise ApiError(f"this model has no chat template: send a prompt to {COMPLETIONS}", param="messages")
     if taken := [name for name in _NOT_VARIABLES if name in variables]:
         raise ApiError(f"chat_template_kwargs cannot set {taken[0]}", param="chat_template_kwargs")
     for index, message in enumerate(messages):
@@ -91,7 +93,7 @@ def _each_prompt(prompt: object, samples: int) -> list[Any]:
 def _prompt_ids(engine: Engine, prompt: object) -> list[int]:
     if isinstance(prompt, str):
         _check_text(engine, prompt, "prompt")
-    elif isinstance(prompt, list) and all(type(token) is int for token in prompt):
+    elif isinstance(prompt, list) and set(map(type, prompt)) <= {int}:
         _check_room(engine, len(prompt), "prompt")
     else:
         raise ApiError("prompt must be a string, a list of token ids, or a list of either", param="prompt")

@@ -33,7 +33,10 @@ TASKS = {
 def evaluate(command, url, folder):
     """Each task's responses, by question."""
     (folder / "questions.jsonl").write_text("\n".join(map(json.dumps, QUESTIONS)))
-    data = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(folder / "questions.jsonl")}}}
+    data = {
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(folder / "questions.jsonl")}},
+    }
     for name, task in TASKS.items():
         metric = {"metric": "acc" if name == "choose" else "exact_match"}
         common = {"task": name, "test_split": "test", "doc_to_text": "text", "metric_list": [metric]}

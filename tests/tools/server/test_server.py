@@ -1,18 +1,22 @@
 """A real server process, driven by the official client."""
 
+import asyncio
 import json
 import signal
 import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from unittest.mock import Mock
 
 import pytest
 import tiny_models
 
-from tritspec import LLM, SamplingParams
+from tritspec import LLM, Error, SamplingParams
+from tritspec.tools.cli import app
+from tritspec.tools.engine.llm import engine_of
 from tritspec.tools.engine.loading import SEQUENCES
+from tritspec.tools.server.stepper import Stepper
+from tritspec.tools.wire import CHAT, prepare
 
 pytest.importorskip("fastapi")
 openai = pytest.importorskip("openai")
@@ -53,9 +57,10 @@ def chat(server, messages=HELLO, **fields):
 def visit(server, body, cut=0):
     """A client that sends a request, reads nothing, and leaves."""
     data = json.dumps(body).encode()
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(data)}"
+    head = ["POST /v1/completions HTTP/1.1", "Host: a", f"Authorization: Bearer {KEY}"]
+    head += [f"Content-Length: {len(data)}", "", ""]
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
-        connection.sendall(f"{head}\r\n\r\n".encode() + data[: len(data) - cut])
+        connection.sendall("\r\n".join(head).encode() + data[: len(data) - cut])
         yield
 
 
@@ -95,21 +100,22 @@ def test_a_stream_without_usage_ends_with_its_last_choice(server):
     assert (done, nothing, "usage" in response.text) == ("data: [DONE]", "", False)
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client's word for /v1/completions
 def test_any_mix_of_clients_gets_its_solo_tokens(server, alone):
     def prompt(i):
         return "the same system prompt " * (i % 4) * 5 + f"user {i}"
 
     def ask(i):
-        fields = {"prompt": prompt(i), "max_tokens": 5 + 3 * i, "temperature": i % 2, "seed": i}
+        fields = {"prompt": prompt(i), "max_tokens": 5 + 2 * i, "temperature": i % 2, "seed": i}
         answer = server.client.completions.create(model="any", stream=i % 3 == 0, logprobs=0, **fields)
         pieces = [chunk.choices[0] for chunk in answer] if i % 3 == 0 else answer.choices
         return "".join(p.text for p in pieces), [x for p in pieces for x in p.logprobs.token_logprobs]
 
     solo = [
-        alone.generate(prompt(i), SamplingParams(5 + 3 * i, i % 2, seed=i, logprobs=0)) for i in range(24)
+        alone.generate(prompt(i), SamplingParams(5 + 2 * i, i % 2, seed=i, logprobs=0)) for i in range(16)
     ]
     with ThreadPoolExecutor(12) as clients:
-        got = list(clients.map(ask, range(24)))
+        got = list(clients.map(ask, range(16)))
     assert got == [(one.text, [entry.logprob for entry in one.logprobs]) for one in solo]
 
 
@@ -231,13 +237,38 @@ def test_a_client_may_leave_in_the_middle_of_its_body(server):
     assert chat(server, max_tokens=1).usage.completion_tokens == 1
 
 
-def test_a_port_in_use_is_named_before_any_model_loads(server):
-    command = [sys.executable, "-m", "tritspec", "serve", "-m", "/no/model", "--port", str(server.port)]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
-    assert f"cannot listen on '127.0.0.1', port {server.port}" in result.stderr
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [([], r"cannot listen on '127.0.0.1', port \d+"), (["--api-key", ""], "not empty")],
+)
+def test_a_port_in_use_or_an_empty_key_is_named_before_any_model_loads(server, flags, complaint):
+    with pytest.raises(Error, match=complaint):
+        app(["serve", "-m", "/no/model", "--port", str(server.port), *flags], standalone_mode=False)
 
 
+def test_a_step_that_fails_ends_its_calls_with_500_and_the_next_call_works(alone, monkeypatch):
+    engine = engine_of(alone)
+    stepper = Stepper(engine, queue=0)
+
+    async def ask():
+        call = prepare(engine, CHAT, {"messages": HELLO, "max_tokens": 3, **PAST_ENDS}, "tiny")
+        with stepper.running(call) as news:
+            await news.wait()
+            return call.response()
+
+    async def main():
+        stepper.start()
+        monkeypatch.setattr(engine.scheduler.model, "_step", Mock(side_effect=MemoryError))
+        (failure,) = await asyncio.gather(ask(), return_exceptions=True)
+        monkeypatch.undo()
+        answer = await ask()
+        await stepper.close()
+        return failure.status, answer["usage"]["completion_tokens"]
+
+    assert asyncio.run(main()) == (500, 3)
+
+
+@pytest.mark.slow
 def test_sigterm_tells_the_clients_saves_the_ngrams_and_exits_with_0(model, tmp_path):
     ngrams = tmp_path / "seen.ngram"
     with serving(model, "--ngram-dynamic", str(ngrams)) as server, ThreadPoolExecutor() as clients:

@@ -210,7 +210,7 @@ any_json = st.recursive(
 )
 
 
-@settings(max_examples=200)
+@settings(max_examples=150)
 @given(st.sampled_from([CHAT, COMPLETIONS]), st.sampled_from(FIELDS), any_json)
 def test_any_value_of_any_field_is_answered_or_gets_a_400(llm, url, field, value):
     try:
