@@ -10,7 +10,9 @@ import typer
 
 from ...refimpl.errors import Error
 from . import explain, ngram
+from .batch import batch
 from .bench import bench
+from .chat import chat
 from .conform import conform
 from .generate import generate
 from .info import info
@@ -24,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in generate, perplexity, quantize, bench, conform, info:
+for command in generate, chat, batch, perplexity, quantize, bench, conform, info:
     app.command()(command)
 app.add_typer(explain.app, name="explain")
 app.add_typer(ngram.app, name="ngram")

@@ -59,7 +59,7 @@ def chat(
         engine = engine_of(loading.load(bars))
         if engine.files.chat_template is None:
             raise Error(f"{loading.model} has no chat template: use an instruct model, or `generate --raw`")
-        session = _Session(engine, Conversation(engine, params, system), bars)
+        session = _Session(engine, Conversation(engine, params, system, bars), bars)
         if not sys.stdin.isatty():
             session.run(_piped_messages(), forgiving=False)
             return

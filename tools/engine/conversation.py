@@ -4,11 +4,13 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ...backends.checkpoint import Progress, no_progress
 from ...refimpl.errors import Error
 from ..formats.tokenizer import Tokenizer
 from .engine import Engine
 from .params import SamplingParams
 from .request import Request
+from .scheduler import Scheduler
 
 
 class Turn(NamedTuple):
@@ -19,16 +21,19 @@ class Turn(NamedTuple):
 class Conversation:
     """`ask` makes a request, the caller runs it or part of it, and `record` keeps what came of it."""
 
-    def __init__(self, engine: Engine, params: SamplingParams, system: str | None = None) -> None:
+    def __init__(
+        self, engine: Engine, params: SamplingParams, system: str | None, progress: Progress = no_progress
+    ) -> None:
+        # It has the engine to itself. Given spare sequences, the scheduler would save a long turn that was
+        # taken back, as if another user might want it, and read the whole conversation into a new one.
+        engine.scheduler = Scheduler(engine.scheduler.model, engine.scheduler.speculator, [0], progress)
         self._engine, self._params = engine, params
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self.turns: list[Turn] = []
         self.forgotten = 0  # of the oldest turns, which no longer fit in the context
         self._held: list[int] = []  # the last request's tokens, which the cache still has
         self._asked = "", 0
-        self._ids(
-            [], "Hi"
-        )  # a template that is missing, or refuses a system prompt, fails before anyone types
+        self._ids([], "Hi")  # a template that refuses a system prompt does so before anyone types
 
     def ask(self, question: str) -> tuple[Request, int]:
         """The request, and how many more turns it leaves out to have room for an answer."""

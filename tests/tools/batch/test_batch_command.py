@@ -1,0 +1,332 @@
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from itertools import count, islice
+
+import psutil
+import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion
+
+from tritspec import LLM, SamplingParams
+from tritspec.tools.batch import job
+from tritspec.tools.batch.rows import numbered
+from tritspec.tools.cli import main
+from tritspec.tools.engine.llm import engine_of
+from tritspec.tools.formats.lines import Line
+
+MESSAGES = [{"role": "user", "content": "the café"}]
+ROWS = [
+    {
+        "custom_id": "a",
+        "method": "POST",
+        "url": "/v1/chat/completions",
+        "body": {"model": "gpt", "messages": MESSAGES},
+    },
+    {"prompt": "the rain", "max_tokens": 30, "temperature": 1, "seed": 5},
+    "{not JSON",
+    {"custom_id": "d", "messages": MESSAGES, "max_tokens": 1},
+    {"custom_id": "e", "prompt": "x" * 300},
+    {"custom_id": "f", "messages": MESSAGES, "tools": [{"type": "function"}]},
+    {"prompt": "the rain", "temperature": 1},
+    {"prompt": "the rain", "temperature": 1},
+]
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and links")
+
+
+def jsonl(rows):
+    return "".join(
+        f"{row if isinstance(row, str) else json.dumps(row, ensure_ascii=False)}\n" for row in rows
+    )
+
+
+def many(rows):
+    """Sampled with no seed of their own, and of lengths that make them finish out of order."""
+    return jsonl(
+        {"custom_id": i, "prompt": f"the {i}", "temperature": 1, "max_tokens": 1 + i * 7 % 12}
+        if i % 50
+        else "?"
+        for i in range(rows)
+    )
+
+
+@pytest.fixture
+def source(tmp_path):
+    (tmp_path / "in").write_text(jsonl(ROWS), "utf-8")
+    return tmp_path / "in"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def arguments(tiny, source, out):
+    def arguments(*flags):
+        return [
+            *map(str, ("batch", source, "-o", out, "-m", tiny, "-t", 1, "-n", 8, "--draft", "none", *flags))
+        ]
+
+    return arguments
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, arguments):
+    def run(*flags):
+        monkeypatch.setattr(sys, "argv", ["tritspec", *arguments(*flags)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def whole(run, out):
+    """The bytes of a run that nothing disturbs."""
+
+    def whole(*flags):
+        assert run(*flags)[0] == 0
+        data = out.read_bytes()
+        out.unlink()
+        return data
+
+    return whole
+
+
+@contextmanager
+def started(command, out, **keywords):
+    """A process, once it has written a row."""
+    with subprocess.Popen(command, **keywords) as process:
+        try:
+            while not (out.exists() and out.stat().st_size):
+                assert process.poll() is None
+                time.sleep(0.01)
+            yield process
+        finally:
+            process.kill()
+
+
+def test_each_row_gets_its_solo_answer_in_openais_shape(run, out, tiny):
+    status, report, err = run("--json")
+    rows, llm = [json.loads(line) for line in out.read_text().splitlines()], LLM(tiny, threads=1)
+    assert [row["custom_id"] for row in rows] == ["a", None, None, "d", "e", "f", None, None]
+    assert len({row["id"] for row in rows}) == 8
+    for index, limit in (0, 8), (3, 1):
+        body = ChatCompletion.model_validate(rows[index]["response"]["body"])
+        assert body.choices[0].message.content == llm.chat(MESSAGES, SamplingParams(limit)).text
+    for index, limit, seed in (1, 30, 5), (6, 8, 7), (7, 8, 8):  # with no seed, the row's number is one
+        body = Completion.model_validate(rows[index]["response"]["body"])
+        assert body.choices[0].text == llm.generate("the rain", SamplingParams(limit, 1.0, seed=seed)).text
+
+    errors = [(row["error"]["line"], row["error"]["code"]) for row in rows if not row["response"]]
+    assert errors == [(3, "invalid_json_line"), (5, "context_length_exceeded"), (6, "unsupported_parameter")]
+    assert (status, json.loads(report)["rows"], json.loads(report)["failed"]) == (0, 8, 3)
+    assert "rows: 0 of 8" in err
+    assert "the first failure: line 3: it is not valid JSON" in run()[2]
+
+
+def test_only_seeds_change_a_sampled_row(whole):
+    def last_text(*flags):
+        return json.loads(whole(*flags).splitlines()[-1])["response"]["body"]["choices"][0]["text"]
+
+    assert whole() == whole("--draft", "auto", "-t", 2)
+    assert len({last_text(), last_text("-s", 1), last_text("-s", -1), last_text("-s", -1)}) == 4
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_output_is_the_same_however_the_input_was_saved(whole, source, encoding):
+    source.write_text(text := jsonl([ROWS[0], ROWS[-1]]), "utf-8")
+    clean = whole()
+    source.write_bytes(("\n" + text.rstrip()).replace("\n", "\r\n\r\n").encode(encoding))
+    assert whole() == clean
+
+
+def test_an_error_gives_the_line_that_an_editor_shows(whole, source):
+    source.write_bytes(b'\n\n{"prompt": "caf\xe9"}\n')
+    assert json.loads(whole())["error"]["message"].startswith("line 3: column 16 is not UTF-8")
+
+
+def test_standard_input(whole, source, monkeypatch):
+    expected = whole()
+    with source.open() as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        monkeypatch.setattr(sys, "argv", [word.replace(str(source), "-") for word in sys.argv])
+        with pytest.raises(SystemExit):
+            main()
+    assert (source.parent / "out").read_bytes() == expected
+
+
+def test_a_file_that_is_cut_anywhere_resumes_to_the_same_bytes(run, whole, out):
+    expected = whole()
+    end = expected.index(b"\n")
+    for cut in 0, 3, 30, 60, end, end + 1, end + 20, len(expected) - 1, len(expected):
+        out.write_bytes(expected[:cut])
+        assert json.loads(run("--json")[1])["resumed"] == expected[:cut].count(b"\n")
+        assert out.read_bytes() == expected
+
+
+def test_rows_added_to_the_input_are_answered(run, whole, source, out):
+    expected = whole()
+    source.write_text(jsonl(ROWS[:3]), "utf-8")
+    run()
+    source.write_text(jsonl(ROWS), "utf-8")
+    assert "3 from an earlier run" in run()[2]
+    assert out.read_bytes() == expected
+
+
+@posix_only
+def test_a_second_run_is_refused_until_the_first_is_killed_and_then_resumes(
+    run, whole, arguments, source, out
+):
+    source.write_text(text := many(100))
+    expected = whole()
+    command = [sys.executable, "-m", "tritspec", *(word.replace(str(source), "-") for word in arguments())]
+    read, write = os.pipe()  # it stays open, so the first run cannot end by itself
+    os.write(write, text.encode())
+    with open(read) as stdin, open(write, "w"), started(command, out, stdin=stdin):
+        status, _, err = run()
+        assert (status, "another run is writing" in err) == (1, True)
+    assert 0 < json.loads(run("--json")[1])["resumed"] < 100
+    assert out.read_bytes() == expected
+
+
+@pytest.mark.parametrize(
+    ("rows", "edit", "flags", "message"),
+    [
+        ([ROWS[0], ROWS[3], *ROWS[2:]], None, (), "another input (its row 2 does not answer line 2)"),
+        ([ROWS[3]], lambda data: data[:100], (), "another input (its row 1"),
+        (ROWS[:-1], None, (), "another input (it has more rows"),
+        ([], None, (), "another input"),
+        (ROWS, None, ("--temp", 0.5), "another model or other flags"),
+        (ROWS, None, ("--quant", "q4_0"), "another model or other flags"),
+        (ROWS, lambda data: b"my only notes", (), "not the output of a batch"),
+        (ROWS, lambda data: b"\nmy only notes", (), "not the output of a batch"),
+        (ROWS, lambda data: data.replace(b'"usage"', b"", 1), (), "row 1 of"),
+    ],
+)
+def test_an_output_that_is_not_this_jobs_is_left_alone(run, whole, source, out, rows, edit, flags, message):
+    out.write_bytes(data := (edit or bytes)(whole()))
+    source.write_text(jsonl(rows), "utf-8")
+    status, _, err = run(*flags)
+    assert (status, out.read_bytes()) == (1, data)
+    assert message in err
+
+
+@pytest.mark.parametrize("link", [None, os.link, pytest.param(os.symlink, marks=posix_only)])
+def test_the_input_is_never_the_output(run, source, out, link):
+    if link:
+        link(source, out)
+    status, _, err = run("-o", out if link else source)
+    assert (status, source.read_text("utf-8")) == (1, jsonl(ROWS))
+    assert "is the input" in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("-o", "."), "is a folder"),
+        (("-o", "-"), "name a file"),
+        (("-o", "absent/out"), "cannot write"),
+        (("--workers", 2), "add --ray"),
+        (("--ray", "local", "-lcd", "cache"), "overwrite each other's"),
+        (("--ray", "local"), "pip install 'tritspec[ray]'"),
+        (("--ray", "ray://"), "on a node of the cluster"),
+    ],
+)
+def test_bad_flags(run, monkeypatch, tmp_path, flags, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "ray", None)
+    status, _, err = run(*flags)
+    assert (status, err.count("\n")) == (1, 1)
+    assert message in err
+
+
+def test_a_slow_row_holds_back_a_bounded_number_of_others(tiny, monkeypatch):
+    monkeypatch.setattr(job, "MAX_HELD", 10)
+    numbers = count(1)
+    lines = (Line(n, json.dumps({"prompt": "a", "max_tokens": 200 if n == 1 else 1})) for n in numbers)
+    endless = job.Job({"model": str(tiny)}, SamplingParams(ignore_eos=True))
+    answers = endless.answer(engine_of(LLM(tiny, threads=1, draft="none")), numbered(lines))
+    assert json.loads(next(answers))["response"]["body"]["usage"]["completion_tokens"] == 200
+    assert next(numbers) < 50
+    assert len(set(islice(answers, 100))) == 100
+
+
+def test_memory_does_not_grow_with_the_input(run, source, out):
+    def peak(rows):
+        source.write_text(jsonl([{"prompt": "a", "max_tokens": 0, "user": "x" * 20_000}]) * rows)
+        tracemalloc.start()
+        try:
+            assert json.loads(run("--json")[1])["rows"] == rows
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(60) + 2**21 > peak(360)  # the second file is 6 MB longer
+
+
+@pytest.fixture
+def ray_folder(monkeypatch):
+    if not find_spec("ray"):
+        pytest.skip("needs ray")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # short, for the sockets' names
+        monkeypatch.setenv("RAY_TMPDIR", folder)
+        yield
+
+
+def family(process):
+    """Each process of the cluster, with its command line and its sockets."""
+    for child in process, *process.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            yield child, " ".join(child.cmdline()), child.net_connections()
+
+
+@pytest.mark.slow
+@posix_only
+def test_two_ray_workers_give_the_same_bytes_though_one_is_killed(whole, arguments, source, out, ray_folder):
+    source.write_text(many(1500))
+    expected = whole()
+    command = [sys.executable, "-m", "tritspec", *arguments("--ray", "local", "--workers", 2)]
+    with started(command, out) as process:
+        cluster = list(family(psutil.Process(process.pid)))
+        actors = [child for child, title, _ in cluster if title.startswith("ray::MapWorker")]
+        assert len(actors) == 2
+        actors[0].kill()
+        assert out.stat().st_size < len(expected)
+        assert process.wait() == 0
+    assert out.read_bytes() == expected
+
+    assert not [title for _, title, _ in cluster if "dashboard.py" in title and "raylet" not in title]
+    ends = {end.ip for _, _, sockets in cluster for one in sockets for end in (one.laddr, one.raddr) if end}
+    assert {"127.0.0.1"} <= {ip.removeprefix("::ffff:") for ip in ends} <= {"127.0.0.1", "::1"}
+
+
+JOIN = """
+import subprocess, sys
+from tritspec.tools.batch.cluster import connect
+with connect("local", 2, 1):
+    import ray
+    address = ray.get_runtime_context().gcs_address
+    command = [sys.executable, "-m", "tritspec", *sys.argv[1:], "--ray", address]
+    subprocess.run([*command, "--backend", "absent"])
+    subprocess.run(command, check=True)
+"""
+
+
+@pytest.mark.slow
+@posix_only
+def test_a_running_cluster_reports_a_bad_model_and_resumes_a_plain_run(whole, arguments, out, ray_folder):
+    expected = whole()
+    out.write_bytes(expected[: len(expected) // 3])
+    result = subprocess.run([sys.executable, "-c", JOIN, *arguments()], capture_output=True, text=True)
+    assert (result.returncode, out.read_bytes()) == (0, expected), result.stderr
+    assert [line for line in result.stderr.splitlines() if line.startswith("tritspec: ") and "absent" in line]
+    assert "Traceback" not in result.stderr
