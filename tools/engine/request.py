@@ -1,6 +1,7 @@
 """One prompt on its way to a completion. It takes logits one position at a time, and knows of no drafts."""
 
 import secrets
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
@@ -44,7 +45,7 @@ class Request:
 
         self._start, self._to_score = len(prompt), len(prompt) - 1 if score_prompt else 0
         self._seed = secrets.randbits(64) if params.seed is None else int(params.seed)
-        self._stream = stream
+        self._stream, self._created = stream, time.perf_counter()
         self._end_tokens = frozenset() if params.ignore_eos else files.end_tokens
         self._decoder, self._stops = files.tokenizer.stream(prompt), StopFilter(params.stop)
         self._text: list[str] = []
@@ -61,6 +62,10 @@ class Request:
         """Any thread may. The request has no rows in any later step."""
         self.done = True
 
+    def fail(self, error: Error) -> None:
+        if not self.done:
+            self.error, self.done = error, True
+
     def shares_with(self, other: "Request") -> int:
         """How many rows it can skip after `other`. The last always runs, because its logits are needed."""
         shared = min(common_length(self.tokens, other.tokens), len(self.tokens) - 1)
@@ -74,7 +79,7 @@ class Request:
         if self.scoring:
             self.prompt_logprobs = last.prompt_logprobs[:cached] if last else []
         if not self.stats.prefill_seconds:
-            self.stats.cached_tokens = cached
+            self.stats.cached_tokens, self.stats.queue_seconds = cached, time.perf_counter() - self._created
         self.prompt = list(self.tokens)
 
     def score(self, position: int, logits: Floats) -> None:
@@ -94,7 +99,7 @@ class Request:
             word = random_word(self._seed, self._stream, len(self.tokens) - start)
             return sample(logits, word, params.temperature, params.top_k, params.top_p, params.min_p)
         except Error as error:  # it is this request's alone, whoever is running the step
-            self.error, self.done = error, True
+            self.fail(error)
             return None
 
     def emit(self, token: int, logits: Floats, source: str | None = None) -> None:
