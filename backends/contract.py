@@ -31,6 +31,7 @@ class ModelPlan:
     sequences: int = 1
     capacity: int | None = None  # slots of all sequences together; by default, every one can be full
     taps: tuple[int, ...] = ()  # the layers whose hidden states each step returns
+    reserved: int | None = None  # slots that a memory budget must have room for; by default, all
 
 
 class Outputs(NamedTuple):
@@ -47,6 +48,7 @@ class Model(ABC):
     def __init__(self, plan: ModelPlan, cache: Ledger) -> None:
         self.config: DecoderConfig = plan.checkpoint.config
         self.plan, self.cache = plan, cache
+        self.waited = 0.0  # seconds that the last call stood still for streamed weights
 
     def step(self, rows: Sequence[Row]) -> Outputs:
         """Run `rows`, which stay pending in the cache. A step that fails rolls its sequences back."""
@@ -92,6 +94,13 @@ class Model(ABC):
 Loader = Callable[[Sequence[ModelPlan], int, Progress], list[Model]]  # (plans, threads, progress)
 
 
+class Streamer(NamedTuple):
+    """How a backend runs models within a memory budget (spec MEMORY-6)."""
+
+    least: Callable[[Sequence[ModelPlan], int], int]  # the bytes that (plans, threads) need
+    load: Callable[[Sequence[ModelPlan], int, Progress, int], list[Model]]  # a `Loader`, and then the bytes
+
+
 @dataclass(frozen=True)
 class Backend:
     """Kernels that give the reference's bits. One is enough: the reference fills in the rest."""
@@ -101,6 +110,7 @@ class Backend:
     prepare: Callable[[Matrix], Any] | None = None  # puts a matrix in the form that its `linear` takes
     loader: Loader | None = None  # for a backend that runs whole steps itself
     ngram_caches: Callable[[Table], NgramCaches] | None = None  # given the static cache
+    streamer: Streamer | None = None  # without one, a memory budget is refused
 
     def __post_init__(self) -> None:
         if unknown := sorted(set(self.kernels) - set(REFERENCE)):

@@ -4,8 +4,9 @@ import logging
 from collections.abc import Sequence
 
 from ..refimpl.errors import Error
+from .budget import budget_bytes, budget_text
 from .checkpoint import Progress, no_progress
-from .contract import Backend, Model, ModelPlan
+from .contract import Backend, Model, ModelPlan, Streamer
 from .eager import EagerModel
 
 ENTRY_POINTS = "tritspec.backends"
@@ -68,9 +69,28 @@ def _outside_backend(name: str) -> Backend:
 
 
 def load_models(
-    backend: Backend, plans: Sequence[ModelPlan], threads: int = 1, progress: Progress = no_progress
+    backend: Backend,
+    plans: Sequence[ModelPlan],
+    threads: int = 1,
+    progress: Progress = no_progress,
+    memory_budget: int | str | None = None,
 ) -> list[Model]:
-    """One model for each plan. Models that are loaded together share their threads and their arena."""
+    """One model for each plan. Models that are loaded together share their threads, arena and budget."""
+    if memory_budget is not None:
+        budget, streamer = budget_bytes(memory_budget), streamer_of(backend)
+        if budget < (least := streamer.least(plans, threads)):
+            given = memory_budget.strip() if isinstance(memory_budget, str) else budget
+            raise Error(
+                f"a memory budget of {given}{' bytes' * str(given).isdigit()} is too small: "
+                f"the least that works is {budget_text(least)}, for a context of {plans[0].context}"
+            )
+        return streamer.load(plans, threads, progress, budget)
     if backend.loader:
         return backend.loader(plans, threads, progress)
     return [EagerModel(plan, backend, progress) for plan in plans]
+
+
+def streamer_of(backend: Backend) -> Streamer:
+    if backend.streamer is None:
+        raise Error(f"backend {backend.name} cannot stream weights: use llvm, or leave out the memory budget")
+    return backend.streamer

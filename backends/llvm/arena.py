@@ -1,5 +1,6 @@
 """Memory that is reserved at once and costs only what is touched."""
 
+import ctypes
 import math
 import mmap
 import sys
@@ -12,14 +13,11 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ...refimpl.errors import Error
+from ...refimpl.memory import ALIGNMENT, Lifetime, place
+from ...refimpl.memory import aligned as aligned
 
-ALIGNMENT = 64
 HUGE_PAGE = 2 << 20
 _MAP_NORESERVE = 0x4000  # Linux's value; the mmap module names it only from Python 3.13
-
-
-def aligned(size: int, alignment: int = ALIGNMENT) -> int:
-    return -(-size // alignment) * alignment
 
 
 def reserve(size: int) -> NDArray[np.uint8]:
@@ -34,12 +32,22 @@ def reserve(size: int) -> NDArray[np.uint8]:
         raise Error(
             f"cannot reserve {size / 1e9:.1f} GB of memory; use a smaller context or model"
         ) from reason
-    if sys.platform == "linux":
+    if sys.platform == "linux" and size >= HUGE_PAGE:
         with suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
     whole = np.frombuffer(memory, np.uint8)
     start = -whole.ctypes.data % HUGE_PAGE
     return whole[start : start + size]
+
+
+def release(reserved: NDArray[Any]) -> bool:
+    """Give back the pages that lie wholly in this part of a `reserve`. Only Linux takes them at once."""
+    if sys.platform == "linux":
+        start = aligned(reserved.ctypes.data, mmap.PAGESIZE)
+        size = max(0, reserved.ctypes.data + reserved.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+        madvise = ctypes.CDLL(None).madvise
+        return not madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+    return False
 
 
 @dataclass(eq=False)
@@ -57,30 +65,16 @@ class Buffer:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
-def allocate(*owners: Sequence[Buffer]) -> None:
-    """Place every buffer in one arena. Buffers of one owner share bytes where their lifetimes do not meet."""
+def allocate(*owners: Sequence[Buffer]) -> int:
+    """Place every buffer in one arena, and return its size. Only buffers of one owner share bytes."""
     offsets: dict[Buffer, int] = {}
     end = 0
     for buffers in owners:
-        offsets |= _first_fit(buffers, start=end)
+        places = place([Lifetime(buffer.size, buffer.first, buffer.last) for buffer in buffers])
+        offsets |= {buffer: end + offset for buffer, offset in zip(buffers, places, strict=True)}
         end = max(aligned(offset + buffer.size) for buffer, offset in offsets.items())
-    arena = reserve(
-        end + ALIGNMENT
-    )  # attention may read, but never uses, a vector past the cache's last value
+    # Attention may read, but never uses, a vector past the cache's last value.
+    arena = reserve(end + ALIGNMENT)
     for buffer, offset in offsets.items():
         buffer.array = arena[offset : offset + buffer.size].view(buffer.dtype).reshape(buffer.shape)
-
-
-def _first_fit(buffers: Sequence[Buffer], start: int) -> dict[Buffer, int]:
-    offsets: dict[Buffer, int] = {}
-    live: list[Buffer] = []
-    for buffer in sorted(buffers, key=lambda buffer: buffer.first):
-        live = sorted((other for other in live if other.last >= buffer.first), key=offsets.__getitem__)
-        offset = start
-        for other in live:
-            if offset + buffer.size <= offsets[other]:
-                break
-            offset = max(offset, aligned(offsets[other] + other.size))
-        offsets[buffer] = offset
-        live.append(buffer)
-    return offsets
+    return len(arena)

@@ -4,9 +4,10 @@ from functools import partial
 
 from ...refimpl.eager import REFERENCE
 from ...refimpl.errors import Error
-from ..contract import Backend
+from ..contract import Backend, Streamer
 from .jit import best_target, why_unavailable
 from .kernels import SingleKernels
+from .memory import least_memory, load_within
 from .model import load_native
 from .ngram import NativeCaches
 from .targets import TARGETS, Target
@@ -23,4 +24,7 @@ def backend_for(target: Target) -> Backend:
         raise Error(f"backend {name} cannot run here: {reason}")
     single = SingleKernels(target)
     kernels = {kernel: getattr(single, kernel) for kernel in REFERENCE}
-    return Backend(name, kernels, single.prepare, partial(load_native, target), partial(NativeCaches, target))
+    streamer = Streamer(partial(least_memory, target), partial(load_within, target))
+    return Backend(
+        name, kernels, single.prepare, partial(load_native, target), partial(NativeCaches, target), streamer
+    )

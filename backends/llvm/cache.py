@@ -2,8 +2,10 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable
+from contextlib import ExitStack
 from functools import cache
+from io import BufferedReader
 from pathlib import Path
 
 import platformdirs
@@ -18,6 +20,11 @@ DIGEST = 16
 
 def cache_folder() -> Path:
     return Path(os.environ.get("TRITSPEC_CACHE") or platformdirs.user_cache_dir("tritspec", appauthor=False))
+
+
+def make_cache_folder() -> Path:
+    cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds code that we run
+    return cache_folder()
 
 
 def digest(*parts: object) -> str:
@@ -48,36 +55,57 @@ class Entry:
 
     def read_into(self, payload: memoryview) -> bool:
         """Fill `payload` and return True, if the entry is there, current and whole."""
+        if file := self._open(payload[start : start + CHUNK] for start in range(0, len(payload), CHUNK)):
+            file.close()
+        return file is not None
+
+    def open(self, size: int) -> BufferedReader | None:
+        """The checked file, at the start of its payload of `size` bytes. None of it is kept in memory."""
+        chunk = memoryview(bytearray(CHUNK))
+        return self._open(chunk[: size - start] for start in range(0, size, CHUNK))
+
+    def _open(self, chunks: Iterable[memoryview]) -> BufferedReader | None:
         checksum = xxhash.xxh3_128()
         try:
-            with self.path.open("rb") as file:
+            with ExitStack() as unless_whole:
+                file = unless_whole.enter_context(self.path.open("rb"))
                 if len(key := file.read(DIGEST)) == DIGEST and key != self._key:
-                    return False  # another version of the code wrote it
-                for chunk in _chunks(payload):
+                    return None  # another version of the code wrote it
+                for chunk in chunks:
                     checksum.update(chunk[: file.readinto(chunk)])
                 if file.read(DIGEST + 1) == checksum.digest():
-                    return True
+                    file.seek(DIGEST)
+                    unless_whole.pop_all()
+                    return file
         except OSError:
-            return False
+            return None
         _warn_once(f"a file in the cache {cache_folder()} is damaged; rebuilding it")
-        return False
+        return None
 
     def write(self, payload: memoryview) -> None:
+        """Store the payload if that can be done, and otherwise warn."""
         try:
-            cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds code that we run
-            self.path.parent.mkdir(mode=0o700, exist_ok=True)
-            with replacing(self.path) as file:
-                file.writelines([self._key, *_chunks(payload), xxhash.xxh3_128_digest(payload)])
+            self.store([payload])
         except (OSError, Error) as error:
-            reason = getattr(error, "strerror", error)
-            _warn_once(
-                f"cannot write to the cache {cache_folder()} ({reason}), so starts will be slow; "
-                "set TRITSPEC_CACHE to another folder"
-            )
+            _warn_once(cannot_write(error, "so starts will be slow"))
+
+    def store(self, parts: Iterable[memoryview]) -> None:
+        checksum = xxhash.xxh3_128()
+        make_cache_folder()
+        self.path.parent.mkdir(mode=0o700, exist_ok=True)
+        with replacing(self.path) as file:
+            file.write(self._key)
+            for part in parts:
+                file.write(part)
+                checksum.update(part)
+            file.write(checksum.digest())
 
 
-def _chunks(payload: memoryview) -> Iterator[memoryview]:
-    return (payload[start : start + CHUNK] for start in range(0, len(payload), CHUNK))
+def cannot_write(error: Exception, consequence: str) -> str:
+    return (
+        f"cannot write to the cache {cache_folder()} ({getattr(error, 'strerror', error)}), {consequence}; "
+        "set TRITSPEC_CACHE to another folder"
+    )
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +16,8 @@ from .arena import Buffer, allocate
 from .graph import Graph
 from .kv import PagedCache
 from .pool import Pool
-from .program import Program
-from .repack import load_weights
+from .program import Phase, Program
+from .repack import Weights, load_weights
 from .step import StepInputs
 from .targets import Target
 
@@ -24,23 +25,23 @@ LONG_STEP = 2**33  # multiplications, roughly: a step this big may take long eno
 
 
 def load_native(target: Target, plans: Sequence[ModelPlan], threads: int, progress: Progress) -> list[Model]:
-    recordings = [_Recording(target, plan, threads, progress) for plan in plans]
+    recordings = [
+        Recording(target, plan, load_weights(plan.checkpoint, target.panel, threads, progress), threads)
+        for plan in plans
+    ]
     allocate(*(recording.buffers() for recording in recordings))
     pool = Pool(target, threads)
     return [
-        NativeModel(plan, recording, pool, progress)
-        for plan, recording in zip(plans, recordings, strict=True)
+        NativeModel(recording, pool, Program(target, recording.phases, progress)) for recording in recordings
     ]
 
 
-class _Recording:
+class Recording:
     """A model's graph, and which of its results a step hands back."""
 
-    def __init__(self, target: Target, plan: ModelPlan, threads: int, progress: Progress) -> None:
-        self.inputs = StepInputs(plan, threads)
-        self.graph = Graph(
-            target, load_weights(plan.checkpoint, target.panel, threads, progress), self.inputs
-        )
+    def __init__(self, target: Target, plan: ModelPlan, weights: Weights, threads: int) -> None:
+        self.plan, self.inputs = plan, StepInputs(plan, threads)
+        self.graph = Graph(target, weights, self.inputs)
         states, self.logits = decoder(self.graph, plan.checkpoint.config)
         self.top = self.graph.top_k(self.logits)
         self.taps = [states[layer] for layer in plan.taps]
@@ -50,16 +51,27 @@ class _Recording:
     def buffers(self) -> list[Buffer]:
         return [*self.inputs.buffers(), *(node.result for node in self.graph.nodes)]
 
+    # These two exist once the buffers are allocated.
+    @cached_property
+    def body(self) -> Sequence[Phase]:
+        return self.graph.phases(range(self.graph.selected.wave + 1))
+
+    @cached_property
+    def phases(self) -> Sequence[Phase]:
+        """The body's, and then the head's."""
+        return [*self.body, *self.graph.phases(range(self.graph.selected.wave + 1, self.top.wave + 1))]
+
 
 class NativeModel(Model):
-    def __init__(self, plan: ModelPlan, recording: _Recording, pool: Pool, progress: Progress) -> None:
-        super().__init__(plan, PagedCache(recording.inputs.storage, plan.context))
-        self._recording, self._pool = recording, pool
-        graph, head_wave = recording.graph, recording.graph.selected.wave + 1
-        body, head = graph.phases(range(head_wave)), graph.phases(range(head_wave, recording.top.wave + 1))
-        self._program = Program(pool.target, [*body, *head], progress)
-        self._body, self._head_alone = range(len(body)), range(len(body), len(self._program))
-        self._weights = plan.checkpoint.weight_count
+    def __init__(self, recording: Recording, pool: Pool, program: Program) -> None:
+        super().__init__(recording.plan, PagedCache(recording.inputs.storage, recording.plan.context))
+        self._recording, self._pool, self._program = recording, pool, program
+        self._whole, self._body = range(len(recording.phases)), range(len(recording.body))
+        self._weights = recording.plan.checkpoint.weight_count
+
+    def _run(self, phases: range, work: float = 0) -> None:
+        """Run some of the recording's phases, which take about `work` multiplications."""
+        self._pool.run(self._program, phases, long=work > LONG_STEP)
 
     def _step(self, rows: Sequence[Row]) -> Outputs:
         places, config = self.cache.place(rows), self.config
@@ -68,19 +80,19 @@ class NativeModel(Model):
         work = len(rows) * (
             self._weights + 8 * places[-1].slot * config.layers * config.heads * config.head_dim
         )
-        self._pool.run(self._program, None if wanted else self._body, long=work > LONG_STEP)
+        self._run(self._whole if wanted else self._body, work)
         return self._outputs(wanted, tuple(tap.array[: len(rows)] for tap in self._recording.taps))
 
     def _head(self, hidden: Floats) -> Outputs:
         self._recording.graph.selected.array[: len(hidden)] = hidden
         self._recording.inputs.wanted_count.array[0] = len(hidden)
-        self._pool.run(self._program, self._head_alone)
+        self._run(self._whole[len(self._body) :])
         return self._outputs(len(hidden))
 
     def _embed(self, tokens: NDArray[np.int32]) -> Floats:
         inputs = self._recording.inputs
         inputs.row_count.array[0], inputs.tokens.array[: len(tokens)] = len(tokens), tokens
-        self._pool.run(self._program, range(1))
+        self._run(range(1))
         return self._recording.graph.nodes[0].array[: len(tokens)].copy()
 
     def _outputs(self, rows: int, hidden: tuple[Floats, ...] = ()) -> Outputs:

@@ -1,8 +1,10 @@
-"""Bring a checkpoint's weights into memory in packed form, from the disk cache if they are there."""
+"""A checkpoint's weights in packed form: made a piece at a time, and kept in the disk cache."""
 
 import math
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 
 import numpy as np
 import psutil
@@ -24,36 +26,86 @@ _SOURCES = (
     *(f"backends/llvm/{name}.py" for name in ("weights", "packing", "repack")),
 )
 
+Weights = dict[str, Packed | Floats]
 
-def load_weights(
-    checkpoint: Checkpoint, panel: int, threads: int, progress: Progress
-) -> dict[str, Packed | Floats]:
-    tensors = checkpoint.tensors
-    shapes = {name: _shape_in_bytes(tensor, panel) for name, tensor in tensors.items()}
-    size, memory = sum(aligned(math.prod(shape)) for shape in shapes.values()), psutil.virtual_memory().total
-    if size > memory:
+
+class Image:
+    """All of a model's packed weights, end to end."""
+
+    def __init__(self, checkpoint: Checkpoint, panel: int) -> None:
+        self.checkpoint, self._panel = checkpoint, panel
+        self._shapes = {name: _shape_in_bytes(tensor, panel) for name, tensor in checkpoint.tensors.items()}
+        self.offsets, self.size = dict[str, int](), 0
+        for name, shape in self._shapes.items():
+            self.offsets[name] = self.size
+            self.size += aligned(math.prod(shape))
+
+    @cached_property
+    def entry(self) -> Entry | None:
+        if not self.checkpoint.fingerprint:
+            return None
+        identity = digest(self.checkpoint.fingerprint, self._panel)
+        return Entry(f"weights/{identity}", digest(identity, self._shapes, source_digest(*_SOURCES)))
+
+    def weights(self, memory: NDArray[np.uint8]) -> Weights:
+        """Views of `memory`, which stands for the whole image."""
+        weights: Weights = {}
+        for name, tensor in self.checkpoint.tensors.items():
+            shape, offset = self._shapes[name], self.offsets[name]
+            own = memory[offset : offset + math.prod(shape)].reshape(shape)
+            is_matrix = _is_matrix(tensor)
+            weights[name] = (
+                Packed(tensor.format, tensor.shape, self._panel, own) if is_matrix else own.view(np.float32)
+            )
+        return weights
+
+    def pieces(self) -> Iterator[tuple[str, int, int]]:
+        """The name and the rows of each piece that is converted at once."""
+        for name, tensor in self.checkpoint.tensors.items():
+            outputs, columns = tensor.shape[0], math.prod(tensor.shape[1:])
+            step = outputs if tensor.whole else aligned(max(1, PIECE // columns), self._panel)
+            yield from ((name, start, min(start + step, outputs)) for start in range(0, outputs, step))
+
+    def make(self, threads: int, progress: Progress) -> Iterator[memoryview]:
+        """The image's bytes, in order. Only a few pieces exist at a time."""
+        done = 0
+        for part in _in_order(self._convert, self.pieces(), threads):
+            yield part.data
+            done += len(part)
+            progress("Repacking weights", done, self.size)
+
+    def _convert(self, name: str, start: int, stop: int) -> NDArray[np.uint8]:
+        tensor = self.checkpoint.tensors[name]
+        rows = tensor.read(start, stop)
+        if rows.shape != (stop - start, *tensor.shape[1:]):
+            raise Error(
+                f"rows {start} to {stop} of weight {name}, which is {tensor.shape}, came as {rows.shape}"
+            )
+        if _is_matrix(tensor):
+            part = pack(rows, self._panel).panels.reshape(-1)
+        else:
+            part = np.ascontiguousarray(np.asarray(rows), np.float32).view(np.uint8)
+        size = math.prod(self._shapes[name])
+        return np.pad(part, (0, aligned(size) - size)) if stop == tensor.shape[0] else part
+
+
+def load_weights(checkpoint: Checkpoint, panel: int, threads: int, progress: Progress) -> Weights:
+    image, total = Image(checkpoint, panel), psutil.virtual_memory().total
+    if image.size > total:
         raise Error(
-            f"the weights need {size / 1e9:.1f} GB of this machine's {memory / 1e9:.1f}: use fewer bits"
+            f"the weights need {image.size / 1e9:.1f} GB of this machine's {total / 1e9:.1f}: "
+            "use fewer bits, or stream them with a memory budget"
         )
-    image = reserve(size)
-    places, offset = {}, 0
-    for name, shape in shapes.items():
-        places[name] = image[offset : offset + math.prod(shape)].reshape(shape)
-        offset += aligned(math.prod(shape))
-
     # The file is read, not mapped: only then does it get huge pages, and outlive being cut short.
-    identity = digest(checkpoint.fingerprint, panel)
-    entry = Entry(f"weights/{identity}", digest(identity, shapes, source_digest(*_SOURCES)))
-    if not (checkpoint.fingerprint and entry.read_into(image.data)):
-        _repack(tensors, places, panel, threads, progress)
-        if checkpoint.fingerprint:
-            entry.write(image.data)
-    return {
-        name: Packed(tensor.format, tensor.shape, panel, places[name])
-        if _is_matrix(tensor)
-        else places[name].view(np.float32)
-        for name, tensor in tensors.items()
-    }
+    memory = reserve(image.size)
+    if not (image.entry and image.entry.read_into(memory.data)):
+        done = 0
+        for part in image.make(threads, progress):
+            memory[done : done + len(part)] = np.asarray(part)
+            done += len(part)
+        if image.entry:
+            image.entry.write(memory.data)
+    return image.weights(memory)
 
 
 def _is_matrix(tensor: StoredTensor) -> bool:
@@ -64,38 +116,19 @@ def _shape_in_bytes(tensor: StoredTensor, panel: int) -> tuple[int, ...]:
     return packed_shape(tensor.format, tensor.shape, panel) if _is_matrix(tensor) else (4 * tensor.shape[0],)
 
 
-def _repack(
-    tensors: Mapping[str, StoredTensor],
-    places: Mapping[str, NDArray[np.uint8]],
-    panel: int,
+def _in_order(
+    convert: Callable[[str, int, int], NDArray[np.uint8]],
+    pieces: Iterator[tuple[str, int, int]],
     threads: int,
-    progress: Progress,
-) -> None:
-    def convert(piece: tuple[str, int, int]) -> int:
-        name, start, stop = piece
-        tensor, rows = tensors[name], tensors[name].read(start, stop)
-        if rows.shape != (stop - start, *tensor.shape[1:]):
-            raise Error(
-                f"rows {start} to {stop} of weight {name}, which is {tensor.shape}, came as {rows.shape}"
-            )
-        if not _is_matrix(tensor):
-            places[name].view(np.float32)[start:stop] = np.asarray(rows)
-            return 4 * (stop - start)
-        panels = pack(rows, panel).panels
-        places[name][start // panel : start // panel + len(panels)] = panels
-        return panels.size
-
-    pieces = []
-    for name, tensor in tensors.items():
-        outputs, step = tensor.shape[0], aligned(max(1, PIECE // math.prod(tensor.shape[1:])), panel)
-        step = outputs if tensor.whole else step
-        pieces += [(name, start, min(start + step, outputs)) for start in range(0, outputs, step)]
-
-    done, total = 0, sum(place.size for place in places.values())
-    executor = ThreadPoolExecutor(threads)
+) -> Iterator[NDArray[np.uint8]]:
+    """`Executor.map`, but it runs only a little ahead of a slow disk."""
+    executor, ahead = ThreadPoolExecutor(threads), deque[Future[NDArray[np.uint8]]]()
     try:
-        for size in executor.map(convert, pieces):
-            done += size
-            progress("Repacking weights", done, total)
+        for piece in pieces:
+            ahead.append(executor.submit(convert, *piece))
+            if len(ahead) > 2 * threads:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
     finally:
         executor.shutdown(cancel_futures=True)

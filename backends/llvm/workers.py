@@ -6,7 +6,7 @@ never for each other, so one that is asleep or descheduled delays nobody unless 
 """
 
 from .kernel import Kernel, LongPointer
-from .program import ARGUMENTS, CALL_COUNT, CALL_WORDS, CALLS, FUNCTION, ITEMS, PHASE_WORDS, WAITS
+from .program import ARGUMENTS, CALL_COUNT, CALL_WORDS, CALLS, FIRST_ITEM, FUNCTION, ITEMS, PHASE_WORDS, WAITS
 from .vector import I8, I64, Pointer, Value, Variable
 
 # The words of the control block. Those that change during a run have two cache lines each.
@@ -91,7 +91,7 @@ def _run_share(
         share.leave_if((taken(claims.atomic_load()) >= stop - start) | _aborted(control))
         word = claims.atomic("add", own.select(k.index(1), FROM_BACK))
         share.leave_if(taken(word) >= stop - start)
-        item = own.select(start + word % FROM_BACK, stop - 1 - word // FROM_BACK)
+        item = phase[FIRST_ITEM] + own.select(start + word % FROM_BACK, stop - 1 - word // FROM_BACK)
         with k.loop(phase[CALL_COUNT]) as position:
             call = (phase + CALLS).follow(I64) + position * CALL_WORDS
             k.call_address(call + FUNCTION, (call + ARGUMENTS).follow(I8), item, k.thread)

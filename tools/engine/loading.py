@@ -7,13 +7,16 @@ from pathlib import Path
 
 import psutil
 
+from ...backends.budget import budget_bytes
 from ...backends.checkpoint import Progress, no_progress
 from ...backends.contract import Backend, Model, ModelPlan
 from ...backends.cpu import MAX_THREADS, default_threads
-from ...backends.registry import get_backend, load_models
+from ...backends.registry import get_backend, load_models, streamer_of
 from ...refimpl.decoder import DecoderConfig
 from ...refimpl.errors import Error
+from ...refimpl.memory import StreamedCosts
 from ..formats.model import ModelFiles, open_model
+from .budget import fit_to_budget
 from .drafting.adapld import taps
 from .drafting.settings import DraftSettings, check_mode, settings_for
 from .drafting.speculator import Speculator
@@ -38,6 +41,7 @@ class Loaded:
     settings: DraftSettings
     ngrams: NgramStore | None
     ngram_static: Location | None
+    at_once: int = SEQUENCES  # requests; a memory budget may leave room for fewer
 
     def with_settings(self, settings: DraftSettings) -> "Loaded":
         """The same models, with other drafters that have seen nothing yet."""
@@ -47,7 +51,9 @@ class Loaded:
 
     def scheduler(self, sequences: Sequence[int], progress: Progress = no_progress) -> Scheduler:
         speculator = Speculator(self.settings, self.target, self.ngrams, self.draft_model)
-        return Scheduler(self.target, speculator, sequences, progress)
+        if self.target.plan.reserved:
+            speculator.costs = StreamedCosts(lambda: self.target.waited)
+        return Scheduler(self.target, speculator, sequences[: self.at_once], progress)
 
 
 def kv_bytes(config: DecoderConfig) -> int:
@@ -67,6 +73,7 @@ def load(
     ngram_dynamic: Location | None = None,
     progress: Progress = no_progress,
     inputs: str = "int8",
+    memory_budget: int | str | None = None,
 ) -> Loaded:
     # Whatever can be refused is refused before the download, or at least before the repacking.
     for name, location in ("model", model), ("draft_model", draft_model or ""):
@@ -78,11 +85,12 @@ def load(
         require_whole("context", context, 1, MAX_CONTEXT)
     check_mode(draft, draft_model is not None)
     backend, threads = get_backend(backend_name), threads or default_threads()
+    budget = None if memory_budget is None else (streamer_of(backend), budget_bytes(memory_budget))
 
     files = open_model(model, quant, progress, inputs)
     config = files.checkpoint.config
     settings = settings_for(draft, draft_model is not None, files.checkpoint.weight_count)
-    context = context or min(config.context, MAX_CONTEXT)
+    chosen_context, context = context, context or min(config.context, MAX_CONTEXT)
     # The cache costs only what is used. Requests that could fill a quarter of memory wait for each other.
     shared = max(context, min(SEQUENCES * context, psutil.virtual_memory().total // 4 // kv_bytes(config)))
     tapped = taps(settings.adapld, config.layers) if "adapld" in settings.sources else ()
@@ -98,9 +106,12 @@ def load(
         draft_path, draft_context = drafter.path, min(context, drafter.checkpoint.config.context)
         plans.append(ModelPlan(drafter.checkpoint, draft_context, SEQUENCES + 1))
 
+    at_once = SEQUENCES
+    if budget:
+        plans, at_once = fit_to_budget(*budget, plans, threads, chosen_context, at_once)
+
     uses_ngrams = "ngram" in settings.sources
     ngrams = NgramStore(backend, files.tokenizer, ngram_static, ngram_dynamic) if uses_ngrams else None
-    target, *rest = load_models(backend, plans, threads, progress)
-    return Loaded(
-        files, backend, threads, target, rest[0] if rest else None, draft_path, settings, ngrams, ngram_static
-    )
+    target, *rest = load_models(backend, plans, threads, progress, memory_budget)
+    small = rest[0] if rest else None
+    return Loaded(files, backend, threads, target, small, draft_path, settings, ngrams, ngram_static, at_once)
