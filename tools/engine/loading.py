@@ -15,6 +15,7 @@ from ...backends.registry import get_backend, load_models, streamer_of
 from ...refimpl.decoder import DecoderConfig
 from ...refimpl.errors import Error
 from ...refimpl.memory import StreamedCosts
+from ...refimpl.sampling import sample
 from ..formats.model import ModelFiles, open_model
 from .budget import fit_to_budget
 from .drafting.adapld import taps
@@ -53,7 +54,8 @@ class Loaded:
         speculator = Speculator(self.settings, self.target, self.ngrams, self.draft_model)
         if self.target.plan.reserved:
             speculator.costs = StreamedCosts(lambda: self.target.waited)
-        return Scheduler(self.target, speculator, sequences[: self.at_once], progress)
+        draw = self.backend.kernels.get("sample", sample)
+        return Scheduler(self.target, speculator, sequences[: self.at_once], progress, draw)
 
 
 def kv_bytes(config: DecoderConfig) -> int:
