@@ -7,6 +7,7 @@ from typing import NamedTuple
 from .costs import StepCosts
 
 ALIGNMENT = 64
+PAGE = 64  # slots; a sequence's keys and values cost whole pages
 LARGEST_FRAME = 8 << 20  # long enough a read for a disk, and two of them fit in a CPU's last cache
 FEWEST_CHUNKS = 32  # so that a small model also streams in a small part of its size
 SLOTS = 2  # one is being read while the other is in use

@@ -17,10 +17,9 @@ from numpy.typing import NDArray
 
 from ...refimpl.memory import SLOTS, Piece, Use, cut
 from ..checkpoint import Progress
-from ..contract import MAX_ROWS
 from .arena import reserve
 from .embed import _emit_embed
-from .kernel import Array, Call, address, count
+from .kernel import address, count
 from .linear import _emit_linear
 from .program import Phase, Program
 from .targets import Target
@@ -57,7 +56,11 @@ class Sites:
 
     @property
     def lookup_bytes(self) -> int:
-        return sum(site.matrix.panels[:MAX_ROWS].nbytes for site in self.lookups)
+        return sum(site.matrix.panels[: len(self.tokens(site))].nbytes for site in self.lookups)
+
+    def tokens(self, lookup: Site) -> NDArray[np.int32]:
+        """Where a step lists the rows that it wants of that table."""
+        return np.asarray(self.phases[lookup.phase].calls[lookup.call].arguments[_TOKENS])
 
 
 class Slots:
@@ -105,7 +108,7 @@ class Stream:
 
         self.program = Program(target, phases, progress)
         self._lookups = [
-            _Lookup(site, sites.phases[site.phase], self.program.words(self._starts[site.phase], site.call))
+            _Lookup(sites, site, self.program.words(self._starts[site.phase], site.call))
             for site in sites.lookups
         ]
 
@@ -169,11 +172,10 @@ class Stream:
 class _Lookup:
     """Stands in for an embedding table: the few panels that hold a step's tokens."""
 
-    def __init__(self, site: Site, phase: Phase, words: NDArray[np.int64]) -> None:
-        self.site, self._rows = site, phase.items
-        self._tokens = _array_argument(phase.calls[site.call], _TOKENS)
-        shape = site.matrix.panels[:MAX_ROWS].shape
-        self._panels, self._places = np.empty(shape, np.uint8), np.zeros(MAX_ROWS, np.int32)
+    def __init__(self, sites: Sites, site: Site, words: NDArray[np.int64]) -> None:
+        self.site, self._rows, self._tokens = site, sites.phases[site.phase].items, sites.tokens(site)
+        self._panels = np.empty_like(site.matrix.panels[: len(self._tokens)])
+        self._places = np.zeros_like(self._tokens)
         words[_TABLE], words[_TOKENS] = address(self._panels), address(self._places)
 
     def gather(self, file: WeightFile) -> None:
@@ -182,9 +184,3 @@ class _Lookup:
         for panel, place in places.items():
             file.read(self.site.offset + panel * self._panels.shape[1], self._panels[place])
         self._places[: len(tokens)] = [places[token // width] * width + token % width for token in tokens]
-
-
-def _array_argument(call: Call, position: int) -> Array:
-    argument = call.arguments[position]
-    assert isinstance(argument, np.ndarray)
-    return argument

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...backends.contract import ModelPlan, Streamer
+from ...refimpl.memory import PAGE, aligned
 
-PAGE = 64  # slots; a sequence's keys and values cost whole pages (spec MEMORY-4)
 SHORTEST_CONTEXT = 256  # that is chosen for a user who names none
 
 
@@ -24,13 +24,16 @@ def fit_to_budget(
     """
     target, *drafts = plans
     capacity = target.capacity or target.sequences * target.context
+    fewest = aligned(min(target.context, chosen_context or SHORTEST_CONTEXT), PAGE) // PAGE
 
     def at_once(pages: int) -> int:
-        return min(requests, 1 + pages // 3)
+        """Each further request may leave most of a page empty. An eighth of the pages is for that."""
+        wanted = max(pages // 8, pages - aligned(target.context, PAGE) // PAGE)
+        return min(requests, 1 + min(wanted, pages - fewest))
 
     def with_room(pages: int) -> list[ModelPlan]:
-        # One request may fill every page. Several may each leave most of one empty, so they get fewer slots.
-        context, shared = min(target.context, PAGE * pages), PAGE * (pages - at_once(pages) + 1)
+        shared = PAGE * (pages + 1 - at_once(pages))
+        context = min(target.context, shared)
         # A draft model holds the same tokens, and may try more nodes than its target then verifies.
         mirrored = PAGE * (pages + at_once(pages))
         return [
@@ -38,7 +41,6 @@ def fit_to_budget(
             *(replace(draft, context=min(draft.context, context), reserved=mirrored) for draft in drafts),
         ]
 
-    fewest = -(-min(target.context, chosen_context or SHORTEST_CONTEXT) // PAGE)
     more = range(fewest + 1, capacity // PAGE + target.sequences + 1)
     pages = fewest + bisect_right(more, budget, key=lambda pages: streamer.least(with_room(pages), threads))
     return with_room(pages), at_once(pages)

@@ -43,23 +43,24 @@ def test_the_least_budget_serves_a_full_context(model, tiny, draft, context, exp
 
 
 def test_the_context_is_the_longest_that_the_budget_holds(model):
-    budget = least(partial(LLM, model, context=640))
-    assert LLM(model, memory_budget=budget).context == 640
-    assert LLM(model, memory_budget=budget_bytes(budget) - 1000).context == 576
+    budget = least(partial(LLM, model, context=448))
+    assert LLM(model, memory_budget=budget).context == 448
+    assert LLM(model, memory_budget=budget_bytes(budget) - 1000).context == 384
     ample = LLM(model, memory_budget="1GiB")
     assert (ample.context, ample._loaded.at_once) == (1024, 16)
 
 
 @pytest.mark.parametrize("with_draft_model", [False, True])
 def test_requests_share_steps_and_wait_for_room(model, with_draft_model):
-    make = partial(LLM, model, context=640, draft_model=model if with_draft_model else None)
-    llm, sizes = make(memory_budget=least(make)), [1, 60, 62, 3, 630, 65, 129, 300, 2, 2, 2, 2, 190, 61]
+    make = partial(LLM, model, draft_model=model if with_draft_model else None)
+    llm = make(context=640, memory_budget=least(partial(make, context=832)))  # a few pages to spare
+    sizes = [1, 60, 62, 3, 630, 65, 129, 300, 2, 2, 2, 2, 193, 65, 65, 129]
     prompts = [TOKENS[start : start + size] for start, size in enumerate(sizes)]
     params, step, together = SamplingParams(max_tokens=6, ignore_eos=True), llm._model.step, []
     llm._model.step = lambda rows: together.append(len({row.sequence for row in rows})) or step(rows)
     got, expected = (each.generate_many(prompts, params) for each in (llm, make()))
     assert [one.tokens for one in got] == [one.tokens for one in expected]
-    assert 1 < max(together) <= 4
+    assert 1 < max(together) <= llm._loaded.at_once < 8
 
 
 def test_the_planner_hears_how_long_the_disk_took(model):
