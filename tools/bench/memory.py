@@ -14,7 +14,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -24,14 +24,15 @@ from ...backends.llvm.jit import best_target
 from ...backends.llvm.memory import StreamedModel
 from ...backends.llvm.repack import Image
 from ..engine.drafting.settings import DraftSettings
-from ..engine.loading import load
+from ..engine.loading import Loaded, load
+from ..engine.request import Request
+from ..engine.results import Stats
 from ..formats.model import open_model
 from .race import PLAIN, OurRunner, Run, chat_prompt, measure_tasks, race
 from .workload import DEFAULT_WORKLOAD, read_workload
 
 SHARES = {"half": 2, "quarter": 4}
-TASKS = ("edit", "chat")
-TOKENS = {"warm": 40, "cold": 24}  # of each answer
+RACES = {"warm": (("chat", "edit"), 32), "cold": (("chat",), 24)}  # the tasks, and each answer's tokens
 MB = 1e6
 
 
@@ -53,7 +54,7 @@ def _generate(
     os.environ["TRITSPEC_CACHE"] = cache
     loaded = load(model, draft_model=draft_model, memory_budget=budget)
     context, texts = loaded.target.plan.context, read_workload(DEFAULT_WORKLOAD)
-    prompt = chat_prompt(loaded, texts[TASKS[0]][0])
+    prompt = chat_prompt(loaded, texts["edit"][0])
     if fill:
         text = loaded.files.tokenizer.encode("\n".join(text for task in texts.values() for text in task))
         prompt = (text * (1 + context // len(text)))[:context]
@@ -75,36 +76,47 @@ def measure_peaks(model: str, draft_model: str | None, budget: int, tokens: int 
     return report
 
 
-class ColdRunner(OurRunner):
-    """As on a machine with no memory to spare for the page cache."""
+class _Runner(OurRunner):
+    """It counts its drafts. A `cold` one runs as on a machine with no memory to spare for the page cache."""
+
+    def __init__(self, name: str, loaded: Loaded, drafts: bool, cold: bool) -> None:
+        super().__init__(name, loaded, loaded.settings if drafts else DraftSettings(()), sequence=int(drafts))
+        self._cold, self._stats = cold, dict[Request, Stats]()
 
     def run(self, prompt: list[int], max_tokens: int, result: Run) -> Iterator[None]:
         for _ in super().run(prompt, max_tokens, result):
+            self._stats |= {request: request.stats for request in self._scheduler.running.values()}
             for model in self._loaded.target, self._loaded.draft_model:
-                if isinstance(model, StreamedModel) and sys.platform == "linux":
+                if self._cold and isinstance(model, StreamedModel) and sys.platform == "linux":
                     os.posix_fadvise(model.stream.file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             yield
 
+    def drafts_a_step(self) -> list[float]:
+        """For each request."""
+        return [stats.drafted / max(1, stats.decode_steps) for stats in self._stats.values()]
 
-def measure_speeds(model: str, draft_model: str | None, cold: bool, tokens: int) -> dict[str, Any]:
+
+def measure_speeds(
+    model: str, draft_model: str | None, cold: bool, tasks: Sequence[str], tokens: int
+) -> dict[str, Any]:
     """Gains are over plain decoding with no budget, whose tokens every runner must also give."""
-    whole, plain, runner = load(model, draft="none"), DraftSettings(()), ColdRunner if cold else OurRunner
-    runners = [OurRunner(PLAIN, whole, plain, 0)]
-    for name, budget in budgets(model).items():
+    runners = []
+    for name, budget in {PLAIN: None, **budgets(model)}.items():
         alone = load(model, memory_budget=budget)
-        runners += [runner(name, alone, plain, 0), runner(f"{name}, drafts", alone, alone.settings, 1)]
-        if draft_model:
+        runners += [_Runner(name, alone, False, cold), _Runner(f"{name}, drafts", alone, True, cold)]
+        if draft_model and budget:
             both = load(model, draft_model=draft_model, memory_budget=budget)
-            runners.append(runner(f"{name}, draft model", both, both.settings, 0))
-    tasks = {task: texts[:1] for task, texts in read_workload(DEFAULT_WORKLOAD).items() if task in TASKS}
-    return dict(measure_tasks(whole, runners, tasks, tokens)["tasks"])
+            runners.append(_Runner(f"{name}, draft model", both, True, cold))
+    prompts = {task: read_workload(DEFAULT_WORKLOAD)[task][:1] for task in tasks}
+    figures = measure_tasks(alone, runners, prompts, tokens)["tasks"]
+    return {**figures, "drafts_a_step": {runner.name: runner.drafts_a_step() for runner in runners}}
 
 
 def main(what: str, model: str, draft_model: str | None = None) -> None:
     if what == "peak":
         report = {name: measure_peaks(model, draft_model, budget) for name, budget in budgets(model).items()}
     else:
-        report = measure_speeds(model, draft_model, what == "cold", TOKENS[what])
+        report = measure_speeds(model, draft_model, what == "cold", *RACES[what])
     print(json.dumps(report, indent=2))
 
 

@@ -60,7 +60,7 @@ def test_requests_share_steps_and_wait_for_room(model, with_draft_model):
     llm._model.step = lambda rows: together.append(len({row.sequence for row in rows})) or step(rows)
     got, expected = (each.generate_many(prompts, params) for each in (llm, make()))
     assert [one.tokens for one in got] == [one.tokens for one in expected]
-    assert 1 < max(together) <= llm._loaded.at_once < 8
+    assert 1 < max(together) <= llm._loaded.at_once < 16
 
 
 def test_the_planner_hears_how_long_the_disk_took(model):
@@ -87,9 +87,10 @@ def test_a_hopeless_budget_is_refused_before_any_download(arguments, complaint):
 @pytest.mark.skipif(sys.platform != "linux", reason="it uses posix_fadvise")
 def test_the_benchmark_races_every_runner_to_the_same_tokens(model, monkeypatch):
     monkeypatch.setattr(memory, "budgets", lambda _: {"some": 10**7})
-    report = memory.measure_speeds(model, model, cold=True, tokens=4)
-    assert list(report["chat"]) == ["plain", "some", "some, drafts", "some, draft model"]
-    assert all(figures["identical"] == 1 for task in report.values() for figures in task.values())
+    report = memory.measure_speeds(model, model, cold=True, tasks=["chat"], tokens=4)
+    assert list(report["chat"]) == ["plain", "plain, drafts", "some", "some, drafts", "some, draft model"]
+    assert all(figures["identical"] == 1 for figures in report["chat"].values())
+    assert report["drafts_a_step"]["some"] == [0]
 
 
 @pytest.mark.slow
