@@ -26,6 +26,8 @@ TESTS = {
     "KV-3": "test_commit_keeps_one_path",
     "KV-4": "test_truncate_cannot_keep_pending_rows",
     "KV-5": "test_the_cache_stores_clamped_float16",
+    "MEMORY-5": "test_a_step_reads_each_streamed_chunk_once",
+    "MEMORY-6": "test_the_least_budget_that_is_named_works",
     "NGRAM-1": "test_counts_and_totals_saturate",
     "NGRAM-3": "test_sessions_share_only_what_has_finished",
     "NGRAM-5": "test_each_threshold_is_met_exactly",

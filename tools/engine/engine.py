@@ -110,6 +110,9 @@ class Engine:
         self.prompts.check_length(ids)
         model = self._loaded.target
         with self._scoring:
+            if model.plan.reserved:  # a memory budget may have no room for what finished requests left
+                with self._stepping:
+                    self.scheduler.forget()
             try:
                 for start in range(0, len(ids), MAX_ROWS):
                     tokens = ids[start : start + MAX_ROWS]

@@ -38,8 +38,6 @@ class LLM:
         *,
         progress: Progress = no_progress,
     ) -> None:
-        if memory_budget is not None:
-            raise Error("memory_budget is not supported: weights are always held in memory")
         self._loaded = load(
             model,
             quant,
@@ -52,6 +50,7 @@ class LLM:
             ngram_dynamic,
             progress,
             inputs,
+            memory_budget,
         )
         self._files, self._model, self._progress = self._loaded.files, self._loaded.target, progress
         self._engine = Engine(self._loaded, progress)
