@@ -50,6 +50,11 @@ def for_rms_norm(x: Floats, gain: Floats) -> tuple[Floats, Floats]:
     return x, gain
 
 
+def for_layer_norm(x: Floats, gain: Floats, bias: Floats) -> tuple[Floats, Floats, Floats]:
+    x = floats(x, None, None)
+    return x, floats(gain, x.shape[1]), floats(bias, x.shape[1])
+
+
 def for_rope(x: Floats, table: Floats) -> tuple[Floats, Floats]:
     x, table = floats(x, None, None), floats(table, len(x), 2, None)
     head_dim = 2 * table.shape[2]

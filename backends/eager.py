@@ -31,11 +31,13 @@ class EagerModel(Model):
 
         if prepare := backend.prepare:
             # `embed` reads the table as it is stored, so a tied head gets a prepared copy.
-            table, embed = self._weights["embedding"], self._kernels["embed"]
-            self._kernels["embed"] = lambda _, tokens: embed(table, tokens)
+            stored, embed = self._weights["embedding"], self._kernels["embed"]
+            tables = ("positions",) if self.config.tied_head else ("positions", "embedding")
             for name, tensor in tensors.items():
-                if len(tensor.shape) == 2 and (name != "embedding" or self.config.tied_head):
+                if len(tensor.shape) == 2 and name not in tables:
                     self._weights[name] = prepare(self._weights[name])
+            prepared = self._weights["embedding"]
+            self._kernels["embed"] = lambda table, ids: embed(stored if table is prepared else table, ids)
 
     def _step(self, rows: Sequence[Row]) -> Outputs:
         with np.errstate(all="ignore"):  # infinities and NaNs are results like any other

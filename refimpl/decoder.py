@@ -1,7 +1,9 @@
-"""The decoder of Llama, Qwen2, Qwen3 and BitNet, written once for every backend."""
+"""The decoder of Llama, Qwen2, Qwen3, BitNet, LLaDA and Dream, written once for every backend."""
 
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
+
+from .encoder import encoder, encoder_head, encoder_shapes
 
 Tensor = TypeVar("Tensor")  # [rows, width]: an array, or a recording backend's name for one
 
@@ -25,6 +27,8 @@ class DecoderConfig:
     sub_norms: bool = False  # BitNet normalises the inputs of "output" and "down"
     input_norm_epsilon: float | None = None  # if set, every projection has a norm of its own
     rotated: bool = False  # the projections are stored in the Hadamard basis
+    bidirectional: bool = False  # a mask predictor: its rows are meant to see the whole text
+    encoder: bool = False  # RoBERTa, which `encoder.py` describes; it has no RoPE frequencies
 
 
 class Ops(Protocol[Tensor]):
@@ -34,13 +38,16 @@ class Ops(Protocol[Tensor]):
     """
 
     def embed(self, table: str) -> Tensor: ...
+    def embed_positions(self, table: str) -> Tensor: ...
     def rms_norm(self, x: Tensor, gain: str, epsilon: float) -> Tensor: ...
+    def layer_norm(self, x: Tensor, gain: str, bias: str, epsilon: float) -> Tensor: ...
     def linear(self, x: Tensor, matrix: str) -> Tensor: ...
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...
     def add_bias(self, x: Tensor, bias: str) -> Tensor: ...
     def rope(self, x: Tensor) -> Tensor: ...
     def silu_gate(self, gate: Tensor, up: Tensor) -> Tensor: ...
     def relu2_gate(self, gate: Tensor, up: Tensor) -> Tensor: ...
+    def gelu(self, x: Tensor) -> Tensor: ...
     def hadamard(self, x: Tensor) -> Tensor: ...
 
     def attention(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -52,6 +59,8 @@ class Ops(Protocol[Tensor]):
 
 def decoder(ops: Ops[Tensor], config: DecoderConfig) -> tuple[list[Tensor], Tensor]:
     """The hidden states after each layer, and the logits of the rows that want them (spec DECODER-1)."""
+    if config.encoder:
+        return encoder(ops, config)
     hidden, states = ops.embed("embedding"), []
     for layer in range(config.layers):
         hidden = ops.add(hidden, _self_attention(ops, config, layer, hidden))
@@ -62,6 +71,8 @@ def decoder(ops: Ops[Tensor], config: DecoderConfig) -> tuple[list[Tensor], Tens
 
 def head(ops: Ops[Tensor], config: DecoderConfig, hidden: Tensor) -> Tensor:
     """Logits from the last layer's hidden state."""
+    if config.encoder:
+        return encoder_head(ops, config, hidden)
     x = ops.rms_norm(hidden, "output_norm", config.norm_epsilon)
     return ops.linear(x, "embedding" if config.tied_head else "head")
 
@@ -102,6 +113,8 @@ def _project(ops: Ops[Tensor], config: DecoderConfig, layer: int, x: Tensor, *na
 
 def weight_shapes(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
     """Every weight that `decoder` names (spec DECODER-2). Matrices are [outputs, columns]."""
+    if config.encoder:
+        return encoder_shapes(config)
     width, queries, keys = config.width, config.heads * config.head_dim, config.kv_heads * config.head_dim
     layer: dict[str, tuple[int, ...]] = {
         "attention_norm": (width,),

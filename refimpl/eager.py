@@ -8,12 +8,13 @@ import numpy as np
 from .arithmetic import Floats
 from .attention import attention
 from .decoder import DecoderConfig
+from .encoder import learned_positions
 from .hadamard import hadamard
 from .inputs import quantize_inputs
 from .kv import KVCache, Row
 from .linear import add, linear
-from .mlp import relu2_gate, silu_gate
-from .norm import rms_norm
+from .mlp import gelu, relu2_gate, silu_gate
+from .norm import layer_norm, rms_norm
 from .rope import rope, rope_table
 from .sampling import top_k
 from .weights import embed
@@ -24,7 +25,8 @@ Kernels = Mapping[str, Callable[..., Any]]
 REFERENCE: Kernels = {
     function.__name__: function
     for function in (
-        embed, quantize_inputs, linear, add, rms_norm, rope, attention, silu_gate, relu2_gate, hadamard, top_k
+        embed, quantize_inputs, linear, add, rms_norm, layer_norm, rope, attention, silu_gate, relu2_gate,
+        gelu, hadamard, top_k,
     )
 }  # fmt: skip
 
@@ -50,6 +52,13 @@ class EagerOps:
     def embed(self, table: str) -> Floats:
         return self._run("embed", self.weights[table], np.array([row.token for row in self.rows], np.int32))
 
+    def embed_positions(self, table: str) -> Floats:
+        positions = learned_positions(self.config, [place.position for place in self.places])
+        return self._run("embed", self.weights[table], positions)
+
+    def layer_norm(self, x: Floats, gain: str, bias: str, epsilon: float) -> Floats:
+        return self._run("layer_norm", x, self.weights[gain], self.weights[bias], epsilon)
+
     def rms_norm(self, x: Floats, gain: str, epsilon: float) -> Floats:
         return self._run("rms_norm", x, self.weights[gain], epsilon)
 
@@ -72,6 +81,9 @@ class EagerOps:
     def relu2_gate(self, gate: Floats, up: Floats) -> Floats:
         return self._run("relu2_gate", gate, up)
 
+    def gelu(self, x: Floats) -> Floats:
+        return self._run("gelu", x)
+
     def hadamard(self, x: Floats) -> Floats:
         return self._run("hadamard", x)
 
@@ -81,7 +93,7 @@ class EagerOps:
         for sequence in {row.sequence for row in self.rows}:
             members = [i for i, row in enumerate(self.rows) if row.sequence == sequence]
             for i in members:
-                self.cache.write(sequence, layer, key[i], value[i])
+                self.cache.write(sequence, layer, key[i], value[i], self.rows[i].rewrites)
             keys, values = (part.reshape(by_head) for part in self.cache.read(sequence, layer))
             views = [self.places[i].view for i in members]
             mixed[members] = self._run("attention", query[members], keys, values, views)

@@ -21,6 +21,7 @@ class Row(NamedTuple):
     parent: int = COMMITTED  # or the row that this one follows, counted among its sequence's pending rows
     logits: bool = False  # whether the step returns this row's logits
     visible: int = 0  # if set, the row sees this many slots, later ones too, instead of its ancestors
+    rewrites: int | None = None  # a committed position that the row replaces, instead of taking a new slot
 
 
 def chain(tokens: Sequence[int], sequence: int = 0, logits: int = 1) -> list[Row]:
@@ -72,7 +73,11 @@ class Ledger:
 
     def place(self, rows: Sequence[Row]) -> list[Place]:
         """Give each row the next free slot, as a pending row of its sequence (spec KV-2)."""
-        places = [self._place(row) for row in rows]
+        places = [
+            self._place(row) if row.rewrites is None else self._reuse(row, row.rewrites) for row in rows
+        ]
+        if len({place[:2] for place in places}) < len(places):
+            raise Error("two rows of one step rewrite the same position")
         for row in rows:
             if not 0 <= row.visible <= self.used(row.sequence):
                 raise Error(
@@ -92,6 +97,19 @@ class Ledger:
         pending.append(_Pending(row.parent, lineage))
         position = lineage.prefix + len(lineage.branch) - 1
         return Place(row.sequence, slot, position, View(row.visible) if row.visible else lineage)
+
+    def _reuse(self, row: Row, position: int) -> Place:
+        """The slot of a committed position, which the row overwrites for good (spec KV-6).
+
+        >>> ledger = Ledger(context=8)
+        >>> ledger.place(chain([5, 6, 7])) and ledger.commit(0, range(3))
+        []
+        >>> ledger.place([Row(9, visible=3, rewrites=1)]), ledger.used(0)
+        ([Place(sequence=0, slot=1, position=1, view=View(prefix=3, branch=()))], 3)
+        """
+        if not 0 <= position < self.length(row.sequence):
+            raise Error(f"cannot rewrite position {position} of {self.length(row.sequence)} committed ones")
+        return Place(row.sequence, position, position, View(row.visible or position + 1))
 
     def commit(self, sequence: int, path: Sequence[int]) -> list[tuple[int, int]]:
         """Keep the pending rows on `path` and drop the rest (spec KV-3). Returns the (from, to) moves."""
@@ -115,6 +133,37 @@ class Ledger:
             raise Error(f"cannot keep {length} positions of a sequence that has {self.length(sequence)}")
         self._resize(sequence, length)
 
+    def snapshot(self, sequence: int) -> Halves:
+        """A copy of the committed positions: [layers, 2, positions, kv_heads * head_dim] (spec KV-7).
+
+        >>> cache, other = KVCache(context=8), KVCache(context=8)
+        >>> cache.place([Row(5)]) and cache.write(0, layer=0, key=np.float32([1]), value=np.float32([2]))
+        >>> cache.commit(0, [0]) or other.restore(1, cache.snapshot(0))
+        >>> other.length(1), other.snapshot(1).tolist()
+        (1, [[[[1.0]], [[2.0]]]])
+        """
+        if not self.length(sequence):
+            raise Error("a snapshot needs a committed position")
+        return self._copy_out(sequence)[:, :, : self.length(sequence)]
+
+    def restore(self, sequence: int, snapshot: Halves) -> None:
+        """Replace a sequence with a snapshot of the same model's, from any backend (spec KV-7)."""
+        positions = snapshot.shape[2]
+        self.truncate(sequence, 0)
+        try:
+            self.place(chain([0] * positions, sequence))
+            self._copy_in(sequence, snapshot)
+            self.commit(sequence, range(positions))
+        finally:
+            self.rollback(sequence)
+
+    def _copy_out(self, sequence: int) -> Halves:
+        """The first slots of a sequence, at least as far as its committed ones go."""
+        raise Error("this backend cannot copy its cache")
+
+    def _copy_in(self, sequence: int, snapshot: Halves) -> None:
+        raise Error("this backend cannot copy its cache")
+
     def _resize(self, sequence: int, length: int) -> None:
         self._lengths[sequence], self._pending[sequence] = length, []
 
@@ -129,14 +178,25 @@ class KVCache(Ledger):
         super().__init__(context)
         self._slots: dict[int, dict[int, list[Halves]]] = defaultdict(lambda: defaultdict(list))
 
-    def write(self, sequence: int, layer: int, key: Floats, value: Floats) -> None:
-        """Store the sequence's next row, as float16 (spec KV-5)."""
-        self._slots[sequence][layer].append(to_half(np.stack([key, value])))
+    def write(self, sequence: int, layer: int, key: Floats, value: Floats, slot: int | None = None) -> None:
+        """Store a row as float16, by default in the sequence's next slot (spec KV-5)."""
+        slots, halves = self._slots[sequence][layer], to_half(np.stack([key, value]))
+        if slot is None:
+            slots.append(halves)
+        else:
+            slots[slot] = halves
 
     def read(self, sequence: int, layer: int) -> tuple[Halves, Halves]:
         """The keys and the values of every slot: [slots, kv_heads * head_dim] each."""
         keys, values = np.stack(self._slots[sequence][layer], axis=1)
         return keys, values
+
+    def _copy_out(self, sequence: int) -> Halves:
+        return np.array([self.read(sequence, layer) for layer in sorted(self._slots[sequence])])
+
+    def _copy_in(self, sequence: int, snapshot: Halves) -> None:
+        for layer, keys_and_values in enumerate(snapshot):
+            self._slots[sequence][layer] = list(keys_and_values.swapaxes(0, 1).copy())
 
     def _resize(self, sequence: int, length: int) -> None:
         super()._resize(sequence, length)

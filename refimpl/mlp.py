@@ -1,8 +1,12 @@
-"""The gate in the middle of a gated MLP (Shazeer, 2020)."""
+"""What lies in the middle of an MLP: a gate (Shazeer, 2020), or GELU (Hendrycks and Gimpel, 2016)."""
 
 import numpy as np
 
 from .arithmetic import Floats, exp
+
+# The normal distribution's tail, from Abramowitz and Stegun's formula 26.2.17, times 1 / sqrt(2 pi).
+TAIL_SLOPE = 0.2316419
+TAIL_SERIES = (0.5307027145, -0.7265760135, 0.7107068705, -0.142248368, 0.127414796)  # highest power first
 
 
 def silu_gate(gate: Floats, up: Floats) -> Floats:
@@ -22,3 +26,17 @@ def relu2_gate(gate: Floats, up: Floats) -> Floats:
     """
     positive = np.maximum(gate, np.float32(0))
     return np.asarray(positive * positive * up)
+
+
+def gelu(x: Floats) -> Floats:
+    """x * P(Z < x), for a standard normal Z (spec MLP-3).
+
+    >>> gelu(np.float32([[-1, 0, 1, 20]])).astype(float).round(6).tolist()
+    [[-0.158655, 0.0, 0.841345, 20.0]]
+    """
+    t = np.float32(1) / (np.abs(x) * np.float32(TAIL_SLOPE) + np.float32(1))
+    series = np.full_like(t, TAIL_SERIES[0])
+    for coefficient in TAIL_SERIES[1:]:
+        series = series * t + np.float32(coefficient)
+    tail = (series * t) * exp((x * x) * np.float32(-0.5))  # P(Z > |x|)
+    return np.asarray(x * np.where(x < 0, tail, np.float32(1) - tail))

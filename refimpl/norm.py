@@ -1,4 +1,4 @@
-"""RMSNorm (Zhang and Sennrich, 2019)."""
+"""RMSNorm (Zhang and Sennrich, 2019) and LayerNorm (Ba, Kiros and Hinton, 2016)."""
 
 import numpy as np
 
@@ -17,3 +17,13 @@ def rms_norm(x: Floats, gain: Floats, epsilon: float) -> Floats:
     mean_square = sum_strided(runs * runs) / np.float32(len(gain))  # [rows, runs]
     inverse_root = np.float32(1) / np.sqrt(mean_square + np.float32(epsilon))
     return np.asarray((runs * inverse_root[..., None]) * gain, np.float32).reshape(x.shape)
+
+
+def layer_norm(x: Floats, gain: Floats, bias: Floats, epsilon: float) -> Floats:
+    """RMSNorm of each row less its mean, plus a bias (spec NORM-2).
+
+    >>> layer_norm(np.float32([[7, 3]]), np.float32([1, 3]), bias=np.float32([0, 10]), epsilon=0).tolist()
+    [[1.0, 7.0]]
+    """
+    mean = sum_strided(x) / np.float32(len(gain))  # [rows]
+    return rms_norm(x - mean[:, None], gain, epsilon) + bias

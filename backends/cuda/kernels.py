@@ -8,7 +8,17 @@ from numpy.typing import NDArray
 from ...refimpl.arithmetic import Bytes, Floats, Halves
 from ...refimpl.attention import View
 from ...refimpl.weights import Matrix
-from ..arguments import floats, for_add, for_attention, for_embed, for_gate, for_rms_norm, for_rope, require
+from ..arguments import (
+    floats,
+    for_add,
+    for_attention,
+    for_embed,
+    for_gate,
+    for_layer_norm,
+    for_rms_norm,
+    for_rope,
+    require,
+)
 from ..llvm.weights import Packed, pack
 from . import rowwise
 from .attention import attention, upload_views
@@ -22,8 +32,8 @@ from .weights import embed, upload_matrix
 ON_DEVICE: dict[str, Callable[..., DeviceArray]] = {
     kernel.__name__: kernel
     for kernel in (
-        embed, quantize_inputs, linear, rowwise.add, rowwise.rms_norm, rowwise.rope, attention,
-        rowwise.silu_gate, rowwise.relu2_gate, rowwise.hadamard,
+        embed, quantize_inputs, linear, rowwise.add, rowwise.rms_norm, rowwise.layer_norm, rowwise.rope,
+        attention, rowwise.silu_gate, rowwise.relu2_gate, rowwise.gelu, rowwise.hadamard,
     )
 }  # fmt: skip
 
@@ -60,6 +70,9 @@ class SingleKernels:
     def rms_norm(self, x: Floats, gain: Floats, epsilon: float) -> Floats:
         return self._run(rowwise.rms_norm, *for_rms_norm(x, gain), epsilon)
 
+    def layer_norm(self, x: Floats, gain: Floats, bias: Floats, epsilon: float) -> Floats:
+        return self._run(rowwise.layer_norm, *for_layer_norm(x, gain, bias), epsilon)
+
     def rope(self, x: Floats, table: Floats) -> Floats:
         return self._run(rowwise.rope, *for_rope(x, table))
 
@@ -68,6 +81,9 @@ class SingleKernels:
 
     def relu2_gate(self, gate: Floats, up: Floats) -> Floats:
         return self._run(rowwise.relu2_gate, *for_gate(gate, up))
+
+    def gelu(self, x: Floats) -> Floats:
+        return self._run(rowwise.gelu, floats(x, None, None))
 
     def hadamard(self, x: Floats) -> Floats:
         return self._run(rowwise.hadamard, floats(x, None, None))

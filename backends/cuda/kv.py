@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...refimpl.arithmetic import Halves
+from ...refimpl.errors import Error
 from ...refimpl.kv import Ledger, Place, Row
 from ..contract import ModelPlan
 from ..llvm.arithmetic import to_half
@@ -30,6 +32,8 @@ class DeviceCache(Ledger):
     def place(self, rows: Sequence[Row]) -> list[Place]:
         places = super().place(rows)
         for row in rows:
+            if row.rewrites is not None:
+                continue
             if not self._free:
                 self._grow()
             self._held[row.sequence].append(self._free.pop())
@@ -50,6 +54,19 @@ class DeviceCache(Ledger):
         super()._resize(sequence, length)
         self._free += self._held[sequence][length:][::-1]
         del self._held[sequence][length:]
+
+    def _copy_out(self, sequence: int) -> Halves:
+        held = self._held[sequence]
+        slots = np.array([[self._device.download(pool)[held] for pool in layer] for layer in self._layers])
+        return slots.reshape(*slots.shape[:3], -1)
+
+    def _copy_in(self, sequence: int, snapshot: Halves) -> None:
+        _, kv_heads, head_dim = self._layers[0][0].shape
+        if (len(snapshot), snapshot.shape[3]) != (len(self._layers), kv_heads * head_dim):
+            raise Error("the snapshot is of another model")
+        slots = self._device.upload(np.array(self._held[sequence], np.int32))
+        for layer, keys_and_values in enumerate(snapshot.astype(np.float32)):
+            self.store(layer, slots, *map(self._device.upload, keys_and_values))
 
     def describe(self, places: Sequence[Place]) -> tuple[DeviceArray, Seen]:
         """In the pool, the slot that each row is stored in, and those that it sees."""

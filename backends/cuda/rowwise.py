@@ -2,9 +2,10 @@
 
 from ...refimpl.arithmetic import STRIDES
 from ...refimpl.hadamard import DISTANCES, POINTS
+from ..llvm import arithmetic
 from ..llvm.arithmetic import exp
 from ..llvm.kernel import Call, Emitter, Float, FloatPointer, Int, IntPointer
-from ..llvm.vector import F32
+from ..llvm.vector import F32, Pointer, Value
 from .device import Device, DeviceArray
 from .thread import Thread
 
@@ -25,16 +26,42 @@ def _emit_add(k: Thread, x: FloatPointer, y: FloatPointer, y_size: Int, out: Flo
 
 
 def rms_norm(device: Device, x: DeviceArray, gain: DeviceArray, epsilon: float) -> DeviceArray:
-    partial_sums = device.empty((x.size // len(gain), STRIDES))
-    device.run(Call(_emit_sums_of_squares, x, len(gain), partial_sums), partial_sums.size)
+    partial_sums = _partial_sums(device, x, len(gain), squared=True)
     return _like(device, _emit_rms_norm, x, partial_sums, gain, len(gain), epsilon)
 
 
-def _emit_sums_of_squares(k: Thread, x: FloatPointer, width: Int, out: FloatPointer) -> None:
+def layer_norm(
+    device: Device, x: DeviceArray, gain: DeviceArray, bias: DeviceArray, epsilon: float
+) -> DeviceArray:
+    centred = _like(device, _emit_centre, x, _partial_sums(device, x, len(gain), squared=False), len(gain))
+    return add(device, rms_norm(device, centred, gain, epsilon), bias)
+
+
+def _emit_centre(
+    k: Thread, x: FloatPointer, partial_sums: FloatPointer, width: Int, out: FloatPointer
+) -> None:
+    out[k.item] = x[k.item] - _mean(k, partial_sums, width)
+
+
+def _mean(k: Thread, partial_sums: Pointer, width: Value) -> Value:
+    """Of the run that this thread's element is in."""
+    total = k.constant(F32, 0)
+    for stride in range(STRIDES):
+        total += partial_sums[k.item // width * STRIDES + stride]
+    return total / width.to(F32)
+
+
+def _partial_sums(device: Device, x: DeviceArray, width: int, squared: bool) -> DeviceArray:
+    out = device.empty((x.size // width, STRIDES))
+    device.run(Call(_emit_partial_sums, x, width, out, squared=squared), out.size)
+    return out
+
+
+def _emit_partial_sums(k: Thread, x: FloatPointer, width: Int, out: FloatPointer, *, squared: bool) -> None:
     run, stride = k.row_and_column(STRIDES)
     total = k.zeros(F32)
     with k.loop((run + 1) * width, step=STRIDES, start=run * width + stride) as i:
-        total += x[i] * x[i]
+        total += x[i] * x[i] if squared else x[i]
     out[k.item] = total
 
 
@@ -47,12 +74,8 @@ def _emit_rms_norm(
     epsilon: Float,
     out: FloatPointer,
 ) -> None:
-    run, column = k.row_and_column(width)
-    total = k.constant(F32, 0)
-    for stride in range(STRIDES):
-        total += partial_sums[run * STRIDES + stride]
-    inverse_root = total.like(1.0) / (total / width.to(F32) + epsilon).apply("sqrt")
-    out[k.item] = (x[k.item] * inverse_root) * gain[column]
+    inverse_root = epsilon.like(1.0) / (_mean(k, partial_sums, width) + epsilon).apply("sqrt")
+    out[k.item] = (x[k.item] * inverse_root) * gain[k.item % width]
 
 
 def rope(device: Device, x: DeviceArray, table: DeviceArray) -> DeviceArray:
@@ -84,6 +107,14 @@ def relu2_gate(device: Device, gate: DeviceArray, up: DeviceArray) -> DeviceArra
 def _emit_relu2_gate(k: Thread, gate: FloatPointer, up: FloatPointer, out: FloatPointer) -> None:
     positive = gate[k.item].at_least(0.0)
     out[k.item] = positive * positive * up[k.item]
+
+
+def gelu(device: Device, x: DeviceArray) -> DeviceArray:
+    return _like(device, _emit_gelu, x)
+
+
+def _emit_gelu(k: Thread, x: FloatPointer, out: FloatPointer) -> None:
+    out[k.item] = arithmetic.gelu(x[k.item])
 
 
 def hadamard(device: Device, x: DeviceArray) -> DeviceArray:

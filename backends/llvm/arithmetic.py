@@ -1,6 +1,7 @@
-"""The reference's `exp` and roundings, on vectors."""
+"""The reference's `exp`, GELU and roundings, on vectors."""
 
 from ...refimpl.arithmetic import EXP_RANGE, EXP_SERIES, HALF_MAX, LN2_HIGH, LN2_LOW, LOG2_E
+from ...refimpl.mlp import TAIL_SERIES, TAIL_SLOPE
 from .kernel import Kernel
 from .vector import F32, I32, Value
 
@@ -22,6 +23,15 @@ def exp(x: Value) -> Value:
     for coefficient in EXP_SERIES[1:]:
         series = series * r + coefficient
     return series * (exponent + 127 << 23).view(F32)
+
+
+def gelu(x: Value) -> Value:
+    t = x.like(1.0) / (x.apply("fabs") * TAIL_SLOPE + 1.0)
+    series = x.like(TAIL_SERIES[0])
+    for coefficient in TAIL_SERIES[1:]:
+        series = series * t + coefficient
+    tail = (series * t) * exp((x * x) * -0.5)
+    return x * (x < 0.0).select(tail, x.like(1.0) - tail)
 
 
 def to_half(k: Kernel, x: Value) -> Value:

@@ -40,6 +40,10 @@ class Node:
     wave: int = 0
 
     @property
+    def height(self) -> int:
+        return self.result.shape[0]
+
+    @property
     def width(self) -> int:
         return self.result.shape[1]
 
@@ -57,12 +61,23 @@ class Graph:
         self._quantized: dict[tuple[Node, Layout], Node] = {}
 
     def embed(self, table: str) -> Node:
-        matrix, tokens = self.weights[table], self.inputs.tokens
-        result = Buffer((MAX_ROWS, matrix.shape[1]))
+        return self._look_up(table, self.inputs.tokens)
+
+    def embed_positions(self, table: str) -> Node:
+        return self._look_up(table, self.inputs.positions)
+
+    def _look_up(self, table: str, tokens: Buffer) -> Node:
+        matrix = self.weights[table]
+        result = Buffer((tokens.shape[0], matrix.shape[1]))
         return self._record(Node(lambda out: embed(matrix, tokens.array, out), result, self.inputs.row_count))
 
     def rms_norm(self, x: Node, gain: str, epsilon: float) -> Node:
         return self._row_by_row(lambda out: rowwise.rms_norm(x.array, self.weights[gain], epsilon, out), x)
+
+    def layer_norm(self, x: Node, gain: str, bias: str, epsilon: float) -> Node:
+        return self._row_by_row(
+            lambda out: rowwise.layer_norm(x.array, self.weights[gain], self.weights[bias], epsilon, out), x
+        )
 
     def add(self, x: Node, y: Node) -> Node:
         return self._row_by_row(lambda out: rowwise.add(x.array, y.array, out), x, y)
@@ -79,6 +94,9 @@ class Graph:
     def relu2_gate(self, gate: Node, up: Node) -> Node:
         return self._row_by_row(lambda out: rowwise.relu2_gate(gate.array, up.array, out), gate, up)
 
+    def gelu(self, x: Node) -> Node:
+        return self._row_by_row(lambda out: rowwise.gelu(x.array, out), x)
+
     def hadamard(self, x: Node) -> Node:
         return self._row_by_row(lambda out: rowwise.hadamard(x.array, out), x)
 
@@ -89,7 +107,7 @@ class Graph:
     def linear(self, x: Node, matrix: str) -> Node:
         packed = self.weights[matrix]
         source = self._quantize(x, packed.format) if isinstance(packed.format, Layout) else x
-        result, panels = Buffer((MAX_ROWS, packed.shape[0])), len(packed.panels)
+        result, panels = Buffer((x.height, packed.shape[0])), len(packed.panels)
         node = Node(lambda out: linear(source.array, packed, x.rows.array, out), result, x.rows, panels)
         return self._record(node, source)
 
@@ -109,13 +127,13 @@ class Graph:
     def select(self, x: Node) -> Node:
         wanted, rows = self.inputs.wanted, self.inputs.wanted_count
         self.selected = Node(
-            lambda out: rowwise.select(x.array, wanted.array, out), Buffer(x.result.shape), rows, rows
+            lambda out: rowwise.select(x.array, wanted.array, out), Buffer((MAX_ROWS, x.width)), rows, rows
         )
         return self._record(self.selected, x)
 
     def _quantize(self, x: Node, layout: Layout) -> Node:
         if (x, layout) not in self._quantized:
-            codes = Buffer((MAX_ROWS, prepared_bytes(layout, self.target, x.width)), np.uint8)
+            codes = Buffer((x.height, prepared_bytes(layout, self.target, x.width)), np.uint8)
             node = self._row_by_row(lambda out: prepare_inputs(x.array, layout, out), x, result=codes)
             self._quantized[x, layout] = node
         return self._quantized[x, layout]

@@ -14,7 +14,17 @@ from ...refimpl.arithmetic import Bytes, Floats, Halves
 from ...refimpl.attention import View
 from ...refimpl.kv import Place
 from ...refimpl.weights import Layout, Matrix
-from ..arguments import floats, for_add, for_attention, for_embed, for_gate, for_rms_norm, for_rope, require
+from ..arguments import (
+    floats,
+    for_add,
+    for_attention,
+    for_embed,
+    for_gate,
+    for_layer_norm,
+    for_rms_norm,
+    for_rope,
+    require,
+)
 from . import attention, embed, inputs, kv, linear, rowwise, sampling
 from .arena import allocate
 from .kernel import Array, Call, count
@@ -75,6 +85,13 @@ class SingleKernels:
         self._run(rowwise.rms_norm(x, gain, epsilon, out), len(x))
         return out
 
+    def layer_norm(
+        self, x: Floats, gain: Floats, bias: Floats, epsilon: float, out: Floats | None = None
+    ) -> Floats:
+        (x, gain, bias), out = for_layer_norm(x, gain, bias), _output(out, x.shape)
+        self._run(rowwise.layer_norm(x, gain, bias, epsilon, out), len(x))
+        return out
+
     def rope(self, x: Floats, table: Floats, out: Floats | None = None) -> Floats:
         (x, table), out = for_rope(x, table), _output(out, x.shape)
         self._run(rowwise.rope(x, table, out), len(x))
@@ -88,6 +105,11 @@ class SingleKernels:
     def relu2_gate(self, gate: Floats, up: Floats, out: Floats | None = None) -> Floats:
         (gate, up), out = for_gate(gate, up), _output(out, gate.shape)
         self._run(rowwise.relu2_gate(gate, up, out), len(gate))
+        return out
+
+    def gelu(self, x: Floats, out: Floats | None = None) -> Floats:
+        x, out = floats(x, None, None), _output(out, x.shape)
+        self._run(rowwise.gelu(x, out), len(x))
         return out
 
     def hadamard(self, x: Floats, out: Floats | None = None) -> Floats:

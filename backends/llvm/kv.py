@@ -110,6 +110,31 @@ class PagedCache(Ledger):
         for old, new in zip(self.slot(sequence, source), self.slot(sequence, destination), strict=True):
             new[...] = old
 
+    def _copy_out(self, sequence: int) -> Halves:
+        pages = self._storage.pages[self._held[sequence]]
+        both = [self._by_slot(pages, part) for part in range(2)]
+        return np.stack(both, axis=1).reshape(pages.shape[1], 2, len(pages) * PAGE, -1)
+
+    def _copy_in(self, sequence: int, snapshot: Halves) -> None:
+        held, (layers, _, positions, width) = self._held[sequence], snapshot.shape
+        pages = self._storage.pages[held]
+        if (layers, width) != (pages.shape[1], self._storage.kv_heads * self._storage.head_dim):
+            raise Error("the snapshot is of another model")
+        padded = np.pad(snapshot, [(0, 0), (0, 0), (0, len(held) * PAGE - positions), (0, 0)])
+        for part in range(2):
+            slots = self._by_slot(pages, part)
+            slots[...] = padded[:, part].reshape(slots.shape)
+        self._storage.pages[held] = pages
+
+    def _by_slot(self, pages: Halves, part: int) -> Halves:
+        """A view of the keys (0) or values (1): [layers, pages, panels, KEY_PANEL, kv_heads, head_dim]."""
+        head_dim, halves = self._storage.head_dim, pages[:, :, :, part]
+        if part:
+            panels = halves.reshape(*halves.shape[:3], -1, KEY_PANEL, head_dim)
+        else:
+            panels = halves.reshape(*halves.shape[:3], -1, head_dim, KEY_PANEL).swapaxes(4, 5)
+        return panels.transpose(1, 0, 3, 4, 2, 5)
+
     def slot(self, sequence: int, slot: int) -> tuple[Halves, Halves]:
         """Views of one slot's keys and values: [layers, kv_heads, head_dim] each."""
         page, head_dim = self._storage.pages[self._held[sequence][slot // PAGE]], self._storage.head_dim

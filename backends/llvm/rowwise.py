@@ -1,13 +1,16 @@
 """The small operations between matrix products. An item is one row, so a chain of them needs no barrier."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
 from ...refimpl.arithmetic import STRIDES, Floats
 from ...refimpl.hadamard import DISTANCES, POINTS
+from . import arithmetic
 from .arithmetic import exp
 from .kernel import Call, Float, FloatPointer, Int, IntPointer, Kernel
-from .vector import F32, I32
+from .vector import F32, I32, Value
 
 
 def add(x: Floats, y: Floats, out: Floats) -> Call:
@@ -36,18 +39,54 @@ def _emit_rms_norm(
     out: FloatPointer,
 ) -> None:
     with k.loop((k.item + 1) * columns, step=width, start=k.item * columns) as run:
-        partial_sums = k.zeros(F32, STRIDES)
-        with k.loop(width, step=STRIDES) as i:
-            values = (x + run + i).load(STRIDES, width - i)
-            partial_sums += values * values
-        total = k.constant(F32, 0)
-        for lane in range(STRIDES):
-            total += partial_sums.lane(lane)
-        inverse_root = total.like(1.0) / (total / width.to(F32) + epsilon).apply("sqrt")
-
+        inverse_root = _inverse_root(k, lambda i: (x + run + i).load(STRIDES, width - i), width, epsilon)
         with k.loop(width, step=STRIDES) as i:
             values, gains = (x + run + i).load(STRIDES, width - i), (gain + i).load(STRIDES, width - i)
             (out + run + i).store((values * inverse_root) * gains, width - i)
+
+
+def layer_norm(x: Floats, gain: Floats, bias: Floats, epsilon: float, out: Floats) -> Call:
+    return Call(_emit_layer_norm, x, gain, bias, len(gain), epsilon, out)
+
+
+def _emit_layer_norm(
+    k: Kernel,
+    x: FloatPointer,
+    gain: FloatPointer,
+    bias: FloatPointer,
+    width: Int,
+    epsilon: Float,
+    out: FloatPointer,
+) -> None:
+    x, out = x + k.item * width, out + k.item * width
+    mean = _mean(k, lambda i: (x + i).load(STRIDES, width - i), width)
+
+    def centred(i: Value) -> Value:
+        return k.first_lanes(width - i, STRIDES).select((x + i).load(STRIDES, width - i) - mean, 0.0)
+
+    inverse_root = _inverse_root(k, centred, width, epsilon)
+    with k.loop(width, step=STRIDES) as i:
+        gains, biases = ((at + i).load(STRIDES, width - i) for at in (gain, bias))
+        (out + i).store((centred(i) * inverse_root) * gains + biases, width - i)
+
+
+def _mean(k: Kernel, values_at: Callable[[Value], Value], width: Value) -> Value:
+    """`values_at(i)` is the STRIDES values from column i on, with zeros past the width."""
+    partial_sums = k.zeros(F32, STRIDES)
+    with k.loop(width, step=STRIDES) as i:
+        partial_sums += values_at(i)
+    total = k.constant(F32, 0)
+    for lane in range(STRIDES):
+        total += partial_sums.lane(lane)
+    return total / width.to(F32)
+
+
+def _inverse_root(k: Kernel, values_at: Callable[[Value], Value], width: Value, epsilon: Value) -> Value:
+    def squares_at(i: Value) -> Value:
+        values = values_at(i)
+        return values * values
+
+    return epsilon.like(1.0) / (_mean(k, squares_at, width) + epsilon).apply("sqrt")
 
 
 def rope(x: Floats, table: Floats, out: Floats) -> Call:
@@ -89,6 +128,16 @@ def _emit_relu2_gate(k: Kernel, gate: FloatPointer, up: FloatPointer, out: Float
     with k.loop(stop, step=lanes, start=k.item * width) as i:
         positive = (gate + i).load(lanes, stop - i).at_least(0.0)
         (out + i).store(positive * positive * (up + i).load(lanes, stop - i), stop - i)
+
+
+def gelu(x: Floats, out: Floats) -> Call:
+    return Call(_emit_gelu, x, out, x.shape[1])
+
+
+def _emit_gelu(k: Kernel, x: FloatPointer, out: FloatPointer, width: Int) -> None:
+    lanes, stop = 4 * k.target.lanes, (k.item + 1) * width
+    with k.loop(stop, step=lanes, start=k.item * width) as i:
+        (out + i).store(arithmetic.gelu((x + i).load(lanes, stop - i)), stop - i)
 
 
 def hadamard(x: Floats, out: Floats) -> Call:

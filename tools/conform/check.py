@@ -19,7 +19,8 @@ from .vectors import Vector, golden_vector, reference_vector
 
 EXAMPLES = 50
 GUARD, GUARD_BYTES = 0xA5, 256
-TAKE_NO_ROWS = ("rms_norm", "linear", "top_k")  # in a step that wants no logits (spec BACKEND-2)
+# The kernels of a head, in a step that wants no logits (spec BACKEND-2).
+TAKE_NO_ROWS = ("rms_norm", "layer_norm", "gelu", "add", "linear", "top_k")
 
 Watch = Callable[[Vector | None], None]  # told as each example starts, with its call if it is a single one
 
@@ -93,7 +94,8 @@ def check_calls(backend: Backend, contract: Contract, watch: Watch = unwatched) 
     golden = golden_vector(contract)
     first, *rest = golden.arguments
     if contract.kernel in TAKE_NO_ROWS:
-        check_vector(backend, reference_vector(contract, (first[:0], *rest)), watch)
+        others = [rest[0][0]] if contract.kernel == "add" else rest  # a head adds only biases
+        check_vector(backend, reference_vector(contract, (first[:0], *others)), watch)
 
     watch(None)  # a file would not keep the strides
     strided = Vector(contract, tuple(map(_strided, golden.arguments)), golden.results)

@@ -46,6 +46,11 @@ MODELS: dict[str, tuple[DecoderConfig, Format, Format]] = {
         FORMATS["f16"],
     ),
     "complex": (replace(_LLAMA, rotated=True), complex_layout(32, stages=1, inputs="float"), FORMATS["q8_0"]),
+    "roberta": (
+        replace(_LLAMA, kv_heads=4, rope_frequencies=(), tied_head=True, bidirectional=True, encoder=True),
+        FORMATS["q8_0"],
+        FORMATS["q8_0"],
+    ),
 }
 STEPS = [
     # A prompt that wants no logits.
@@ -62,6 +67,8 @@ STEPS = [
     Step(
         [*chain([30, 31], logits=2), *(row._replace(visible=5) for row in chain([8, 9], 1, 2))], [[], [0, 1]]
     ),
+    # Two committed positions are rewritten, and see each other.
+    Step([Row(12, 1, visible=5, rewrites=3), Row(13, 1, logits=True, visible=5, rewrites=0)], [[], []]),
     # One token for each sequence.
     Step([Row(40, 0, logits=True), Row(41, 1, logits=True)], [[0], [0]]),
 ]
@@ -116,7 +123,7 @@ def _model_values(config: DecoderConfig, body: Format, ends: Format, rng: Genera
     [model] = load_models(Backend("numpy"), [tiny_plan(checkpoint_of(config, weights))])
     for i, (logits, top, (hidden,)) in enumerate(run_steps(model, STEPS)):
         values |= {f"step.{i}.logits": logits, f"step.{i}.top": top, f"step.{i}.hidden": hidden}
-    return values
+    return values | {"snapshot": model.cache.snapshot(0)}
 
 
 if __name__ == "__main__":

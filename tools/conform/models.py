@@ -9,6 +9,7 @@ import numpy as np
 from ...backends.checkpoint import Checkpoint, StoredTensor
 from ...backends.contract import Backend, Model, ModelPlan, Outputs
 from ...backends.registry import load_models
+from ...refimpl.arithmetic import Halves
 from ...refimpl.decoder import DecoderConfig, weight_shapes
 from ...refimpl.kv import Row
 from ...refimpl.weights import LowBit, Matrix, embed
@@ -29,6 +30,7 @@ class TinyModel:
     checkpoint: Checkpoint
     steps: list[Step]
     expected: list[Outputs]  # of each step
+    snapshot: Halves  # of sequence 0, after the last step
 
     @property
     def plan(self) -> ModelPlan:
@@ -37,6 +39,10 @@ class TinyModel:
 
 def tiny_model_names() -> list[str]:
     return sorted(path.stem for path in FOLDER.glob("models/*.safetensors"))
+
+
+def tiny_model_clause(name: str) -> str:
+    return "ENCODER-1" if name == "roberta" else "DECODER-1"
 
 
 def tiny_model(name: str) -> TinyModel:
@@ -49,7 +55,7 @@ def tiny_model(name: str) -> TinyModel:
         Outputs(values[f"step.{i}.logits"], values[f"step.{i}.top"], (values[f"step.{i}.hidden"],))
         for i in range(len(steps))
     ]
-    return TinyModel(checkpoint_of(DecoderConfig(**fields), values), steps, expected)
+    return TinyModel(checkpoint_of(DecoderConfig(**fields), values), steps, expected, values["snapshot"])
 
 
 def checkpoint_of(config: DecoderConfig, weights: Mapping[str, Matrix]) -> Checkpoint:
@@ -78,7 +84,7 @@ def check_model(backend: Backend, tiny: TinyModel, threads: int = 2) -> None:
     """Raise an AssertionError at the first output that is not the stored one."""
     [model] = load_models(backend, [tiny.plan], threads)
     for index, (got, expected) in enumerate(zip(run_steps(model, tiny.steps), tiny.expected, strict=True)):
-        where = f"DECODER-1: step {index}"
+        where = f"{'ENCODER-1' if model.config.encoder else 'DECODER-1'}: step {index}"
         assert_same_bits(got.hidden[0], expected.hidden[0], f"{where}, hidden")
         assert_same_bits(got.logits, expected.logits, f"{where}, logits")
         assert_same_bits(got.top, expected.top, f"{where}, top")
@@ -88,3 +94,8 @@ def check_model(backend: Backend, tiny: TinyModel, threads: int = 2) -> None:
     table, tokens = tiny.checkpoint.tensors["embedding"], [row.token for row in rows]
     embedded = embed(table.read(0, table.shape[0]), np.array(tokens, np.int32))
     assert_same_bits(model.embed(tokens), embedded, "BACKEND-5: embed")
+
+    assert_same_bits(model.cache.snapshot(0), tiny.snapshot, "KV-7: snapshot")
+    model.cache.restore(1, tiny.snapshot[:, :, :-1])  # sequence 0 as it was before the last step
+    again = model.step([rows[0]._replace(sequence=1)])
+    assert_same_bits(again.logits, last.logits[:1], "KV-7: a step after a restore")

@@ -30,7 +30,9 @@ def sample_arguments(contract: Contract, rows: int, columns: int, outputs: int, 
             return normal(rng, rows, columns), normal(rng, rows, columns)
         case "rms_norm":
             return normal(rng, rows, columns), normal(rng, columns), 1e-5
-        case "hadamard":
+        case "layer_norm":
+            return normal(rng, rows, columns), normal(rng, columns), normal(rng, columns), 1e-5
+        case "gelu" | "hadamard":
             return (normal(rng, rows, columns),)
         case "rope":  # two heads
             table = rope_table(rope_frequencies(columns // 4 * 2, 1e4).tolist(), range(rows))

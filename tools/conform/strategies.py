@@ -142,6 +142,13 @@ def rms_norm_arguments(draw: st.DrawFn) -> Arguments:
 
 
 @st.composite
+def layer_norm_arguments(draw: st.DrawFn) -> Arguments:
+    width = draw(_widths)
+    gain, bias = draw(floats(width)), draw(floats(width))
+    return draw(floats(draw(_rows), width)), gain, bias, draw(st.sampled_from([1e-5, 1e-12, 0.0]))
+
+
+@st.composite
 def rope_arguments(draw: st.DrawFn) -> Arguments:
     rows, heads, pairs = draw(_rows), draw(st.integers(1, 3)), draw(st.integers(1, 40))
     return draw(floats(rows, heads * 2 * pairs)), draw(floats(rows, 2, pairs))
@@ -151,6 +158,11 @@ def rope_arguments(draw: st.DrawFn) -> Arguments:
 def gate_arguments(draw: st.DrawFn) -> Arguments:
     shape = draw(_rows), draw(_widths)
     return draw(floats(*shape)), draw(floats(*shape))
+
+
+@st.composite
+def gelu_arguments(draw: st.DrawFn) -> Arguments:
+    return (draw(floats(draw(_rows), draw(_widths))),)
 
 
 @st.composite

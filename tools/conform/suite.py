@@ -10,7 +10,7 @@ from ...refimpl.errors import Error
 from .check import EXAMPLES, Watch, check_calls, check_contract, check_vector, unwatched
 from .contracts import CONTRACTS
 from .kv import check_kv
-from .models import check_model, tiny_model, tiny_model_names
+from .models import check_model, tiny_model, tiny_model_clause, tiny_model_names
 from .ngram import check_ngram
 from .vectors import BY_NAME, golden_vector, read_vector
 
@@ -32,7 +32,7 @@ CHECKS = [
     Check("machine", "kv", "KV-1 to KV-5", ("loader",)),
     Check("machine", "ngram", "NGRAM-1 to NGRAM-7", ("ngram_caches",)),
     *(Check("vector", each.name, each.clause, (each.kernel,)) for each in CONTRACTS),
-    *(Check("model", name, "DECODER-1", ("loader", *REFERENCE)) for name in tiny_model_names()),
+    *(Check("model", name, tiny_model_clause(name), ("loader", *REFERENCE)) for name in tiny_model_names()),
 ]
 
 

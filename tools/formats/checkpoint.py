@@ -18,8 +18,8 @@ from .config import ATTENTION, MLP, Quantization, config_from_gguf
 from .tensors import FileTensor, Inventory, check_extents, damaged, read_floats, stored_tensor
 from .ternary import as_fairy2i, as_ternary, exact_ternary_group
 
-# Our name for each weight, then its names in these two containers.
-SAFETENSORS, GGUF = 0, 1
+# Our name for each weight, then its names in the first two of these. LLaDA's safetensors have their own.
+SAFETENSORS, GGUF, LLADA = range(3)
 NAMES = {
     "embedding": ("model.embed_tokens", "token_embd"),
     "attention_norm": ("model.layers.{}.input_layernorm", "blk.{}.attn_norm"),
@@ -38,6 +38,20 @@ NAMES = {
     "output_norm": ("model.norm", "output_norm"),
     "head": ("lm_head", "output"),
 }
+LLADA_NAMES = {
+    "embedding": "wte",
+    "attention_norm": "blocks.{}.attn_norm",
+    "query": "blocks.{}.q_proj",
+    "key": "blocks.{}.k_proj",
+    "value": "blocks.{}.v_proj",
+    "output": "blocks.{}.attn_out",
+    "mlp_norm": "blocks.{}.ff_norm",
+    "gate": "blocks.{}.ff_proj",
+    "up": "blocks.{}.up_proj",
+    "down": "blocks.{}.ff_out",
+    "output_norm": "ln_f",
+    "head": "ff_out",
+}
 ROTATED = (".query", ".key", ".query_bias", ".key_bias")
 
 
@@ -47,26 +61,27 @@ def checkpoint_from_safetensors(
     tensors: list[FileTensor],
     quant: str | None,
     quantization: Quantization | None = None,
+    naming: int = SAFETENSORS,
 ) -> Checkpoint:
     # Old Llama checkpoints carry a copy of RoPE's table, which transformers ignores too.
-    found = _by_name([tensor for tensor in tensors if not tensor.name.endswith(".rotary_emb.inv_freq")])
-    if file_name("head", SAFETENSORS) in found:  # as in transformers, a stored head outranks the config
+    found = by_name([tensor for tensor in tensors if not tensor.name.endswith(".rotary_emb.inv_freq")])
+    if file_name("head", naming) in found:  # as in transformers, a stored head outranks the config
         config = replace(config, tied_head=False)
     if quantization and quant == "fairy2i":
         raise Error(f"{folder} is quantised already: leave out --quant, or give Fairy2i's master weights")
     files = Inventory(folder, found)
 
     def weight(name: str, shape: tuple[int, ...]) -> StoredTensor:
-        stored_name = file_name(name, SAFETENSORS)
+        stored_name = file_name(name, naming)
         if quantization and is_projection(name):
             return quantization.matrix(files, stored_name, shape)
         if quantization and name.endswith("_bias"):
             return quantization.bias(files, stored_name, shape)
-        return _converted(name, files.take(stored_name, shape), quant, default="q8_0")
+        return converted(name, files.take(stored_name, shape), quant, default="q8_0")
 
     weights = {name: weight(name, shape) for name, shape in weight_shapes(config).items()}
     files.refuse_leftovers()
-    return Checkpoint(config, weights, _fingerprint(tensors, weights, config, quantization))
+    return Checkpoint(config, weights, fingerprint(tensors, weights, config, quantization))
 
 
 def checkpoint_from_gguf(
@@ -77,7 +92,7 @@ def checkpoint_from_gguf(
         (tensor.shape[0] for tensor in embeddings if tensor.shape), 1
     )  # its absence is reported later
     config = config_from_gguf(path, metadata, rows)
-    found = _by_name(tensors)
+    found = by_name(tensors)
     config = replace(
         config,
         tied_head=file_name("head", GGUF) not in found,
@@ -97,29 +112,30 @@ def checkpoint_from_gguf(
         raise Error(f"{path} is already {kind}: leave out --quant, or convert an F16 file to {quant}")
 
     def weight(name: str, tensor: FileTensor) -> StoredTensor:
-        interleaved = metadata["general.architecture"] == "llama" and name.endswith(ROTATED)
+        interleaved = metadata["general.architecture"] in ("llama", "llada") and name.endswith(ROTATED)
         head = config.head_dim if interleaved else 0
         if tensor.kind == "I2_S" and len(tensor.shape) == 2:
             return i2_s_matrix(tensor, head)
         # bitnet.cpp's files keep a float16 head, which would be over half of the bytes of each step.
-        return _converted(name, tensor, quant, "q8_0" if kind == "I2_S" else None, head)
+        return converted(name, tensor, quant, "q8_0" if kind == "I2_S" else None, head)
 
     weights = {name: weight(name, tensor) for name, tensor in matched.items()}
-    return Checkpoint(config, weights, _fingerprint(tensors, weights, config))
+    return Checkpoint(config, weights, fingerprint(tensors, weights, config))
 
 
 def file_name(name: str, container: int) -> str:
     layer, _, role = name.rpartition(".")
     owner = role.removesuffix("_bias").removesuffix("_input_norm")
     suffix = {"": "weight", "_bias": "bias", "_input_norm": "rms_norm.weight"}[role.removeprefix(owner)]
-    return f"{NAMES[owner][container].format(layer)}.{suffix}"
+    stem = f"model.transformer.{LLADA_NAMES[owner]}" if container == LLADA else NAMES[owner][container]
+    return f"{stem.format(layer)}.{suffix}"
 
 
 def is_projection(name: str) -> bool:
     return name.rpartition(".")[2] in ATTENTION + MLP
 
 
-def _converted(
+def converted(
     name: str, tensor: FileTensor, quant: str | None, default: str | None, interleaved_head: int = 0
 ) -> StoredTensor:
     """What `quant` makes of a tensor. Only dense matrices change."""
@@ -134,7 +150,7 @@ def _converted(
     return read_as(quant or default)
 
 
-def _by_name(tensors: list[FileTensor]) -> dict[str, FileTensor]:
+def by_name(tensors: list[FileTensor]) -> dict[str, FileTensor]:
     check_extents(tensors)
     found: dict[str, FileTensor] = {}
     for tensor in tensors:
@@ -151,7 +167,7 @@ def _slow_rope(config: DecoderConfig, tensor: FileTensor) -> DecoderConfig:
     return replace(config, rope_frequencies=tuple(np.divide(config.rope_frequencies, divisors).tolist()))
 
 
-def _fingerprint(tensors: list[FileTensor], weights: Mapping[str, StoredTensor], *settings: object) -> str:
+def fingerprint(tensors: list[FileTensor], weights: Mapping[str, StoredTensor], *settings: object) -> str:
     paths = sorted(path.resolve() for path in {tensor.path for tensor in tensors})
     files = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
     formats = [weight.format for weight in weights.values()]

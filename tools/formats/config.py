@@ -1,10 +1,12 @@
 """A model's sizes, from config.json or GGUF metadata. Native code trusts them, so each is checked here."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ...refimpl.decoder import DecoderConfig
+from ...refimpl.errors import Error
 from ...refimpl.rope import Frequencies, llama3_frequencies, rope_frequencies
 from .bitnet import BitNet
 from .quantized import METHOD, Quantized
@@ -13,8 +15,10 @@ from .settings import Settings
 Quantization = BitNet | Quantized
 
 FAMILIES = ("llama", "qwen2", "qwen3", "bitnet")
+JSON_PREDICTORS, GGUF_PREDICTORS = ("roberta", "llada", "Dream"), ("llada", "dream")
 BITNET_2B = ("bitnet-b1.58", "bitnet-25")  # bitnet.cpp's architectures; llama.cpp's "bitnet" has SiLU
 ATTENTION, MLP = ("query", "key", "value", "output"), ("gate", "up", "down")
+MASKED_LM, UNUSED_POSITIONS = "RobertaForMaskedLM", 2  # the first rows of its table of positions
 
 # Each size's key in config.json, its key in GGUF, and its largest value.
 SIZES = {
@@ -27,12 +31,38 @@ SIZES = {
     "mlp_width": ("intermediate_size", "feed_forward_length", 2**17),
     "context": ("max_position_embeddings", "context_length", 2**24),
 }
+LLADA_SIZES = {
+    "vocabulary": "embedding_size",
+    "width": "d_model",
+    "layers": "n_layers",
+    "heads": "n_heads",
+    "kv_heads": "n_kv_heads",
+    "head_dim": "head_dim",
+    "mlp_width": "mlp_hidden_size",
+    "context": "max_sequence_length",
+}
+
+
+def require_kind(path: Path, config: DecoderConfig, mask_predictor: bool) -> None:
+    if config.bidirectional and not mask_predictor:
+        raise Error(f"{path} is a mask predictor, which does not write left to right: use `tritspec diffuse`")
+    if mask_predictor and not config.bidirectional:
+        raise Error(
+            f"{path} writes left to right, and cannot fill masks: use `tritspec generate`,"
+            " or a RoBERTa, LLaDA or Dream model"
+        )
 
 
 def config_from_json(path: Path, values: Mapping[str, Any]) -> DecoderConfig:
     """Read config.json as transformers 4 or 5 wrote it, with transformers' defaults."""
     settings = Settings(path, values)
-    family = settings.choice("model_type", FAMILIES)
+    family = settings.choice("model_type", FAMILIES + JSON_PREDICTORS)
+    if family in JSON_PREDICTORS:
+        settings.forbid("quantization_config")
+    if family == "Dream":  # Qwen2, trained on with no causal mask
+        return replace(config_from_json(path, {**values, "model_type": "qwen2"}), bidirectional=True)
+    if family in JSON_PREDICTORS:
+        return _llada_config(settings) if family == "llada" else _roberta_config(settings)
     activation = settings.choice(
         "hidden_act", ("silu", "swish", "relu2"), "relu2" if family == "bitnet" else "silu"
     )
@@ -65,6 +95,52 @@ def config_from_json(path: Path, values: Mapping[str, Any]) -> DecoderConfig:
     return quantization.configure(config) if quantization else config
 
 
+def _llada_config(settings: Settings) -> DecoderConfig:
+    """A Llama, under the names of OLMo's code. That has many options, which LLaDA leaves off."""
+    for key, supported in {
+        "block_type": "llama",
+        "activation_type": "silu",
+        "layer_norm_type": "rms",
+        "layer_norm_with_affine": True,
+        "rope": True,
+        "block_group_size": 1,
+    }.items():
+        settings.choice(key, (supported,), supported)
+    settings.forbid("include_bias", "include_qkv_bias", "bias_for_layer_norm", "alibi", "clip_qkv")
+    settings.forbid("attention_layer_norm", "input_emb_norm", "scale_logits", "multi_query_attention")
+    settings.forbid("num_experts")
+    sizes = _sizes(settings, LLADA_SIZES, {"vocabulary": settings.get("vocab_size")})
+    return DecoderConfig(
+        **sizes,
+        norm_epsilon=settings.number("rms_norm_eps", 1e-5),
+        rope_frequencies=tuple(_json_frequencies(settings, sizes["head_dim"], sizes["context"]).tolist()),
+        tied_head=bool(settings.get("weight_tying")),
+        bidirectional=True,
+    )
+
+
+def _roberta_config(settings: Settings) -> DecoderConfig:
+    settings.choice("hidden_act", ("gelu",), "gelu")
+    settings.choice("position_embedding_type", ("absolute",), "absolute")
+    settings.choice("pad_token_id", (1,), 1)  # transformers numbers the positions from this id + 1
+    settings.forbid("is_decoder", "add_cross_attention", "head_dim", "num_key_value_heads")
+    if (heads := settings.get("architectures", [MASKED_LM])) != [MASKED_LM]:
+        raise settings.unsupported("architectures", heads, f"only {MASKED_LM} can fill masks")
+    sizes = _sizes(settings, {name: keys[0] for name, keys in SIZES.items()}, {})
+    if sizes["width"] % sizes["heads"]:
+        raise settings.invalid("num_attention_heads", sizes["heads"], f"a divisor of {sizes['width']}")
+    if sizes["context"] <= UNUSED_POSITIONS:
+        raise settings.invalid("max_position_embeddings", sizes["context"], f"above {UNUSED_POSITIONS}")
+    return DecoderConfig(
+        **sizes | {"context": sizes["context"] - UNUSED_POSITIONS},
+        norm_epsilon=settings.number("layer_norm_eps", 1e-12),
+        rope_frequencies=(),
+        tied_head=bool(settings.get("tie_word_embeddings", True)),
+        bidirectional=True,
+        encoder=True,
+    )
+
+
 def quantization_from_json(path: Path, values: Mapping[str, Any]) -> Quantization | None:
     if not (nested := values.get("quantization_config")):
         return None
@@ -77,7 +153,7 @@ def quantization_from_json(path: Path, values: Mapping[str, Any]) -> Quantizatio
 def config_from_gguf(path: Path, metadata: Mapping[str, Any], embedding_rows: int) -> DecoderConfig:
     """Read the keys with llama.cpp's defaults. Biases, tying and Llama 3's scaling show only in tensors."""
     settings = Settings(path, metadata)
-    family = settings.choice("general.architecture", FAMILIES + BITNET_2B)
+    family = settings.choice("general.architecture", FAMILIES + BITNET_2B + GGUF_PREDICTORS)
     for key in metadata:
         if key.startswith("prism.hadamard."):
             raise settings.unsupported(key, metadata[key], "use a file that needs no such Hadamard transform")
@@ -87,7 +163,7 @@ def config_from_gguf(path: Path, metadata: Mapping[str, Any], embedding_rows: in
     head_dim = sizes["head_dim"]
     _refuse_window(settings, f"{family}.attention.sliding_window", sizes["context"], None)
     for key, supported in {
-        "attention.causal": True,
+        "attention.causal": family not in GGUF_PREDICTORS,
         "attention.value_length": head_dim,
         "rope.dimension_count": head_dim,
         "rope.scaling.attn_factor": 1,
@@ -105,6 +181,7 @@ def config_from_gguf(path: Path, metadata: Mapping[str, Any], embedding_rows: in
         head_norms=family == "qwen3",
         squared_relu=family in BITNET_2B,
         sub_norms=family.startswith("bitnet"),
+        bidirectional=family in GGUF_PREDICTORS,
     )
 
 

@@ -10,10 +10,11 @@ from typing import Any, Self
 
 from ...backends.checkpoint import Progress
 from ...refimpl.errors import Error
-from .config import config_from_json
+from .config import config_from_json, require_kind
 from .gguf import PART_SUFFIX, part_names
 from .safetensors import INDEX, shard_names
 from .text import read_json
+from .tokenizer_folder import vocabulary_files
 
 NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[\w.-]+)|/(?P<file>(?:\w[^/]*/)*[^/]+\.gguf))?")
 
@@ -25,7 +26,7 @@ OPTIONAL = (
     "additional_chat_templates/tool_use.jinja",
     INDEX,
 )
-REQUIRED = ("tokenizer_config.json", "tokenizer.json")
+TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
 def is_hub_name(name: str) -> bool:
@@ -38,14 +39,14 @@ def is_hub_name(name: str) -> bool:
     return not name.endswith((".gguf", ".safetensors"))
 
 
-def fetch(name: str, progress: Progress) -> Path:
+def fetch(name: str, progress: Progress, mask_predictor: bool = False) -> Path:
     """The local folder or GGUF file for owner/repo, owner/repo/file.gguf or owner/repo:TAG."""
     match = NAME.fullmatch(name)
     assert match
     repo = _Repository(match["repo"], progress)
     if match["tag"]:
         return repo.gguf(repo.find(match["tag"]))
-    return repo.gguf(match["file"]) if match["file"] else repo.folder()
+    return repo.gguf(match["file"]) if match["file"] else repo.folder(mask_predictor)
 
 
 def fetch_tokenizer(name: str, progress: Progress) -> Path:
@@ -61,18 +62,21 @@ class _Repository:
         self.cached = _cached_snapshot(name)
         self.commit: str | None = None  # of the first download, so that the others match it
 
-    def folder(self) -> Path:
-        if self.cached and _holds(self.cached, ["config.json", *REQUIRED, *shard_names(self.cached)]):
-            return self.cached
+    def folder(self, mask_predictor: bool) -> Path:
+        cached = self.cached
+        if cached and _holds(cached, ["config.json", *_tokenizer_files(cached), *shard_names(cached)]):
+            return cached
         folder = self.download("config.json")
-        config_from_json(Path(self.name), read_json(folder / "config.json"))  # refuse before the gigabytes
+        config = config_from_json(Path(self.name), read_json(folder / "config.json"))
+        require_kind(Path(self.name), config, mask_predictor)  # refuse before the gigabytes
         self.download_small_files()
         for file in shard_names(folder):
             self.download(file)
         return folder
 
     def tokenizer(self) -> Path:
-        return self.cached if self.cached and _holds(self.cached, REQUIRED) else self.download_small_files()
+        cached = self.cached
+        return cached if cached and _holds(cached, _tokenizer_files(cached)) else self.download_small_files()
 
     def download_small_files(self) -> Path:
         for file in OPTIONAL:
@@ -81,8 +85,9 @@ class _Repository:
             except Error as error:
                 if _status(error) not in (403, 404):  # some mirrors say 403 for a file they lack
                     raise
-        for file in REQUIRED:
-            folder = self.download(file)
+        folder = self.download(TOKENIZER_CONFIG)
+        for file in vocabulary_files(folder):
+            self.download(file)
         return folder
 
     def gguf(self, file: str) -> Path:
@@ -149,6 +154,10 @@ def _cached_snapshot(repo: str) -> Path | None:
         return root / "snapshots" / (root / "refs" / "main").read_text(errors="replace").strip()
     except OSError:
         return None
+
+
+def _tokenizer_files(folder: Path) -> list[str]:
+    return [TOKENIZER_CONFIG, *vocabulary_files(folder)]
 
 
 def _holds(folder: Path, files: Iterable[str]) -> bool:

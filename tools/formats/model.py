@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from ...backends.checkpoint import Checkpoint, Progress, no_progress
@@ -10,9 +11,11 @@ from ...refimpl.errors import Error
 from ...refimpl.weights import QUANTIZERS
 from . import DEFAULT_MODEL, hub
 from .chat import ChatTemplate, template_from_folder, template_from_gguf
-from .checkpoint import checkpoint_from_gguf, checkpoint_from_safetensors
-from .config import config_from_json, quantization_from_json
+from .checkpoint import LLADA, SAFETENSORS, checkpoint_from_gguf, checkpoint_from_safetensors
+from .config import config_from_json, quantization_from_json, require_kind
 from .gguf import part_names, read_gguf
+from .masking import Masking, masking_from_gguf, masking_from_json
+from .roberta import roberta_checkpoint
 from .safetensors import read_safetensors
 from .ternary import with_float_inputs
 from .text import read_json
@@ -28,6 +31,7 @@ class ModelFiles:
     chat_template: ChatTemplate | None
     end_tokens: frozenset[int]  # all within the checkpoint's vocabulary
     path: Path  # the folder, or the first GGUF file
+    masking: Masking | None = None  # of a mask predictor
 
 
 def open_model(
@@ -35,8 +39,10 @@ def open_model(
     quant: str | None = None,
     progress: Progress = no_progress,
     inputs: str = "int8",
+    *,
+    mask_predictor: bool = False,
 ) -> ModelFiles:
-    """`quant` converts dense matrices.
+    """`quant` converts dense matrices. A model of another kind than `mask_predictor` says is refused.
 
     By default exactly ternary ones are packed, other safetensors become q8_0, and GGUF stays as it is.
     """
@@ -45,10 +51,12 @@ def open_model(
     if inputs not in ("int8", "float"):
         raise Error(f"unknown inputs {inputs!r}: choose int8 or float")
     try:
-        path = _locate(model, lambda name: hub.fetch(name, progress))
+        fetch = partial(hub.fetch, mask_predictor=True) if mask_predictor else hub.fetch
+        path = _locate(model, lambda name: fetch(name, progress))
         files = (_open_folder if path.is_dir() else _open_gguf)(path, quant)
     except OSError as error:
         raise Error(f"cannot read {error.filename or model}: {error.strerror}") from error
+    require_kind(Path(model), files.checkpoint.config, mask_predictor)
     return replace(files, checkpoint=with_float_inputs(files.checkpoint)) if inputs == "float" else files
 
 
@@ -86,10 +94,16 @@ def _open_folder(folder: Path, quant: str | None) -> ModelFiles:
         config_from_json(config_path, settings),
         quantization_from_json(config_path, settings),
     )
-    checkpoint = checkpoint_from_safetensors(folder, config, read_safetensors(folder), quant, quantization)
+    tensors, naming = read_safetensors(folder), LLADA if settings["model_type"] == "llada" else SAFETENSORS
+    if config.encoder:
+        checkpoint = roberta_checkpoint(folder, config, tensors, quant)
+    else:
+        checkpoint = checkpoint_from_safetensors(folder, config, tensors, quant, quantization, naming)
     tokenizer = tokenizer_from_folder(folder)
     ends = [*tokenizer.end_tokens, *_eos_ids(config_path), *_eos_ids(folder / "generation_config.json")]
-    return ModelFiles(checkpoint, tokenizer, template_from_folder(folder), _known(ends, checkpoint), folder)
+    masking = masking_from_json(config_path, settings, config, tokenizer) if config.bidirectional else None
+    template = template_from_folder(folder)
+    return ModelFiles(checkpoint, tokenizer, template, _known(ends, checkpoint), folder, masking)
 
 
 def _open_gguf(path: Path, quant: str | None) -> ModelFiles:
@@ -98,7 +112,9 @@ def _open_gguf(path: Path, quant: str | None) -> ModelFiles:
     checkpoint = checkpoint_from_gguf(first, metadata, tensors, quant)
     tokenizer = tokenizer_from_gguf(metadata)
     ends = _known(tokenizer.end_tokens, checkpoint)
-    return ModelFiles(checkpoint, tokenizer, template_from_gguf(metadata), ends, first)
+    config = checkpoint.config
+    masking = masking_from_gguf(first, metadata, config) if config.bidirectional else None
+    return ModelFiles(checkpoint, tokenizer, template_from_gguf(metadata), ends, first, masking)
 
 
 def _eos_ids(path: Path) -> list[int]:

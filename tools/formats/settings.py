@@ -24,6 +24,12 @@ class Settings:
             raise self.invalid(key, value, f"a whole number from 1 to {limit}")
         return value
 
+    def token(self, key: str, vocabulary: int, default: int | None = None) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or not 0 <= value < vocabulary:
+            raise self.invalid(key, value, f"a token id below {vocabulary}")
+        return value
+
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
         if type(value) not in (int, float) or not 1e-30 <= value <= 1e30:

@@ -42,6 +42,17 @@ class Tokenizer:
         ids = self.encode_escaped(_checked(text) if parse_special else self.escape(text))
         return self.with_bos(ids) if add_special else ids
 
+    def added_token(self, spelling: str) -> int | None:
+        """The id of a token such as <mask>, if the vocabulary has it."""
+        token = self._vocabulary.added.get(spelling)
+        return token.id if token else None
+
+    def textless(self, vocabulary: int) -> set[int]:
+        """The ids of a model's vocabulary that are no text: control tokens and padding."""
+        spellings = self._vocabulary.spellings
+        padding = {token for token in range(vocabulary) if token >= self.size or not spellings[token]}
+        return padding | {token for token in self._control if token < vocabulary}
+
     def with_bos(self, ids: list[int]) -> list[int]:
         """The ids after a BOS, if the model wants one and they lack it."""
         return ids if self.bos is None or ids[:1] == [self.bos] else [self.bos, *ids]

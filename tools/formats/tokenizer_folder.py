@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ...refimpl.errors import Error
-from .text import read_json
+from .text import read_json, read_text
 from .tokenizer_bpe import merge_list_encoder
+from .tokenizer_gguf import byte_level_splitter
 from .tokenizer_vocabulary import END_OF_TURN, SPACE, Added, Vocabulary
 
 _MOST_IDS = 2**24  # so that one damaged id cannot ask for all of memory
@@ -15,14 +16,35 @@ _MOST_IDS = 2**24  # so that one damaged id cannot ask for all of memory
 
 def vocabulary_from_folder(folder: Path) -> Vocabulary:
     path = folder / "tokenizer.json"
-    if not path.exists():
-        raise Error(f"{folder} has no tokenizer.json: save one there with transformers, or use a GGUF file")
+    if not all((folder / name).exists() for name in vocabulary_files(folder)):
+        wanted = " and ".join(vocabulary_files(folder))
+        raise Error(f"{folder} has no {wanted}: save one there with transformers, or use a GGUF file")
     try:
+        if not path.exists():
+            return _vocabulary(_from_merge_list(folder), read_config(folder), str(folder / "vocab.json"))
         return _vocabulary(read_json(path), read_config(folder), str(path))
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise Error(
             f"the tokenizer files in {folder} are malformed ({error!r}): download them again"
         ) from None
+
+
+def vocabulary_files(folder: Path) -> tuple[str, ...]:
+    """What must lie beside tokenizer_config.json. Dream is published with no tokenizer.json."""
+    if (folder / "tokenizer.json").exists() or read_config(folder).get("tokenizer_class") != "DreamTokenizer":
+        return ("tokenizer.json",)
+    return "vocab.json", "merges.txt"
+
+
+def _from_merge_list(folder: Path) -> dict[str, Any]:
+    """The tokenizer.json that Dream's files stand for. Its tokenizer is Qwen2's."""
+    lines = read_text(folder / "merges.txt").split("\n")
+    merges = [line for line in lines if line and not line.startswith("#version:")]
+    return {
+        "model": {"type": "BPE", "vocab": read_json(folder / "vocab.json"), "merges": merges},
+        "normalizer": {"type": "NFC"},
+        "pre_tokenizer": byte_level_splitter("qwen2"),
+    }
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -107,6 +129,8 @@ def _prepends(step: dict[str, Any]) -> bool:
 def _leading_token(file: dict[str, Any]) -> str | None:
     """The spelling of the token that the post-processor puts before a text."""
     for step in _steps(file.get("post_processor")):
+        if step["type"] == "RobertaProcessing":
+            return str(step["cls"][0])
         if step["type"] == "TemplateProcessing" and "SpecialToken" in step["single"][0]:
             return str(step["single"][0]["SpecialToken"]["id"])
     return None

@@ -18,6 +18,7 @@ _LLAMA3 = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _QWEN2 = _LLAMA3.replace(r"\p{N}{1,3}", r"\p{N}")
+_LLADA = _QWEN2.replace(r"\s*[\r\n]+", r"\s*[\r\n]")
 
 # These take a word that is in the vocabulary whole, and want a BOS unless the file says otherwise.
 _LLAMA3_NAMES = "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 jina-v5-nano lfm2"
@@ -32,6 +33,7 @@ PRE_TOKENIZERS = {
         "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": [r"\p{N}", _GPT2],
         f"{_LLAMA3_NAMES} dbrx smaug-bpe": [_LLAMA3],
         "qwen2 deepseek-r1-qwen stablelm2 megrez hunyuan kormo f2llmv2 domyn-edge": [_QWEN2],
+        "bailingmoe": [_LLADA],
     }.items()
     for name in names.split()
 }
@@ -133,7 +135,8 @@ def _added_tokens(spellings: list[str], types: list[int]) -> dict[str, Added]:
     }
 
 
-def _byte_level_encoder(ids: dict[str, int], merges: list[str], pre: str) -> Callable[[str], list[int]]:
+def byte_level_splitter(pre: str) -> dict[str, Any]:
+    """A named pre-tokenizer, as tokenizer.json would describe it."""
     if pre not in PRE_TOKENIZERS:
         raise Error(
             f"the GGUF file's pre-tokenizer {pre!r} is unsupported: use the model's safetensors instead"
@@ -143,6 +146,9 @@ def _byte_level_encoder(ids: dict[str, int], merges: list[str], pre: str) -> Cal
         for pattern in PRE_TOKENIZERS[pre]
     ]
     steps.append({"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False})
+    return {"type": "Sequence", "pretokenizers": steps}
+
+
+def _byte_level_encoder(ids: dict[str, int], merges: list[str], pre: str) -> Callable[[str], list[int]]:
     model = {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": pre in _LLAMA3_NAMES.split()}
-    pre_tokenizer = {"type": "Sequence", "pretokenizers": steps}
-    return merge_list_encoder(model, None, pre_tokenizer, "the GGUF file's tokenizer")
+    return merge_list_encoder(model, None, byte_level_splitter(pre), "the GGUF file's tokenizer")

@@ -33,7 +33,7 @@ def test_the_reference_gives_each_stored_result(contract):
 def test_the_reference_gives_each_models_stored_outputs(name):
     tiny = tiny_model(name)
     check_model(THE_REFERENCE, tiny)
-    assert [len(outputs.logits) for outputs in tiny.expected] == [0, 7, 4, 2]
+    assert [len(outputs.logits) for outputs in tiny.expected] == [0, 7, 4, 1, 2]
     assert 0.5 < tiny.expected[-1].logits.std() < 5
 
     config, stored = tiny.checkpoint.config, read_values(FOLDER / "models" / f"{name}.safetensors")

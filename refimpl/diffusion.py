@@ -1,0 +1,153 @@
+"""Diffusion decoding: start from masks, and let each pass of the model fill some of them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Literal, NamedTuple, get_args
+
+from .arithmetic import Floats
+from .canvas import Canvas, Pass, Predictor, State
+from .revision import Revision
+from .sampling import WORD, random_word, sample
+from .unmasking import Proposals, Score, best, confident, dream_count, dream_share, judge, llada_count
+from .window import CPU_ROW_COSTS, RowCosts, blocks, confirmed, window, withdraw_drafts, write_drafts
+
+Schedule = Literal["llada", "dream", "threshold"]
+Cache = Literal["none", "prefix", "dual", "near"]
+CACHES = get_args(Cache)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """As it stands, every technique is off: each pass computes the whole text, and fills one mask."""
+
+    schedule: Schedule = "llada"
+    steps: int | None = None  # of LLaDA's or Dream's schedule, over all blocks; by default, one a mask
+    threshold: float = 0.9  # the confidence that fills a mask in the third schedule, and that makes a draft
+    spacing: int = 0
+    score: Score = "probability"
+    block: int = 0  # positions; with 0, there is only one block
+    cache: Cache = "none"
+    radius: int = 4  # around a changed token, the "near" cache is not trusted
+    speculate: bool = False
+    row_costs: RowCosts = CPU_ROW_COSTS
+    revisions: int = 0  # how often a visible token may be checked
+    stable: float = 0.9  # the confidence that needs no check
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+
+
+class Step(NamedTuple):
+    """The passes of one step, and the text after it."""
+
+    dense: Pass | None
+    sparse: Pass | None
+    tokens: tuple[int, ...]
+    states: tuple[State, ...]
+
+
+def denoise(tokens: Sequence[int], mask: int, predictor: Predictor, recipe: Recipe) -> Iterator[Step]:
+    """Fill the blocks from left to right, and then finish the revisions (spec DIFFUSE-1).
+
+    This predictor proposes the token 1 everywhere, and is surer the further to the right:
+
+    >>> import numpy as np
+    >>> class Ones:
+    ...     def predict(self, question):
+    ...         return np.float32([[0, 1 + position] for position in question.wanted])
+    >>> [step.tokens for step in denoise([0, 0, 0], 0, Ones(), Recipe())]
+    [(0, 0, 1), (0, 1, 1), (1, 1, 1)]
+    >>> [step.tokens for step in denoise([0, 0, 0], 0, Ones(), Recipe("threshold", threshold=0.8))]
+    [(0, 1, 1), (1, 1, 1)]
+    """
+    canvas, clock = Canvas(tokens, mask), count()
+    revision = Revision(canvas, recipe.stable, recipe.revisions)
+    all_blocks = blocks(canvas.where(State.INVISIBLE), recipe.block)
+
+    for index, block in enumerate(all_blocks):
+        drafts, fresh = withdraw_drafts(canvas, block), True
+        steps = len(canvas.where(State.INVISIBLE, block))
+        if recipe.steps:  # the blocks share them as a block's steps share its masks
+            steps = max(1, (recipe.steps + len(all_blocks) - 1 - index) // len(all_blocks))
+
+        for turn in count():
+            if not (masks := canvas.where(State.INVISIBLE, block)):
+                break
+            if _is_idle(recipe, len(masks), turn, steps):
+                continue
+            span = (
+                window(masks, len(block), all_blocks[-1].stop, recipe.row_costs)
+                if recipe.speculate
+                else block
+            )
+            rows = range(len(tokens)) if fresh else dense_rows(canvas, recipe, block, span)
+            dense, sparse = canvas.ask(canvas.where(State.INVISIBLE, span), rows), revision.question()
+
+            # Neither path sees what the other finds in this step, so the two may run at once.
+            answer, now = predictor.revisit(sparse) if sparse else None, next(clock)
+            proposals = propose(predictor.predict(dense), dense, recipe, now)
+            canvas.cached = dense.tokens
+
+            own = {position: proposals[position] for position in masks}
+            for position in sorted({*choose(own, recipe, turn, steps), *confirmed(drafts, own)}):
+                revision.write(position, own[position], dense.tokens)
+            write_drafts(
+                canvas, {p: ahead for p, ahead in proposals.items() if p not in own}, recipe.threshold
+            )
+            if sparse and answer:
+                revision.merge(propose(answer(), sparse, recipe, now), sparse.tokens)
+            drafts, fresh = {}, False
+            yield Step(dense, sparse, tuple(canvas.tokens), tuple(canvas.states))
+
+    while sparse := revision.question():
+        revision.merge(propose(predictor.revisit(sparse)(), sparse, recipe, next(clock)), sparse.tokens)
+        yield Step(None, sparse, tuple(canvas.tokens), tuple(canvas.states))
+
+
+def dense_rows(canvas: Canvas, recipe: Recipe, block: range, span: range) -> Sequence[int]:
+    """What a pass computes beyond its masks, its drafts and the tokens that changed (spec DIFFUSE-2).
+
+    >>> canvas = Canvas([1, 1, 1, 0, 0, 0, 1, 1], mask=0)
+    >>> canvas.write(3, 1, State.STABLE)
+    >>> [list(dense_rows(canvas, Recipe(cache=cache, radius=1), range(3, 6), range(4, 7))) for cache in CACHES]
+    [[0, 1, 2, 3, 4, 5, 6, 7], [3, 4, 5, 6, 7], [4, 5, 6], [2, 3, 4]]
+    """
+    everything = range(len(canvas.tokens))
+    if recipe.cache == "near":
+        changed = canvas.changed()
+        return [p for p in everything if any(abs(p - other) <= recipe.radius for other in changed)]
+    return {"none": everything, "prefix": everything[block.start :], "dual": span}[recipe.cache]
+
+
+def propose(logits: Floats, question: Pass, recipe: Recipe, step: int) -> Proposals:
+    """Draw a token for each wanted position, and judge it (spec DIFFUSE-3).
+
+    >>> import numpy as np
+    >>> propose(np.float32([[0, 0]]), Pass((5, 9), (1,), (1,)), Recipe(), step=0)
+    {1: Proposal(token=0, confidence=0.5, score=0.5)}
+    """
+    proposals = {}
+    for position, row in zip(question.wanted, logits, strict=True):
+        word, luck = (random_word(recipe.seed, stream, position) for stream in (2 * step, 2 * step + 1))
+        token = sample(row, word, recipe.temperature, recipe.top_k, recipe.top_p, recipe.min_p)
+        proposals[position] = judge(row, token, recipe.score, (luck >> 11) / (WORD >> 11))
+    return proposals
+
+
+def choose(proposals: Proposals, recipe: Recipe, turn: int, steps: int) -> list[int]:
+    """The masks of a block that its schedule fills in this turn."""
+    if recipe.schedule == "threshold":
+        return confident(proposals, recipe.threshold, recipe.spacing)
+    if recipe.schedule == "llada":
+        return best(proposals, llada_count(len(proposals), steps - turn))
+    if recipe.score == "random":  # Dream's original rule tosses a coin for each mask
+        return [p for p, proposal in proposals.items() if proposal.score < dream_share(turn, steps)]
+    return best(proposals, dream_count(len(proposals), turn, steps))
+
+
+def _is_idle(recipe: Recipe, masks: int, turn: int, steps: int) -> bool:
+    """Dream's count may round down to 0. Such a turn needs no pass."""
+    return recipe.schedule == "dream" and recipe.score != "random" and not dream_count(masks, turn, steps)

@@ -1,0 +1,33 @@
+"""How to put a question to a mask predictor. Published models differ in each of these."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...refimpl.decoder import DecoderConfig
+from .settings import Settings
+from .tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Masking:
+    mask: int
+    shifted: bool = False  # Dream began as a causal model, so row p - 1 still predicts position p
+    closing: tuple[int, ...] = ()  # RoBERTa has only seen texts that end in </s>
+
+
+def masking_from_json(
+    path: Path, values: Mapping[str, Any], config: DecoderConfig, tokenizer: Tokenizer
+) -> Masking:
+    settings = Settings(path, values)
+    if not config.encoder:
+        return Masking(settings.token("mask_token_id", config.vocabulary), values["model_type"] == "Dream")
+    mask = settings.token("mask_token_id", config.vocabulary, tokenizer.added_token("<mask>"))
+    return Masking(mask, closing=(settings.token("eos_token_id", config.vocabulary, 2),))
+
+
+def masking_from_gguf(path: Path, metadata: Mapping[str, Any], config: DecoderConfig) -> Masking:
+    settings = Settings(path, metadata)
+    shifted = settings.choice("diffusion.shift_logits", (True, False), True)  # Dream's files lack the key
+    return Masking(settings.token("tokenizer.ggml.mask_token_id", config.vocabulary), shifted)
