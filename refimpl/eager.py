@@ -16,7 +16,7 @@ from .linear import add, linear
 from .mlp import gelu, relu2_gate, silu_gate
 from .norm import layer_norm, rms_norm
 from .rope import rope, rope_table
-from .sampling import top_k
+from .sampling import sample, top_k
 from .weights import embed
 
 Kernels = Mapping[str, Callable[..., Any]]
@@ -26,7 +26,7 @@ REFERENCE: Kernels = {
     function.__name__: function
     for function in (
         embed, quantize_inputs, linear, add, rms_norm, layer_norm, rope, attention, silu_gate, relu2_gate,
-        gelu, hadamard, top_k,
+        gelu, hadamard, top_k, sample,
     )
 }  # fmt: skip
 

@@ -27,6 +27,7 @@ from ..arguments import (
 )
 from . import attention, embed, inputs, kv, linear, rowwise, sampling
 from .arena import allocate
+from .draw import Sampler
 from .kernel import Array, Call, count
 from .pool import Pool
 from .program import Phase, Program
@@ -37,6 +38,7 @@ from .weights import Block, Packed, pack
 class SingleKernels:
     def __init__(self, target: Target, threads: int = 1) -> None:
         self.target, self._threads = target, threads
+        self.sample = Sampler(target)
 
     @cached_property
     def _pool(self) -> Pool:
