@@ -47,5 +47,7 @@ def _gaps(index: int) -> list[int]:
     """Each gap lies somewhere in its own share of the passage, with text on both sides."""
     sizes = GAPS[index % len(GAPS)]
     share = LENGTH // len(sizes)
-    starts = [gap * share + 1 + random_word(index, 1, gap) % (share - size - 1) for gap, size in enumerate(sizes)]
+    starts = [
+        gap * share + 1 + random_word(index, 1, gap) % (share - size - 1) for gap, size in enumerate(sizes)
+    ]
     return [start + offset for start, size in zip(starts, sizes, strict=True) for offset in range(size)]

@@ -12,6 +12,7 @@ from ...refimpl.errors import Error
 from . import explain, ngram
 from .bench import bench
 from .conform import conform
+from .diffuse import diffuse
 from .generate import generate
 from .info import info
 from .perplexity import perplexity
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in generate, perplexity, quantize, bench, conform, info:
+for command in generate, diffuse, perplexity, quantize, bench, conform, info:
     app.command()(command)
 app.add_typer(explain.app, name="explain")
 app.add_typer(ngram.app, name="ngram")

@@ -97,6 +97,19 @@ def adapld(
     _show(explain(_joined(text), threshold), svg)
 
 
+@app.command()
+def diffusion(
+    text: Annotated[list[str] | None, Argument(help="The words to find: 9 at most.")] = None,
+    threshold: Annotated[float, Option(help="The probability that fills a mask.")] = 0.5,
+    block: Annotated[int, Option(help="The length of a block.")] = 3,
+    svg: Svg = None,
+) -> None:
+    """Masks as they resolve, with drafts in later blocks and revisions."""
+    from ..explain.diffusion import explain
+
+    _show(explain(_joined(text), threshold, block), svg)
+
+
 def _joined(arguments: list[str] | None) -> str | None:
     return " ".join(arguments) if arguments else None
 

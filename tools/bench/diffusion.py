@@ -1,0 +1,142 @@
+"""The measurements of docs/diffusion.md: how well and how fast each method recovers masked tokens."""
+
+import json
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from ...backends.cpu import default_threads
+from ...backends.files import replacing
+from ..diffusion import DEFAULT_PREDICTOR
+from ..diffusion.diffuser import Diffuser
+from ..formats.model import open_model
+from ..formats.text import read_json, read_text
+from .diffusion_passages import KINDS, Passage, passages
+from .diffusion_peer import transformers_loop
+
+BASELINE, PEER = "one token a pass", "one token a pass, in transformers"
+SETTLE_SECONDS = 0.02  # for the other side's threads to stop spinning
+RESAMPLES = 10_000
+
+_BLOCKS = {"spacing": 0, "block": 12, "cache": "prefix"}
+METHODS: dict[str, dict[str, Any]] = {
+    BASELINE: {"schedule": "llada"},
+    "everything in one pass": {"steps": 1},
+    "threshold": {"spacing": 0},
+    "threshold + spacing (default)": {},
+    "threshold + spacing + near cache": {"cache": "near"},
+    "threshold + blocks + prefix cache": _BLOCKS,
+    "... + speculation": _BLOCKS | {"speculate": True},
+    "... + speculation + revision": _BLOCKS | {"speculate": True, "revisions": 1},
+    "threshold of 0.3": {"spacing": 0, "threshold": 0.3},
+    "threshold of 0.3 + revision": {"spacing": 0, "threshold": 0.3, "revisions": 1, "stable": 0.6},
+}
+
+Run = dict[str, Any]  # one method on one passage: `tokens`, and the fields of `DiffusionStats`
+Filler = Callable[[list[int | None]], Run]
+Trial = dict[str, Any]  # one passage with one kind of mask: `truth`, `timed`, and `runs` by method
+
+
+def main(
+    text: Annotated[Path, typer.Argument(help="WikiText, or any text with a paragraph on each line.")],
+    model: str = DEFAULT_PREDICTOR,
+    count: Annotated[int, typer.Option("--passages", min=2)] = 100,
+    threads: Annotated[int | None, typer.Option(min=1)] = None,
+    peer: Annotated[bool, typer.Option(help="Time the same loop in transformers too.")] = True,
+    timed: Annotated[bool, typer.Option(help="On a busy machine, only count.")] = True,
+    record: Annotated[Path | None, typer.Option(help="Keeps the trials, and a new run goes on from it.")] = None,
+    seconds: Annotated[float, typer.Option(help="Start no trial after this long.")] = float("inf"),
+) -> None:
+    deadline, threads = time.monotonic() + seconds, threads or default_threads()
+    files, diffuser = open_model(model, mask_predictor=True), Diffuser(model, threads=threads)
+    fillers: dict[str, Filler] = {name: partial(_fill, diffuser, given) for name, given in METHODS.items()}
+    if peer and timed:
+        fillers[PEER] = transformers_loop(files, threads)
+    for name in fillers.keys() & {BASELINE, PEER}:
+        fillers[name]([*files.tokenizer.encode("Warm up", add_special=False), None])
+
+    trials: dict[str, Trial] = read_json(record) if record and record.exists() else {}
+    for index, passage in enumerate(passages(read_text(text), files.tokenizer, count)):
+        for kind in KINDS:
+            if f"{kind} {index}" not in trials and time.monotonic() < deadline:
+                trials[f"{kind} {index}"] = run_trial(fillers, passage, kind, index) | {"timed": timed}
+    if record:
+        with replacing(record) as file:
+            file.write(json.dumps(trials).encode())
+    for kind in KINDS:
+        if own := [trial for name, trial in trials.items() if name.startswith(kind)]:
+            print(report(kind, own))
+
+
+def _fill(diffuser: Diffuser, settings: Mapping[str, Any], ids: list[int | None]) -> Run:
+    result = diffuser.fill(ids, None, **settings)
+    return {"tokens": result.tokens, **asdict(result.stats)}
+
+
+def run_trial(fillers: Mapping[str, Filler], passage: Passage, kind: str, turn: int) -> Trial:
+    """The methods run back to back, and take turns to go first, so a slow minute slows them all."""
+    masks, names, runs = passage.masks[kind], list(fillers), {}
+    for name in names[turn % len(names) :] + names[: turn % len(names)]:
+        time.sleep(SETTLE_SECONDS)
+        start = time.perf_counter()
+        run = fillers[name]([None if p in masks else token for p, token in enumerate(passage.tokens)])
+        runs[name] = run | {"seconds": time.perf_counter() - start}
+    return {"truth": [passage.tokens[position] for position in masks], "runs": runs}
+
+
+def paired_interval(gains: Sequence[int], masks: Sequence[int]) -> tuple[float, float]:
+    """Of the gain in recovery, in points: the central 95% over passages drawn with replacement."""
+    draws = np.random.default_rng(0).integers(len(gains), size=(RESAMPLES, len(gains)))
+    resampled = 100 * np.array(gains)[draws].sum(axis=1) / np.array(masks)[draws].sum(axis=1)
+    low, high = np.percentile(resampled, [2.5, 97.5])
+    return float(low), float(high)
+
+
+def report(kind: str, trials: Sequence[Trial]) -> str:
+    """A Markdown table. Counts and seconds are means for one passage."""
+    masks, timed = sum(len(trial["truth"]) for trial in trials), [trial for trial in trials if trial["timed"]]
+    lines = [
+        f"\n{kind}: {len(trials)} passages, {len(timed)} of them timed, {masks} masks\n",
+        "| Method | Passes | Rows | Seconds | Speed-up | Same | Recovered | Gain, in points (95% interval) |",
+        "|---|--:|--:|--:|--:|--:|--:|--:|",
+    ]
+    for name in *METHODS, PEER:
+        if own := [trial for trial in trials if name in trial["runs"]]:
+            lines.append(f"| {' | '.join(_cells(name, own))} |")
+    return "\n".join(lines)
+
+
+def _cells(name: str, trials: Sequence[Trial]) -> list[str]:
+    def mean(method: str, field: str, over: Sequence[Trial]) -> float:
+        return float(np.mean([trial["runs"][method][field] for trial in over]))
+
+    def matches(method: str, wanted: Callable[[Trial], list[int]]) -> list[int]:
+        return [int(np.equal(trial["runs"][method]["tokens"], wanted(trial)).sum()) for trial in trials]
+
+    masks, timed = [len(trial["truth"]) for trial in trials], [trial for trial in trials if trial["timed"]]
+    same = matches(name, lambda trial: trial["runs"][BASELINE]["tokens"])
+    right, baseline = (matches(method, lambda trial: trial["truth"]) for method in (name, BASELINE))
+    gains = np.subtract(right, baseline).tolist()
+    times = ["", ""]
+    if timed:
+        seconds = mean(name, "seconds", timed)
+        times = [f"{seconds:.3f}", f"{mean(BASELINE, 'seconds', timed) / seconds:.2f}x"]
+    low, high = paired_interval(gains, masks)
+    return [
+        name,
+        f"{mean(name, 'passes', trials):.1f}",
+        f"{mean(name, 'rows', trials):.0f}",
+        *times,
+        *(f"{sum(counts) / sum(masks):.1%}" for counts in (same, right)),
+        "" if name == BASELINE else f"{100 * sum(gains) / sum(masks):+.1f} ({low:+.1f} to {high:+.1f})",
+    ]
+
+
+if __name__ == "__main__":
+    typer.run(main)

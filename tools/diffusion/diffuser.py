@@ -1,0 +1,196 @@
+"""The Python interface to mask predictors."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
+from typing import Any
+
+from ...backends.checkpoint import Progress, no_progress
+from ...backends.contract import ModelPlan
+from ...backends.cpu import MAX_THREADS, default_threads
+from ...backends.registry import get_backend, load_models
+from ...refimpl.canvas import State
+from ...refimpl.diffusion import Recipe, Step, denoise
+from ...refimpl.errors import Error
+from ...refimpl.window import RowCosts
+from ..engine.llm import Messages
+from ..engine.loading import Location
+from ..engine.params import require_whole
+from ..formats.model import open_model
+from . import DEFAULT_PREDICTOR, MASK
+from .predictor import SEQUENCES, ModelPredictor
+from .recipes import LLADA_AND_DREAM, ROBERTA, recipe_with
+from .results import Diffused, DiffusionStats, Piece
+
+DEFAULT_CONTEXT, MAX_CONTEXT = 4096, 16384  # a step holds every row at once, and its work is quadratic
+LONGEST_TOKEN = 256  # characters; it lets a huge text be refused before it is tokenised
+
+Watch = Callable[[list[Piece]], None]
+
+_STATE_NAMES: dict[State, Any] = {state: state.name.lower() for state in State}
+
+
+class Diffuser:
+    """A loaded mask predictor. Threads may share one, and take turns.
+
+    docs/diffusion.md describes each argument, and the `settings`. Those change the output.
+    """
+
+    def __init__(
+        self,
+        model: Location = DEFAULT_PREDICTOR,
+        quant: str | None = None,
+        inputs: str = "int8",
+        backend: str | None = None,
+        threads: int | None = None,
+        context: int | None = None,
+        sparse_backend: str | None = None,
+        *,
+        progress: Progress = no_progress,
+    ) -> None:
+        if not isinstance(model, str | os.PathLike):
+            raise Error(f"model must be a hub name or a path, not {type(model).__name__}")
+        if threads is not None:
+            require_whole("threads", threads, 1, MAX_THREADS)
+        if context is not None:
+            require_whole("context", context, 1, MAX_CONTEXT)
+        dense, sparse = get_backend(backend), None if sparse_backend is None else get_backend(sparse_backend)
+
+        self._files = files = open_model(model, quant, progress, inputs, mask_predictor=True)
+        assert files.masking
+        self._masking, config = files.masking, files.checkpoint.config
+        self.context = context or min(config.context, DEFAULT_CONTEXT)
+        if config.encoder and self.context > config.context:
+            raise Error(
+                f"{model} has learned only {config.context} positions, so its context cannot be longer"
+            )
+        self._default = ROBERTA if config.encoder else LLADA_AND_DREAM
+        self._textless = files.tokenizer.textless(config.vocabulary)
+
+        plans = [ModelPlan(files.checkpoint, self.context, SEQUENCES, taps=(config.layers - 1,))]
+        [self._model] = load_models(dense, plans, threads or default_threads(), progress)
+        self._beside, self._turn = None, threading.Lock()
+        if sparse:
+            [second] = load_models(sparse, plans, 1, progress)
+            self._beside = second, ThreadPoolExecutor(1, "tritspec-sparse")
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._files.chat_template is not None
+
+    def fill(self, text: str | Sequence[int | None], watch: Watch | None = None, **settings: Any) -> Diffused:
+        """Put one token in place of each <mask> in a text, or of each None in a list of ids."""
+        tokenizer, mask = self._files.tokenizer, self._masking.mask
+        ids = self._with_gaps(text) if isinstance(text, str) else self._checked(text)
+        if mask not in ids:
+            raise Error(f'the text has no {MASK} to fill: try "Paris is the {MASK} of {MASK}."')
+        start = tokenizer.with_bos(ids)
+        before = len(start) - len(ids)
+        tokens, stats = self._denoise(start, before, frozenset(), watch, settings)
+        written = [token for token, given in zip(tokens, ids, strict=True) if given == mask]
+        return Diffused(tokenizer.decode(tokens), written, stats)
+
+    def generate(
+        self, prompt: str | Messages, max_tokens: int = 128, watch: Watch | None = None, **settings: Any
+    ) -> Diffused:
+        """Fill `max_tokens` masks after a text, or after a conversation in the model's chat template."""
+        require_whole("max_tokens", max_tokens, 1, MAX_CONTEXT)
+        tokenizer, template, ends = self._files.tokenizer, self._files.chat_template, self._files.end_tokens
+        if isinstance(prompt, str):
+            ids = tokenizer.encode(self._short(prompt))
+        elif template:
+            ids = template.encode(prompt, tokenizer)
+        else:
+            raise Error("this model has no chat template: give the prompt as plain text")
+        if self._masking.mask in ids:
+            raise Error("the prompt holds a mask: fill a text's masks, or generate after a text with none")
+        tokens, stats = self._denoise(
+            ids + [self._masking.mask] * max_tokens, len(ids), ends, watch, settings
+        )
+        tokens, stream = list(takewhile(lambda token: token not in ends, tokens)), tokenizer.stream(ids)
+        return Diffused("".join(map(stream.push, tokens)) + stream.flush(), tokens, stats)
+
+    def measure_row_costs(self) -> RowCosts:
+        """This machine's table for the `row_costs` setting. Keep it, if you want the same text again."""
+        with self._turn:
+            return self._predictor(()).measure_row_costs(self._masking.mask)
+
+    def _with_gaps(self, text: str) -> list[int]:
+        """A token brings its own leading space, so a mask takes the one before it. The rest stays text."""
+        *pieces, last = self._short(text).split(MASK)
+        ids: list[int] = []
+        for piece in pieces:
+            ids += *self._plain(piece.removesuffix(" ")), self._masking.mask
+        return ids + self._plain(last)
+
+    def _plain(self, text: str) -> list[int]:
+        return self._files.tokenizer.encode(text, add_special=False, parse_special=False)
+
+    def _short(self, text: str) -> str:
+        if len(text) > LONGEST_TOKEN * self.context:
+            raise Error(f"{len(text)} characters cannot fit the context of {self.context} tokens: give fewer")
+        return text
+
+    def _checked(self, ids: object) -> list[int]:
+        if not isinstance(ids, Sequence) or isinstance(ids, bytes | bytearray):
+            raise Error(f"the text must be a string or a list of ids, not {type(ids).__name__}")
+        tokens = [self._masking.mask if token is None else token for token in ids]
+        for token in tokens:
+            require_whole("a token id", token, 0, self._model.config.vocabulary - 1)
+        return list(map(int, tokens))
+
+    def _predictor(self, allowed: Collection[int]) -> ModelPredictor:
+        barred = self._textless.difference(allowed) | {self._masking.mask}
+        return ModelPredictor(self._model, self._masking.shifted, barred, self._beside)
+
+    def _denoise(
+        self, ids: list[int], first: int, ends: frozenset[int], watch: Watch | None, settings: dict[str, Any]
+    ) -> tuple[list[int], DiffusionStats]:
+        """The tokens from `first` on. It stops once they are stable as far as one of `ends`."""
+        mask, shown, start = self._masking.mask, slice(first, len(ids)), (*ids, *self._masking.closing)
+        recipe: Recipe = recipe_with(self._default, settings, "dream" if self._masking.shifted else "llada")
+        if len(start) > self.context:
+            raise Error(
+                f"the text and its masks take {len(start)} tokens, and the context is {self.context}: give fewer"
+            )
+        predictor, stats = self._predictor(ends), DiffusionStats(masks=ids.count(mask))
+        last = Step(None, None, start, tuple(State.INVISIBLE if t == mask else State.STABLE for t in start))
+        with self._turn:
+            began = time.perf_counter()
+            if watch:
+                watch(self._pieces(start, last, shown))
+            for step in denoise(start, mask, predictor, recipe):
+                _count(stats, predictor, last, step)
+                last = step
+                if watch:
+                    watch(self._pieces(start, step, shown))
+                stable = takewhile(lambda p: step.states[p] is State.STABLE, range(first, len(ids)))
+                if not ends.isdisjoint(step.tokens[position] for position in stable):
+                    break
+            stats.seconds = time.perf_counter() - began
+        return list(last.tokens[shown]), stats
+
+    def _pieces(self, start: Sequence[int], step: Step, shown: slice) -> list[Piece]:
+        stream, mask = self._files.tokenizer.stream(start[: shown.start]), self._masking.mask
+        return [
+            Piece(
+                "" if token == mask else stream.push(token), _STATE_NAMES[state] if given == mask else "given"
+            )
+            for given, token, state in zip(start[shown], step.tokens[shown], step.states[shown], strict=True)
+        ]
+
+
+def _count(stats: DiffusionStats, predictor: ModelPredictor, last: Step, step: Step) -> None:
+    for question in filter(None, (step.dense, step.sparse)):
+        stats.passes += 1
+        stats.rows += len(predictor.positions(question))
+        stats.logit_rows += len(question.wanted)
+    if step.sparse:
+        stats.sparse_passes += 1
+        stats.revised += sum(step.tokens[p] != last.tokens[p] for p in step.sparse.wanted)
+    stats.drafted += sum(
+        now is State.DRAFT and then is not now for then, now in zip(last.states, step.states, strict=True)
+    )

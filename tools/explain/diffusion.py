@@ -1,0 +1,97 @@
+"""Masks resolve step by step, with and without speculation and revision. Spelling plays the model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ...refimpl.arithmetic import Floats
+from ...refimpl.canvas import Pass, State
+from ...refimpl.diffusion import Recipe, Step, denoise
+from ...refimpl.errors import Error
+from ...refimpl.revision import Revision
+from ...refimpl.unmasking import confident
+from ...refimpl.window import window
+from .picture import Cell, Ink, Picture, Span, clip
+from .reading import Vocabulary
+
+TEXT = "at dawn a fox ran to the barn"
+MAX_WORDS, WORD_COLUMNS = 9, 5
+STABLE = 0.85
+MARKS: dict[State, tuple[str, Ink]] = {
+    State.INVISIBLE: ("", "faint"),
+    State.DRAFT: ("*", "mark"),
+    State.VISIBLE: ("?", "plain"),
+    State.STABLE: ("", "good"),
+}
+
+
+class SpellingPredictor:
+    """It is surer of short words, and of words with known neighbours. With none, it mistakes a long one."""
+
+    def __init__(self, truth: Sequence[int], words: Sequence[str]) -> None:
+        self.truth, self.lengths, self.mask = truth, [len(word) for word in words], len(words)
+
+    def predict(self, question: Pass) -> Floats:
+        chances = np.zeros((len(question.wanted), self.mask + 1000))  # the doubt is spread thinly
+        for row, position in zip(chances, question.wanted, strict=True):
+            neighbours = [p for p in (position - 1, position + 1) if 0 <= p < len(self.truth)]
+            known = sum(question.tokens[p] != self.mask for p in neighbours)
+            length, token = min(self.lengths[self.truth[position]], 6), self.truth[position]
+            confidence = min(0.98, 1.04 - 0.16 * length + 0.25 * known)
+            row[self.mask + 1 :] = (1 - confidence) / 999
+            row[token if known or length < 3 else self.truth[position - 1]] = confidence
+        return np.log(chances + 1e-30).astype(np.float32)
+
+    def revisit(self, question: Pass) -> Callable[[], Floats]:
+        return lambda: self.predict(question)
+
+
+def explain(text: str | None = None, threshold: float = 0.5, block: int = 3) -> Picture:
+    words, picture = Vocabulary(), Picture()
+    truth = words.read(TEXT if text is None else text, "the text", 2, MAX_WORDS)
+    if not (0 <= threshold <= 1 and 1 <= block <= MAX_WORDS):
+        raise Error(f"--threshold is from 0 to 1, and --block from 1 to {MAX_WORDS}")
+    predictor = SpellingPredictor(truth, words.words)
+
+    def cell(token: int, state: State, right: int) -> Span:
+        mark, ink = MARKS[state]
+        if state is State.INVISIBLE:
+            return Span("_", ink)
+        return Span(clip(words.words[token], WORD_COLUMNS) + mark, ink if token == right else "bad")
+
+    def draw(recipe: Recipe, column: str, note: Callable[[Step], str]) -> None:
+        steps = list(denoise([predictor.mask] * len(truth), predictor.mask, predictor, recipe))
+        rows: list[list[Cell]] = [
+            [number, *map(cell, step.tokens, step.states, truth), Span(note(step), "faint")]
+            for number, step in enumerate(steps, 1)
+        ]
+        picture.table(["step", *range(len(truth)), column], rows)
+        wrong = sum(token != right for token, right in zip(steps[-1].tokens, truth, strict=True))
+        picture.line()
+        picture.say(f"Steps: {len(steps)}. Wrong words: {wrong}.", "bold")
+
+    def asked(question: Pass | None) -> str:
+        return ",".join(map(str, question.wanted)) if question else ""
+
+    def reach(step: Step) -> str:
+        return f"{step.dense.wanted[0]}-{step.dense.wanted[-1]}" if step.dense else ""
+
+    recipe = Recipe("threshold", threshold=threshold, block=block)
+    picture.heading("Fill the masks that the model is sure of", confident)
+    picture.say(f"The text to find: {words.phrase(truth)}", "mark")
+    picture.say(f"""Blocks of {block} go from left to right. A step fills its best mask, and each that has a
+        probability of {threshold:g}. This model is surer of short words and beside known ones. With no
+        known neighbour, it gets a word of 3 letters or more wrong.""")
+    draw(recipe, "masks", reach)
+
+    picture.heading("Work ahead on the next block", window)
+    picture.say("""The window starts at the first mask and keeps its length, so it slides into the next
+        block. A word there is a draft (*). It helps its neighbours, and is asked for again in its turn.""")
+    draw(replace(recipe, speculate=True), "masks", reach)
+
+    picture.heading("Look again at unsure words", Revision.question)
+    picture.say(f"""A word below {STABLE} is only visible (?). Once the text around it changes, a sparse
+        pass masks it and asks again, while the next step runs.""")
+    draw(replace(recipe, revisions=1, stable=STABLE), "checks", lambda step: asked(step.sparse))
+    return picture
