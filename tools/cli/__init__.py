@@ -14,10 +14,12 @@ from .batch import batch
 from .bench import bench
 from .chat import chat
 from .conform import conform
+from .diffuse import diffuse
 from .generate import generate
 from .info import info
 from .perplexity import perplexity
 from .quantize import quantize
+from .serve import serve
 from .terminal import printable
 
 app = typer.Typer(
@@ -26,7 +28,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in generate, chat, batch, perplexity, quantize, bench, conform, info:
+for command in generate, chat, serve, batch, diffuse, perplexity, quantize, bench, conform, info:
     app.command()(command)
 app.add_typer(explain.app, name="explain")
 app.add_typer(ngram.app, name="ngram")
