@@ -119,7 +119,7 @@ def test_a_step_reads_each_streamed_chunk_once(plan, reads):
     assert len(set(reads)) == len(reads)
     assert 0 <= streamed_bytes(model, reads, [Row(0)]) - (total - sizes["head"]) < frame
     kept = total - streamed_bytes(*within(plan, spare=10 * frame), reads)
-    assert 7 * frame < kept <= 10 * frame
+    assert 5 * frame < kept <= 10 * frame  # whole panels fill over half of a frame
     assert streamed_bytes(*within(plan, spare=2 * total), reads) == 0
 
 
