@@ -19,10 +19,10 @@ from .arena import Buffer, aligned
 from .arithmetic import exp, to_half
 from .kernel import Call, Count, FloatPointer, HalfPointer, Int, IntPointer, Kernel, LongPointer
 from .kv import KEY_PANEL, PAGE, HeadPages, Storage
+from .prefetch import page_prefetch
 from .vector import F32, I32, Pointer, Value, Variable
 
 TILE = 4
-LINE_HALVES = 32  # in a cache line
 
 
 @dataclass(frozen=True)
@@ -155,15 +155,10 @@ def _score(k: Kernel, pages: HeadPages, scratches: list[Pointer], reach: Value) 
     target, lanes, head_dim = k.target, k.target.lanes, pages.head_dim
     vectors = _vectors_at_once(k, len(scratches), PAGE // lanes)
     with k.loop(reach, step=vectors * lanes) as first:
-        page, within = first // PAGE, first % PAGE
-        keys = pages.key(first)
-        # Pages lie apart, so the hardware cannot guess the next one. After the last come the first values.
-        last = (page + 1) * PAGE >= reach
-        upcoming = pages.keys(last.select(0, page + 1)) + last.select(k.index(PAGE * head_dim), 0)
+        keys, prefetch = pages.key(first), page_prefetch(k, pages, first, reach, values=False)
         sums = {pair: k.zeros(F32, lanes) for pair in product(range(len(scratches)), range(vectors))}
         with k.loop(head_dim, step=2) as pair:
-            for line in range(0, 2 * vectors * lanes, LINE_HALVES):
-                (upcoming + within * head_dim + pair * (vectors * lanes) + line).prefetch()
+            prefetch(first % PAGE * head_dim + pair * (vectors * lanes), 2 * vectors * lanes)
             for d, v in product((pair, pair + 1), range(vectors)):
                 key = target.from_half(
                     (keys + d * KEY_PANEL + kv.key_offset(v * lanes, head_dim)).load(lanes)
@@ -194,9 +189,7 @@ def _mix_shared(k: Kernel, pages: HeadPages, scratches: list[Pointer], shared: V
     width = _vectors_at_once(k, len(scratches), head_dim) * lanes
     passes = range(0, head_dim, width)
     with k.loop(shared, step=PAGE) as first:
-        values = pages.values(first // PAGE)
-        last = first + PAGE >= shared  # after the last page come the next head's first keys
-        upcoming = pages.values(last.select(0, first // PAGE + 1)) + last.select(k.index(PAGE * head_dim), 0)
+        values, prefetch = pages.values(first // PAGE), page_prefetch(k, pages, first, shared, values=True)
         for start in passes:
             dims = range(start, min(start + width, head_dim), lanes)
             cells = [*(parts.mixed + d for d in dims), *([parts.total] if start == 0 else [])]
@@ -206,8 +199,7 @@ def _mix_shared(k: Kernel, pages: HeadPages, scratches: list[Pointer], shared: V
                 for cell in cells
             }
             with k.loop((shared - first).at_most(PAGE)) as slot:
-                for line in range(0, len(dims) * lanes, LINE_HALVES):
-                    (upcoming + start * PAGE + slot * (len(dims) * lanes) + line).prefetch()
+                prefetch(slot * (len(dims) * lanes) + start * PAGE, len(dims) * lanes)
                 vectors = {d: target.from_half((values + slot * head_dim + d).load(lanes)) for d in dims}
                 for q, own in enumerate(scratches):
                     weight = (own + parts.scores + first)[slot].splat(lanes)

@@ -6,13 +6,14 @@ import numpy as np
 
 from .arena import reserve
 from .jit import best_target
-from .kernel import Call, Int, Kernel, LongPointer, count
+from .kernel import Call, Kernel, LongPointer, count
 from .pool import Pool
 from .program import Phase, Program
 from .vector import I64
 
 SIZE = 1 << 30  # bytes: several times any last-level cache
 ITEM_WORDS = 1 << 17
+WAYS = (1, 0), (1, 256), (8, 0), (8, 128)  # streams, and words to prefetch ahead: CPUs differ in the best
 
 
 class BandwidthMeter:
@@ -21,10 +22,11 @@ class BandwidthMeter:
         data[:] = 1  # untouched pages would all be one page of zeros
         items = len(data) // ITEM_WORDS
         self._pool = Pool(target, threads)
-        self._programs = [  # some CPUs do better with a software prefetch, and some without
-            Program(target, [Phase([Call(_emit_read, data, ahead, np.zeros(items, np.int64))], count(items))])
-            for ahead in (0, 256)
+        calls = [
+            Call(_emit_read, data, np.zeros(items, np.int64), streams=streams, ahead=ahead)
+            for streams, ahead in WAYS
         ]
+        self._programs = [Program(target, [Phase([call], count(items))]) for call in calls]
 
     def measure(self) -> float:
         """Bytes a second."""
@@ -36,9 +38,11 @@ class BandwidthMeter:
         return SIZE / min(seconds)
 
 
-def _emit_read(k: Kernel, data: LongPointer, ahead: Int, out: LongPointer) -> None:
-    seen, data = k.zeros(I64, 8), data + k.item * ITEM_WORDS
-    with k.loop(ITEM_WORDS, step=8) as i:
-        (data + i + ahead).prefetch()
-        seen.set(seen ^ (data + i).load(8))
+def _emit_read(k: Kernel, data: LongPointer, out: LongPointer, *, streams: int, ahead: int) -> None:
+    seen, data, length = k.zeros(I64, 8), data + k.item * ITEM_WORDS, ITEM_WORDS // streams
+    with k.loop(length, step=8) as i:
+        for at in (data + stream * length + i for stream in range(streams)):
+            if ahead:
+                (at + ahead).prefetch()
+            seen.set(seen ^ at.load(8))
     out[k.item] = seen.reduce("xor")

@@ -4,7 +4,6 @@ An item is one panel of outputs. The rows pass over it a tile at a time, while i
 """
 
 from collections.abc import Callable
-from functools import partial
 from itertools import product
 from typing import Any
 
@@ -16,16 +15,14 @@ from .add_subtract import add_subtract_row
 from .inputs import InputBlock
 from .kernel import Array, BytePointer, Call, Count, FloatPointer, Int, Kernel, LongPointer
 from .packing import sign_layout
+from .prefetch import Prefetch, weight_prefetch
 from .vector import F32, I16, I32, Pointer, Value, Variable
 from .weights import CHUNK, Block, Packed, line_reader, load_floats, unpack_quad
 from .widely_linear import add_complex_product
 
-CACHE_LINE = 64
-PREFETCH_DISTANCE = 1024  # bytes; about what memory delivers to one core within its latency
 HALVES = range(2)  # a panel is two vectors wide
 
 Tile = dict[tuple[int, int], Variable]  # a vector of sums for each (input row, half of the panel)
-Prefetch = Callable[[Value, int], None]  # called with the offset and size of the weights about to be used
 
 
 def linear(x: Array, matrix: Packed, rows: Count, out: Floats) -> Call:
@@ -54,26 +51,16 @@ def _emit_linear(
     tile_rows = 1 if inputs_are_float else k.target.tile_rows // parts
     tiles = (rows + (tile_rows - 1)) // tile_rows
     first = k.zeros(rows.element)
-    distance = PREFETCH_DISTANCE + _look_ahead(format, k.target.panel)
 
     with k.loop(tiles) as tile:
-        # One tile reads just ahead of itself. Several take turns to fetch the next panel, so that memory
-        # is busy all the time and not only during the first.
-        ahead = panel + tiles.equals(1).select(distance, panel_bytes + panel_bytes * tile // tiles)
-        pace = k.index(256) // tiles + (tiles > 2).to(rows.element, signed=False)
-
-        def prefetch(locality: int, offset: Value, size: int) -> None:
-            start = ahead + (offset * pace >> 8)
-            for line in range(0, size, CACHE_LINE):
-                (start + line).prefetch(locality)
-
         height = (rows - first + (tiles - tile - 1)) // (tiles - tile)  # even tiles: 5 rows are 3 + 2
         for size in range(1, tile_rows + 1):
             with k.when(height.equals(size)):
                 xs = [inputs + (first + row) * row_bytes for row in range(size)]
-                # Where tiles are even, one of a single row is the only one, and no weight is read again.
-                fetch = partial(prefetch, k.target.passing_locality if size == 1 < tile_rows - 1 else 3)
-                for (row, half), total in _tile(k, format, panel, xs, row_bytes, fetch).items():
+                prefetch = weight_prefetch(
+                    k, format, panel, panel_bytes, _streams(k, format, size), tile, tiles
+                )
+                for (row, half), total in _tile(k, format, panel, xs, row_bytes, prefetch).items():
                     if parts == 2:  # the halves of a complex panel go to the halves of the row
                         output, end = outputs // 2 * half + k.item * lanes, outputs // 2 * (half + 1)
                     else:
@@ -82,11 +69,11 @@ def _emit_linear(
         first += height
 
 
-def _look_ahead(format: Layout | np.dtype[Any], panel: int) -> int:
-    """Sub-scales lie at the end of a block and are needed from its start, so fetch a whole block further."""
-    if isinstance(format, Layout) and format.kind != "complex" and format.group <= 256:
-        return Block(format, panel).size
-    return PREFETCH_DISTANCE
+def _streams(k: Kernel, format: Layout | np.dtype[Any], rows: int) -> int:
+    """Each stream takes a register for its address. Beside a tall tile, too many make LLVM spill the sums."""
+    if rows > 4 and isinstance(format, Layout) and (format.sub_group or format.offset):
+        return 1
+    return min(k.target.streams, 3) if rows > 5 else k.target.streams
 
 
 def _tile(

@@ -18,14 +18,13 @@ class Target:
     has_byte_dot: bool = False  # whether `dot_bytes` is one instruction, so that sums need not be 16-bit
     has_mask_registers: bool = False  # whether an addition can skip lanes at no cost
     features: tuple[str, ...] = ()  # that the CPU must have
+    streams: int = 1  # places that a thread fetches from at once; Ice Lake gains from several, and Zen 3 not
     triple: ClassVar[str] = ""  # for compiling it on a machine of another kind
     has_signed_dot: ClassVar[bool] = False  # whether `dot_bytes` takes both its factors as signed
 
     def emulated(self) -> "Target":
         """The same widths and tiles on portable leaves, so that any CPU can test this target's kernels."""
-        return Target(
-            f"{self.name}-emulated", self.lanes, self.registers, self.has_byte_dot, self.has_mask_registers
-        )
+        return Target(**vars(self) | {"name": f"{self.name}-emulated", "features": ()})
 
     @property
     def panel(self) -> int:
@@ -36,11 +35,6 @@ class Target:
     def tile_rows(self) -> int:
         """Input rows that share one unpacking of the weights, with all their sums in registers."""
         return 4 if self.registers == 16 else 6
-
-    @property
-    def passing_locality(self) -> int:
-        """The prefetch hint for data that is read once. Non-temporal gains on Zen 3; others are untried."""
-        return 0 if self.name == "avx2" else 3
 
     def multiply_bytes(self, unsigned: Value, signed: Value) -> Value:
         """u0 * s0 + u1 * s1 in each 16-bit lane. The caller keeps that within 16 bits."""
@@ -194,7 +188,7 @@ _AVX512 = (*_AVX2, "bmi2", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx51
 TARGETS = {  # fastest first
     target.name: target
     for target in (
-        X86("avx512", lanes=16, registers=32, has_byte_dot=True, has_mask_registers=True, features=_AVX512),
+        X86("avx512", 16, 32, has_byte_dot=True, has_mask_registers=True, features=_AVX512, streams=5),
         X86("avxvnni", lanes=8, has_byte_dot=True, features=(*_AVX2, "avxvnni")),
         X86("avx2", lanes=8, features=_AVX2),
         Neon("neondot", lanes=4, registers=32, has_byte_dot=True, features=("neon", "dotprod")),

@@ -212,9 +212,9 @@ class Pointer:
                 name = f"llvm.masked.store.{_suffix(vector(value.element, value.lanes))}.p0"
                 k.call(name, VOID, value, self, k.constant(I32, 1), k.first_lanes(available, value.lanes))
 
-    def prefetch(self, locality: int = 3) -> None:
+    def prefetch(self) -> None:
         """Start reading this cache line. Any address will do: a prefetch never faults."""
-        self.k.call("llvm.prefetch.p0", VOID, self, *(self.k.constant(I32, n) for n in (0, locality, 1)))
+        self.k.call("llvm.prefetch.p0", VOID, self, *(self.k.constant(I32, n) for n in (0, 3, 1)))
 
     def atomic_load(self) -> Value:
         return Value(self.k, self.k.ir.load_atomic(self.raw, "seq_cst", 8, typ=self.element))

@@ -65,3 +65,10 @@ def test_a_step_is_vectorised_fuses_only_in_attention_and_calls_no_library(targe
         # So a step cannot allocate. The pool's only calls are to the kernels and to yield the CPU.
         assert not re.findall(r"\$([A-Za-z_]\w+)|callq\s+(\w+)", text), name
         assert ("callq" in text) == (name in ("emit_lead", "emit_serve")), name
+
+
+@pytest.mark.parametrize("layout", ["q4_0", "q8_0", "tq2_0"])
+def test_prefetching_in_streams_spills_no_sum(layout):
+    loops = [block for block in matmul("avx512", LAYOUTS[layout]).split("\n.LBB") if "vpdpbusd" in block]
+    assert len(loops) == TARGETS["avx512"].tile_rows
+    assert all("prefetcht0" in loop and not re.search(r"rsp.*zmm|zmm.*rsp", loop) for loop in loops)
