@@ -6,17 +6,24 @@ from typing import TYPE_CHECKING, Any
 from .refimpl.errors import Error
 
 if TYPE_CHECKING:
+    from .tools.diffusion.diffuser import Diffuser
     from .tools.engine.llm import LLM
     from .tools.engine.params import SamplingParams
     from .tools.engine.results import Chunk, Completion
 
-__all__ = ["LLM", "Chunk", "Completion", "Error", "SamplingParams"]
+__all__ = ["LLM", "Chunk", "Completion", "Diffuser", "Error", "SamplingParams"]
 
-_MODULES = {"LLM": "llm", "SamplingParams": "params", "Chunk": "results", "Completion": "results"}
+_MODULES = {
+    "LLM": "engine.llm",
+    "SamplingParams": "engine.params",
+    "Chunk": "engine.results",
+    "Completion": "engine.results",
+    "Diffuser": "diffusion.diffuser",
+}
 
 
 def __getattr__(name: str) -> Any:
     """Import the engine on first use, so that `tritspec --help` and the reference start quickly."""
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".tools.engine.{_MODULES[name]}", __name__), name)
+    return getattr(import_module(f".tools.{_MODULES[name]}", __name__), name)

@@ -33,6 +33,11 @@ class ModelPlan:
     taps: tuple[int, ...] = ()  # the layers whose hidden states each step returns
     reserved: int | None = None  # slots that a memory budget must have room for; by default, all
 
+    @property
+    def step_rows(self) -> int:
+        """The most rows of a step. A mask predictor's rows see later ones, so its text cannot be cut up."""
+        return max(MAX_ROWS, self.context) if self.checkpoint.config.bidirectional else MAX_ROWS
+
 
 class Outputs(NamedTuple):
     """What a step returns. The model's next step may overwrite the arrays, and `head` the first two."""
@@ -52,7 +57,9 @@ class Model(ABC):
 
     def step(self, rows: Sequence[Row]) -> Outputs:
         """Run `rows`, which stay pending in the cache. A step that fails rolls its sequences back."""
-        self._check_tokens([row.token for row in rows])
+        self._check_tokens([row.token for row in rows], self.plan.step_rows)
+        if (wanted := sum(row.logits for row in rows)) > MAX_ROWS:
+            raise Error(f"up to {MAX_ROWS} rows of a step may want logits, not {wanted}")
         for row in rows:
             if not 0 <= row.sequence < self.plan.sequences:
                 raise Error(f"sequence {row.sequence} is not one of the model's {self.plan.sequences}")
@@ -74,9 +81,9 @@ class Model(ABC):
         self._check_tokens(tokens)
         return self._embed(np.array(tokens, np.int32))
 
-    def _check_tokens(self, tokens: Sequence[int]) -> None:
-        if not 1 <= len(tokens) <= MAX_ROWS:
-            raise Error(f"a call takes 1 to {MAX_ROWS} rows, not {len(tokens)}")
+    def _check_tokens(self, tokens: Sequence[int], most: int = MAX_ROWS) -> None:
+        if not 1 <= len(tokens) <= most:
+            raise Error(f"a call takes 1 to {most} rows, not {len(tokens)}")
         for token in tokens:
             if not 0 <= token < self.config.vocabulary:
                 raise Error(f"token id {token} is outside the vocabulary of {self.config.vocabulary}")

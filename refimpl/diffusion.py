@@ -3,18 +3,17 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple
 
 from .arithmetic import Floats
 from .canvas import Canvas, Pass, Predictor, State
 from .revision import Revision
-from .sampling import WORD, random_word, sample
+from .sampling import random_word, sample
 from .unmasking import Proposals, Score, best, confident, dream_count, dream_share, judge, llada_count
 from .window import CPU_ROW_COSTS, RowCosts, blocks, confirmed, window, withdraw_drafts, write_drafts
 
 Schedule = Literal["llada", "dream", "threshold"]
-Cache = Literal["none", "prefix", "dual", "near"]
-CACHES = get_args(Cache)
+Cache = Literal["none", "prefix", "dual"]
 
 
 @dataclass(frozen=True)
@@ -23,12 +22,11 @@ class Recipe:
 
     schedule: Schedule = "llada"
     steps: int | None = None  # of LLaDA's or Dream's schedule, over all blocks; by default, one a mask
-    threshold: float = 0.9  # the confidence that fills a mask in the third schedule, and that makes a draft
-    spacing: int = 0
+    threshold: float = 0.9  # the confidence that fills a mask in the schedule of that name, or makes a draft
+    spacing: int = 0  # in that schedule, the best mask within this distance is filled too
     score: Score = "probability"
     block: int = 0  # positions; with 0, there is only one block
     cache: Cache = "none"
-    radius: int = 4  # around a changed token, the "near" cache is not trusted
     speculate: bool = False
     row_costs: RowCosts = CPU_ROW_COSTS
     revisions: int = 0  # how often a visible token may be checked
@@ -66,40 +64,37 @@ def denoise(tokens: Sequence[int], mask: int, predictor: Predictor, recipe: Reci
     canvas, clock = Canvas(tokens, mask), count()
     revision = Revision(canvas, recipe.stable, recipe.revisions)
     all_blocks = blocks(canvas.where(State.INVISIBLE), recipe.block)
+    end = all_blocks[-1].stop
 
     for index, block in enumerate(all_blocks):
-        drafts, fresh = withdraw_drafts(canvas, block), True
+        drafts, cache = withdraw_drafts(canvas, block), "none"  # a block's first pass renews the cache
         steps = len(canvas.where(State.INVISIBLE, block))
-        if recipe.steps:  # the blocks share them as a block's steps share its masks
-            steps = max(1, (recipe.steps + len(all_blocks) - 1 - index) // len(all_blocks))
+        if recipe.steps:  # the blocks share them evenly, and the first take the rest
+            steps = max(1, len(range(index, recipe.steps, len(all_blocks))))
 
         for turn in count():
             if not (masks := canvas.where(State.INVISIBLE, block)):
                 break
             if _is_idle(recipe, len(masks), turn, steps):
                 continue
-            span = (
-                window(masks, len(block), all_blocks[-1].stop, recipe.row_costs)
-                if recipe.speculate
-                else block
-            )
-            rows = range(len(tokens)) if fresh else dense_rows(canvas, recipe, block, span)
+            span = window(masks, len(block), end, recipe.row_costs) if recipe.speculate else block
+            rows = dense_rows(cache, len(tokens), block, span)
             dense, sparse = canvas.ask(canvas.where(State.INVISIBLE, span), rows), revision.question()
 
             # Neither path sees what the other finds in this step, so the two may run at once.
-            answer, now = predictor.revisit(sparse) if sparse else None, next(clock)
+            answer = predictor.revisit(sparse) if sparse else None
+            now = next(clock)
             proposals = propose(predictor.predict(dense), dense, recipe, now)
             canvas.cached = dense.tokens
 
             own = {position: proposals[position] for position in masks}
+            ahead = {position: proposal for position, proposal in proposals.items() if position not in own}
             for position in sorted({*choose(own, recipe, turn, steps), *confirmed(drafts, own)}):
                 revision.write(position, own[position], dense.tokens)
-            write_drafts(
-                canvas, {p: ahead for p, ahead in proposals.items() if p not in own}, recipe.threshold
-            )
+            write_drafts(canvas, ahead, recipe.threshold)
             if sparse and answer:
                 revision.merge(propose(answer(), sparse, recipe, now), sparse.tokens)
-            drafts, fresh = {}, False
+            drafts, cache = {}, recipe.cache
             yield Step(dense, sparse, tuple(canvas.tokens), tuple(canvas.states))
 
     while sparse := revision.question():
@@ -107,19 +102,13 @@ def denoise(tokens: Sequence[int], mask: int, predictor: Predictor, recipe: Reci
         yield Step(None, sparse, tuple(canvas.tokens), tuple(canvas.states))
 
 
-def dense_rows(canvas: Canvas, recipe: Recipe, block: range, span: range) -> Sequence[int]:
+def dense_rows(cache: str, length: int, block: range, span: range) -> range:
     """What a pass computes beyond its masks, its drafts and the tokens that changed (spec DIFFUSE-2).
 
-    >>> canvas = Canvas([1, 1, 1, 0, 0, 0, 1, 1], mask=0)
-    >>> canvas.write(3, 1, State.STABLE)
-    >>> [list(dense_rows(canvas, Recipe(cache=cache, radius=1), range(3, 6), range(4, 7))) for cache in CACHES]
-    [[0, 1, 2, 3, 4, 5, 6, 7], [3, 4, 5, 6, 7], [4, 5, 6], [2, 3, 4]]
+    >>> [dense_rows(cache, 8, block=range(3, 6), span=range(4, 7)) for cache in ("none", "prefix", "dual")]
+    [range(0, 8), range(3, 8), range(4, 7)]
     """
-    everything = range(len(canvas.tokens))
-    if recipe.cache == "near":
-        changed = canvas.changed()
-        return [p for p in everything if any(abs(p - other) <= recipe.radius for other in changed)]
-    return {"none": everything, "prefix": everything[block.start :], "dual": span}[recipe.cache]
+    return {"none": range(length), "prefix": range(block.start, length), "dual": span}[cache]
 
 
 def propose(logits: Floats, question: Pass, recipe: Recipe, step: int) -> Proposals:
@@ -133,12 +122,12 @@ def propose(logits: Floats, question: Pass, recipe: Recipe, step: int) -> Propos
     for position, row in zip(question.wanted, logits, strict=True):
         word, luck = (random_word(recipe.seed, stream, position) for stream in (2 * step, 2 * step + 1))
         token = sample(row, word, recipe.temperature, recipe.top_k, recipe.top_p, recipe.min_p)
-        proposals[position] = judge(row, token, recipe.score, (luck >> 11) / (WORD >> 11))
+        proposals[position] = judge(row, token, recipe.score, chance=(luck >> 11) / 2**53)
     return proposals
 
 
 def choose(proposals: Proposals, recipe: Recipe, turn: int, steps: int) -> list[int]:
-    """The masks of a block that its schedule fills in this turn."""
+    """The masks of a block that its schedule fills in this turn (spec UNMASK-3, UNMASK-4, UNMASK-5)."""
     if recipe.schedule == "threshold":
         return confident(proposals, recipe.threshold, recipe.spacing)
     if recipe.schedule == "llada":

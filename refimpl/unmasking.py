@@ -67,7 +67,7 @@ def dream_share(step: int, steps: int) -> float:
     """Dream's time falls evenly from 1, and the masks fall in proportion (spec UNMASK-4).
 
     >>> [round(dream_share(step, 4), 3) for step in range(4)]
-    [0.25, 0.333, 0.5, 1.0]
+    [0.25, 0.333, 0.499, 1.0]
     """
     now, then = (1 - i / steps * (1 - DREAM_END) for i in (step, step + 1))
     return 1.0 if step == steps - 1 else 1 - then / now

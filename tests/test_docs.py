@@ -16,6 +16,7 @@ from pathlib import Path
 
 import pytest
 import tiny_models
+import tiny_predictors
 import typer
 
 from tritspec.tools.cli import app
@@ -102,9 +103,17 @@ def stand_in(tmp_path_factory):
     return tiny_models.write_folder(tmp_path_factory.mktemp("docs") / "model", max_position_embeddings=4096)
 
 
+@pytest.fixture(scope="module")
+def predictor(tmp_path_factory):
+    return tiny_predictors.write_llada(tmp_path_factory.mktemp("predictor"))
+
+
 @pytest.fixture(autouse=True)
-def offline(stand_in, monkeypatch, tmp_path):
-    monkeypatch.setattr(hub, "fetch", lambda name, progress: stand_in)
+def offline(stand_in, predictor, monkeypatch, tmp_path):
+    def fetch(name, progress, mask_predictor=False):
+        return predictor if mask_predictor else stand_in
+
+    monkeypatch.setattr(hub, "fetch", fetch)
     monkeypatch.chdir(tmp_path)
 
 

@@ -109,3 +109,12 @@ def test_the_cache_stores_clamped_float16():
     cache = KVCache(context=1)
     cache.write(0, 0, np.float32([2049, 1e9]), np.float32([-np.inf, 1e-9]))
     assert_same_bits(np.concatenate(cache.read(0, 0)), np.float16([[2048, 65504], [-65504, 0]]))
+
+
+@pytest.mark.parametrize(
+    ("positions", "message"),
+    [([2], "cannot rewrite position 2 of 2"), ([-1], "cannot rewrite"), ([1, 1], "the same position")],
+)
+def test_only_a_committed_position_is_rewritten_and_only_once(ledger, positions, message):
+    with pytest.raises(Error, match=message):
+        ledger.place([Row(0, rewrites=position) for position in positions])

@@ -1,7 +1,9 @@
+import math
+
 import numpy as np
 
 from tritspec.refimpl.arithmetic import exp
-from tritspec.refimpl.mlp import silu_gate
+from tritspec.refimpl.mlp import gelu, silu_gate
 from tritspec.tools.conform.check import assert_same_bits
 
 GATE = np.linspace(-80, 80, 10_000, dtype=np.float32).reshape(10, -1)
@@ -24,3 +26,16 @@ def test_extreme_gates():
     gate, limit = np.float32([[-0.0, 3e38, np.inf, -np.inf, np.nan, -1000]]), exp(np.float32([88]))[0]
     expected = np.float32([[-0.0, 3e38, np.inf, -np.inf, np.nan, -1000 / limit]])
     assert_same_bits(silu_gate(gate, np.ones_like(gate)), expected)
+
+
+def test_gelu_is_within_1e_6_of_the_textbooks():
+    x = np.linspace(-12, 12, 10_000, dtype=np.float32).reshape(10, -1)
+    wide = x.astype(np.float64)
+    expected = wide * np.vectorize(math.erfc)(-wide / math.sqrt(2)) / 2
+    np.testing.assert_allclose(gelu(x), expected, rtol=0, atol=1e-6)
+
+
+def test_gelu_of_extreme_values():
+    with np.errstate(all="ignore"):
+        y = gelu(np.float32([[-0.0, 3e38, np.inf, -np.inf, np.nan]]))
+    assert_same_bits(y, np.float32([[-0.0, 3e38, np.inf, np.nan, np.nan]]))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tritspec.refimpl.arithmetic import sum_in_order, sum_strided
-from tritspec.refimpl.norm import rms_norm
+from tritspec.refimpl.norm import layer_norm, rms_norm
 from tritspec.tools.conform.check import assert_same_bits
 
 
@@ -33,3 +33,16 @@ def test_zeros_and_overflow_are_not_special():
     with np.errstate(all="ignore"):
         y = rms_norm(np.float32([[0, 0], [1e20, -1]]), np.float32([1, 1]), epsilon=0)
     assert_same_bits(y, np.float32([[np.nan, np.nan], [0.0, -0.0]]))
+
+
+@pytest.mark.parametrize("width", [1, 37, 768])
+def test_layer_norm_is_the_textbooks(width):
+    rng = np.random.default_rng(width)
+    x, (gain, bias) = (
+        3 + rng.standard_normal((5, width), np.float32),
+        rng.standard_normal((2, width), np.float32),
+    )
+    wide = x.astype(np.float64)
+    centred = wide - wide.mean(axis=1, keepdims=True)
+    expected = centred / np.sqrt(wide.var(axis=1, keepdims=True) + 1e-5) * gain + bias
+    np.testing.assert_allclose(layer_norm(x, gain, bias, 1e-5), expected, rtol=0, atol=3e-6)

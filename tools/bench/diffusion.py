@@ -1,4 +1,4 @@
-"""The measurements of docs/diffusion.md: how well and how fast each method recovers masked tokens."""
+"""How well and how fast each method recovers masked tokens."""
 
 import json
 import time
@@ -30,7 +30,6 @@ METHODS: dict[str, dict[str, Any]] = {
     "everything in one pass": {"steps": 1},
     "threshold": {"spacing": 0},
     "threshold + spacing (default)": {},
-    "threshold + spacing + near cache": {"cache": "near"},
     "threshold + blocks + prefix cache": _BLOCKS,
     "... + speculation": _BLOCKS | {"speculate": True},
     "... + speculation + revision": _BLOCKS | {"speculate": True, "revisions": 1},
@@ -40,7 +39,7 @@ METHODS: dict[str, dict[str, Any]] = {
 
 Run = dict[str, Any]  # one method on one passage: `tokens`, and the fields of `DiffusionStats`
 Filler = Callable[[list[int | None]], Run]
-Trial = dict[str, Any]  # one passage with one kind of mask: `truth`, `timed`, and `runs` by method
+Trial = dict[str, Any]  # one passage with one kind of mask: `truth`, and `runs` by method
 
 
 def main(
@@ -49,23 +48,22 @@ def main(
     count: Annotated[int, typer.Option("--passages", min=2)] = 100,
     threads: Annotated[int | None, typer.Option(min=1)] = None,
     peer: Annotated[bool, typer.Option(help="Time the same loop in transformers too.")] = True,
-    timed: Annotated[bool, typer.Option(help="On a busy machine, only count.")] = True,
-    record: Annotated[Path | None, typer.Option(help="Keeps the trials, and a new run goes on from it.")] = None,
+    record: Annotated[Path | None, typer.Option(help="Keeps the trials, for a new run to go on.")] = None,
     seconds: Annotated[float, typer.Option(help="Start no trial after this long.")] = float("inf"),
 ) -> None:
     deadline, threads = time.monotonic() + seconds, threads or default_threads()
     files, diffuser = open_model(model, mask_predictor=True), Diffuser(model, threads=threads)
     fillers: dict[str, Filler] = {name: partial(_fill, diffuser, given) for name, given in METHODS.items()}
-    if peer and timed:
+    if peer:
         fillers[PEER] = transformers_loop(files, threads)
-    for name in fillers.keys() & {BASELINE, PEER}:
-        fillers[name]([*files.tokenizer.encode("Warm up", add_special=False), None])
+    for fill in fillers.values():
+        fill([*files.tokenizer.encode("Warm up", add_special=False), None, None])
 
     trials: dict[str, Trial] = read_json(record) if record and record.exists() else {}
     for index, passage in enumerate(passages(read_text(text), files.tokenizer, count)):
         for kind in KINDS:
             if f"{kind} {index}" not in trials and time.monotonic() < deadline:
-                trials[f"{kind} {index}"] = run_trial(fillers, passage, kind, index) | {"timed": timed}
+                trials[f"{kind} {index}"] = run_trial(fillers, passage, kind, index)
     if record:
         with replacing(record) as file:
             file.write(json.dumps(trials).encode())
@@ -75,7 +73,7 @@ def main(
 
 
 def _fill(diffuser: Diffuser, settings: Mapping[str, Any], ids: list[int | None]) -> Run:
-    result = diffuser.fill(ids, None, **settings)
+    result = diffuser.fill(ids, **settings)
     return {"tokens": result.tokens, **asdict(result.stats)}
 
 
@@ -100,9 +98,8 @@ def paired_interval(gains: Sequence[int], masks: Sequence[int]) -> tuple[float, 
 
 def report(kind: str, trials: Sequence[Trial]) -> str:
     """A Markdown table. Counts and seconds are means for one passage."""
-    masks, timed = sum(len(trial["truth"]) for trial in trials), [trial for trial in trials if trial["timed"]]
     lines = [
-        f"\n{kind}: {len(trials)} passages, {len(timed)} of them timed, {masks} masks\n",
+        f"\n{kind}: {len(trials)} passages, {sum(len(trial['truth']) for trial in trials)} masks\n",
         "| Method | Passes | Rows | Seconds | Speed-up | Same | Recovered | Gain, in points (95% interval) |",
         "|---|--:|--:|--:|--:|--:|--:|--:|",
     ]
@@ -113,26 +110,24 @@ def report(kind: str, trials: Sequence[Trial]) -> str:
 
 
 def _cells(name: str, trials: Sequence[Trial]) -> list[str]:
-    def mean(method: str, field: str, over: Sequence[Trial]) -> float:
-        return float(np.mean([trial["runs"][method][field] for trial in over]))
+    def mean(method: str, field: str) -> float:
+        return float(np.mean([trial["runs"][method][field] for trial in trials]))
 
-    def matches(method: str, wanted: Callable[[Trial], list[int]]) -> list[int]:
-        return [int(np.equal(trial["runs"][method]["tokens"], wanted(trial)).sum()) for trial in trials]
+    def matches(method: str, wanted: Sequence[list[int]]) -> list[int]:
+        pairs = zip(trials, wanted, strict=True)
+        return [int(np.equal(trial["runs"][method]["tokens"], tokens).sum()) for trial, tokens in pairs]
 
-    masks, timed = [len(trial["truth"]) for trial in trials], [trial for trial in trials if trial["timed"]]
-    same = matches(name, lambda trial: trial["runs"][BASELINE]["tokens"])
-    right, baseline = (matches(method, lambda trial: trial["truth"]) for method in (name, BASELINE))
-    gains = np.subtract(right, baseline).tolist()
-    times = ["", ""]
-    if timed:
-        seconds = mean(name, "seconds", timed)
-        times = [f"{seconds:.3f}", f"{mean(BASELINE, 'seconds', timed) / seconds:.2f}x"]
+    truths = [trial["truth"] for trial in trials]
+    masks, right = list(map(len, truths)), matches(name, truths)
+    same = matches(name, [trial["runs"][BASELINE]["tokens"] for trial in trials])
+    gains = np.subtract(right, matches(BASELINE, truths)).tolist()
     low, high = paired_interval(gains, masks)
     return [
         name,
-        f"{mean(name, 'passes', trials):.1f}",
-        f"{mean(name, 'rows', trials):.0f}",
-        *times,
+        f"{mean(name, 'passes'):.1f}",
+        f"{mean(name, 'rows'):.0f}",
+        f"{mean(name, 'seconds'):.3f}",
+        f"{mean(BASELINE, 'seconds') / mean(name, 'seconds'):.2f}x",
         *(f"{sum(counts) / sum(masks):.1%}" for counts in (same, right)),
         "" if name == BASELINE else f"{100 * sum(gains) / sum(masks):+.1f} ({low:+.1f} to {high:+.1f})",
     ]

@@ -50,19 +50,16 @@ class RecipeFlags:
     ] = None
     block: Annotated[
         int | None,
-        _method("--block", "--diffusion-block-length", help="Its length: 32 but for RoBERTa. 0 is off."),
+        _method("--block", "--diffusion-block-length", help="Its length: 32, or 0 (off) for RoBERTa."),
     ] = None
-    cache: Annotated[
-        str | None, _method(help="none (RoBERTa's default), prefix (the others'), dual or near.")
-    ] = None
-    radius: Annotated[int | None, _method(help="What --cache near computes around a new token: 4.")] = None
+    cache: Annotated[str | None, _method(help="none (RoBERTa's default), prefix (the others') or dual.")] = (
+        None
+    )
     speculate: Annotated[bool, _method("--speculate", help="Draft later blocks. Off by default.")] = False
     row_costs: Annotated[
         str | None, _method(help="Sizes the window: rows:cost pairs, or measured. By default, a fixed table.")
     ] = None
-    revisions: Annotated[int | None, _method(help="Checks of each unsure token. 0, the default, is off.")] = (
-        None
-    )
+    revisions: Annotated[int | None, _method(help="Checks of each unsure token. Off by default: 0.")] = None
     stable: Annotated[float | None, _method(help="The probability that needs no check: 0.9.")] = None
     temperature: Annotated[float, _sampling("--temp", "--temperature", help="0 is greedy.")] = 0.0
     top_k: Annotated[int, _sampling(help="0 keeps every token.")] = 0
@@ -99,6 +96,7 @@ def diffuse(
     ] = None,
     threads: options.Threads = None,
     context: options.Context = None,
+    memory_budget: options.MemoryBudget = None,
 ) -> None:
     """Fill the gaps in a text, or generate after it, with RoBERTa, LLaDA or Dream.
 
@@ -121,8 +119,17 @@ def diffuse(
     recipe_with(Recipe(block=1), settings, "llada")
 
     with ProgressBars() as progress:
-        where = backend, threads, context or None, sparse_backend
-        diffuser = Diffuser(model, quant, inputs, *where, progress=progress)
+        diffuser = Diffuser(
+            model,
+            quant,
+            inputs,
+            backend,
+            threads,
+            context or None,
+            memory_budget=memory_budget,
+            sparse_backend=sparse_backend,
+            progress=progress,
+        )
     if measure:
         table = ",".join(f"{rows}:{cost:g}" for rows, cost in diffuser.measure_row_costs())
         print(f"to repeat this run: --row-costs {table}", file=sys.stderr)
@@ -130,11 +137,11 @@ def diffuse(
 
     with _watching(trace, live=not json and sys.stderr.isatty()) as watch:
         if max_tokens is None:
-            result = diffuser.fill(given, watch, **settings)
+            result = diffuser.fill(given, watch=watch, **settings)
         else:
             as_chat = diffuser.has_chat_template and not raw
             prompt = [{"role": "user", "content": given}] if as_chat else given
-            result = diffuser.generate(prompt, max_tokens, watch, **settings)
+            result = diffuser.generate(prompt, max_tokens, watch=watch, **settings)
     if json:
         print_json(asdict(result))
         return

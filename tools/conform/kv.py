@@ -82,6 +82,23 @@ class _Transactions(RuleBasedStateMachine):
         self._truncate(sequence, data.draw(st.integers(0, self.models[1].cache.length(sequence))))
         self._probe(sequence)
 
+    @rule(data=st.data(), sequence=_sequences)
+    def rewrite(self, data: st.DataObject, sequence: int) -> None:
+        if length := self.models[1].cache.length(sequence):
+            positions = data.draw(st.lists(st.integers(0, length - 1), min_size=1, max_size=4, unique=True))
+            rows = [Row(data.draw(self.tokens), sequence, logits=True, visible=length) for _ in positions]
+            self._step([row._replace(rewrites=p) for row, p in zip(rows, positions, strict=True)])
+
+    @rule(source=_sequences, sequence=_sequences)
+    def restore(self, source: int, sequence: int) -> None:
+        if self.models[1].cache.length(source):
+            got, expected = (model.cache.snapshot(source) for model in self.models)
+            assert_same_bits(got, expected, "KV-7")
+            for model in self.models:
+                model.cache.restore(sequence, expected)
+            self.parents[sequence] = []
+            self._probe(sequence)
+
     def _probe(self, sequence: int) -> None:
         """One more row sees every committed slot, so it shows whether they hold what they should."""
         if self._room(sequence):

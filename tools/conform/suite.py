@@ -29,7 +29,7 @@ class Check(NamedTuple):
 CHECKS = [
     *(Check("contract", each.name, each.clause, (each.kernel,)) for each in CONTRACTS),
     *(Check("calls", each.name, "BACKEND-2", (each.kernel,)) for each in CONTRACTS),
-    Check("machine", "kv", "KV-1 to KV-5", ("loader",)),
+    Check("machine", "kv", "KV-1 to KV-7", ("loader",)),
     Check("machine", "ngram", "NGRAM-1 to NGRAM-7", ("ngram_caches",)),
     *(Check("vector", each.name, each.clause, (each.kernel,)) for each in CONTRACTS),
     *(Check("model", name, tiny_model_clause(name), ("loader", *REFERENCE)) for name in tiny_model_names()),

@@ -8,17 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import takewhile
 from typing import Any
 
+from ...backends.budget import budget_bytes
 from ...backends.checkpoint import Progress, no_progress
 from ...backends.contract import ModelPlan
 from ...backends.cpu import MAX_THREADS, default_threads
-from ...backends.registry import get_backend, load_models
+from ...backends.registry import get_backend, load_models, streamer_of
 from ...refimpl.canvas import State
-from ...refimpl.diffusion import Recipe, Step, denoise
+from ...refimpl.diffusion import Step, denoise
 from ...refimpl.errors import Error
 from ...refimpl.window import RowCosts
-from ..engine.llm import Messages
 from ..engine.loading import Location
 from ..engine.params import require_whole
+from ..engine.prompts import Messages
 from ..formats.model import open_model
 from . import DEFAULT_PREDICTOR, MASK
 from .predictor import SEQUENCES, ModelPredictor
@@ -47,10 +48,12 @@ class Diffuser:
         backend: str | None = None,
         threads: int | None = None,
         context: int | None = None,
-        sparse_backend: str | None = None,
         *,
+        memory_budget: int | str | None = None,
+        sparse_backend: str | None = None,
         progress: Progress = no_progress,
     ) -> None:
+        # Whatever can be refused is refused before the download.
         if not isinstance(model, str | os.PathLike):
             raise Error(f"model must be a hub name or a path, not {type(model).__name__}")
         if threads is not None:
@@ -58,20 +61,24 @@ class Diffuser:
         if context is not None:
             require_whole("context", context, 1, MAX_CONTEXT)
         dense, sparse = get_backend(backend), None if sparse_backend is None else get_backend(sparse_backend)
+        if memory_budget is not None:
+            streamer_of(dense), budget_bytes(memory_budget)
+            if sparse:
+                raise Error(
+                    "a sparse backend holds a second copy of the model: drop it, or the memory budget"
+                )
 
         self._files = files = open_model(model, quant, progress, inputs, mask_predictor=True)
         assert files.masking
         self._masking, config = files.masking, files.checkpoint.config
         self.context = context or min(config.context, DEFAULT_CONTEXT)
         if config.encoder and self.context > config.context:
-            raise Error(
-                f"{model} has learned only {config.context} positions, so its context cannot be longer"
-            )
+            raise Error(f"{model} has learned only {config.context} positions: ask for a shorter context")
         self._default = ROBERTA if config.encoder else LLADA_AND_DREAM
         self._textless = files.tokenizer.textless(config.vocabulary)
 
         plans = [ModelPlan(files.checkpoint, self.context, SEQUENCES, taps=(config.layers - 1,))]
-        [self._model] = load_models(dense, plans, threads or default_threads(), progress)
+        [self._model] = load_models(dense, plans, threads or default_threads(), progress, memory_budget)
         self._beside, self._turn = None, threading.Lock()
         if sparse:
             [second] = load_models(sparse, plans, 1, progress)
@@ -81,7 +88,9 @@ class Diffuser:
     def has_chat_template(self) -> bool:
         return self._files.chat_template is not None
 
-    def fill(self, text: str | Sequence[int | None], watch: Watch | None = None, **settings: Any) -> Diffused:
+    def fill(
+        self, text: str | Sequence[int | None], *, watch: Watch | None = None, **settings: Any
+    ) -> Diffused:
         """Put one token in place of each <mask> in a text, or of each None in a list of ids."""
         tokenizer, mask = self._files.tokenizer, self._masking.mask
         ids = self._with_gaps(text) if isinstance(text, str) else self._checked(text)
@@ -94,7 +103,7 @@ class Diffuser:
         return Diffused(tokenizer.decode(tokens), written, stats)
 
     def generate(
-        self, prompt: str | Messages, max_tokens: int = 128, watch: Watch | None = None, **settings: Any
+        self, prompt: str | Messages, max_tokens: int = 128, *, watch: Watch | None = None, **settings: Any
     ) -> Diffused:
         """Fill `max_tokens` masks after a text, or after a conversation in the model's chat template."""
         require_whole("max_tokens", max_tokens, 1, MAX_CONTEXT)
@@ -149,12 +158,12 @@ class Diffuser:
     def _denoise(
         self, ids: list[int], first: int, ends: frozenset[int], watch: Watch | None, settings: dict[str, Any]
     ) -> tuple[list[int], DiffusionStats]:
-        """The tokens from `first` on. It stops once they are stable as far as one of `ends`."""
+        """The tokens from `first` on. Of the control tokens, only `ends` may be written."""
         mask, shown, start = self._masking.mask, slice(first, len(ids)), (*ids, *self._masking.closing)
-        recipe: Recipe = recipe_with(self._default, settings, "dream" if self._masking.shifted else "llada")
+        recipe = recipe_with(self._default, settings, "dream" if self._masking.shifted else "llada")
         if len(start) > self.context:
             raise Error(
-                f"the text and its masks take {len(start)} tokens, and the context is {self.context}: give fewer"
+                f"the text takes {len(start)} tokens with its masks, but the context is {self.context}"
             )
         predictor, stats = self._predictor(ends), DiffusionStats(masks=ids.count(mask))
         last = Step(None, None, start, tuple(State.INVISIBLE if t == mask else State.STABLE for t in start))
@@ -167,8 +176,7 @@ class Diffuser:
                 last = step
                 if watch:
                     watch(self._pieces(start, step, shown))
-                stable = takewhile(lambda p: step.states[p] is State.STABLE, range(first, len(ids)))
-                if not ends.isdisjoint(step.tokens[position] for position in stable):
+                if _has_ended(step, shown, ends):
                     break
             stats.seconds = time.perf_counter() - began
         return list(last.tokens[shown]), stats
@@ -181,6 +189,12 @@ class Diffuser:
             )
             for given, token, state in zip(start[shown], step.tokens[shown], step.states[shown], strict=True)
         ]
+
+
+def _has_ended(step: Step, shown: slice, ends: frozenset[int]) -> bool:
+    """Whether the text is stable as far as an end token, so that what follows it does not matter."""
+    stable = takewhile(lambda state: state is State.STABLE, step.states[shown])
+    return not ends.isdisjoint(step.tokens[shown][: len(list(stable))])
 
 
 def _count(stats: DiffusionStats, predictor: ModelPredictor, last: Step, step: Step) -> None:

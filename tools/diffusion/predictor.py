@@ -8,13 +8,13 @@ from statistics import median
 import numpy as np
 
 from ...backends.contract import MAX_ROWS, Model
-from ...backends.wide_step import wide_step
 from ...refimpl.arithmetic import Floats, Halves
 from ...refimpl.canvas import Pass
 from ...refimpl.kv import Row, chain
 from ...refimpl.window import RowCosts
 
-DENSE, SPARSE = range(SEQUENCES := 2)
+SEQUENCES = 2
+DENSE, SPARSE = range(SEQUENCES)
 MEASURED_ROWS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 
 
@@ -73,9 +73,10 @@ class ModelPredictor:
             rows = [row._replace(visible=length) for row in chain(tokens, sequence, logits=0)]
         else:
             rows = [Row(tokens[p], sequence, visible=length, rewrites=p) for p in positions]
-        [states] = wide_step(model, rows).hidden
+        [states] = model.step(rows).hidden
         model.cache.commit(sequence, range(length - model.cache.length(sequence)))
 
+        # The head runs apart, since a step gives the logits of only so many rows.
         wanted = states[np.searchsorted(positions, self._sources(question))]
         logits = np.empty((len(wanted), model.config.vocabulary), np.float32)
         for first in range(0, len(wanted), MAX_ROWS):

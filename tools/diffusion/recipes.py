@@ -4,20 +4,19 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from itertools import pairwise
-from numbers import Real
 from typing import Any, get_args
 
-from ...refimpl.diffusion import CACHES, Recipe, Schedule
+from ...refimpl.diffusion import Cache, Recipe, Schedule
 from ...refimpl.errors import Error
 from ...refimpl.unmasking import Score
 from ...refimpl.window import RowCosts
 from ..engine.params import SamplingParams, require_whole
 
-ROBERTA = Recipe("threshold", threshold=0.6, spacing=8)  # from docs/diffusion.md's benchmark
+ROBERTA = Recipe("threshold", threshold=0.6, spacing=8)  # tuned on WikiText-2's validation split
 LLADA_AND_DREAM = Recipe("threshold", threshold=0.9, block=32, cache="prefix")  # Fast-dLLM's published ones
 
 MOST = 2**20  # of any count
-_CHOICES = {"schedule": get_args(Schedule), "score": get_args(Score), "cache": CACHES}
+_CHOICES = {"schedule": get_args(Schedule), "score": get_args(Score), "cache": get_args(Cache)}
 
 
 def recipe_with(default: Recipe, settings: Mapping[str, Any], own_schedule: Schedule) -> Recipe:
@@ -28,17 +27,18 @@ def recipe_with(default: Recipe, settings: Mapping[str, Any], own_schedule: Sche
     given = {name: value for name, value in settings.items() if value is not None}
     if "steps" in given and given.setdefault("schedule", own_schedule) == "threshold":
         raise Error("the threshold schedule takes as many steps as it needs: drop steps, or the schedule")
-    recipe = replace(default, **{"seed": secrets.randbits(63)} | given)
+    given.setdefault("seed", secrets.randbits(63))
+    recipe = replace(default, **given)
 
     for name, choices in _CHOICES.items():
         if (value := getattr(recipe, name)) not in choices:
             raise Error(f"unknown {name} {value!r:.60}: choose from {', '.join(choices)}")
-    for name in "spacing", "block", "radius", "revisions":
+    for name in "spacing", "block", "revisions":
         require_whole(name, getattr(recipe, name), 0, MOST)
     if recipe.steps is not None:
         require_whole("steps", recipe.steps, 1, MOST)
     for name in "threshold", "stable":
-        if not (isinstance(value := getattr(recipe, name), Real) and 0 <= float(value) <= 1):
+        if not (isinstance(value := getattr(recipe, name), int | float) and 0 <= value <= 1):
             raise Error(f"{name} must be a probability, from 0 to 1, not {value!r:.60}")
     if not isinstance(recipe.speculate, bool):
         raise Error(f"speculate must be True or False, not {recipe.speculate!r:.60}")

@@ -15,7 +15,7 @@ from ...refimpl.window import window
 from .picture import Cell, Ink, Picture, Span, clip
 from .reading import Vocabulary
 
-TEXT = "at dawn a fox ran to the barn"
+TEXT = "at dawn a young fox crept to the barn"
 MAX_WORDS, WORD_COLUMNS = 9, 5
 STABLE = 0.85
 MARKS: dict[State, tuple[str, Ink]] = {
@@ -75,7 +75,9 @@ def explain(text: str | None = None, threshold: float = 0.5, block: int = 3) -> 
         return ",".join(map(str, question.wanted)) if question else ""
 
     def reach(step: Step) -> str:
-        return f"{step.dense.wanted[0]}-{step.dense.wanted[-1]}" if step.dense else ""
+        assert step.dense
+        first, last = step.dense.wanted[0], step.dense.wanted[-1]
+        return str(first) if first == last else f"{first}-{last}"
 
     recipe = Recipe("threshold", threshold=threshold, block=block)
     picture.heading("Fill the masks that the model is sure of", confident)
@@ -86,7 +88,7 @@ def explain(text: str | None = None, threshold: float = 0.5, block: int = 3) -> 
     draw(recipe, "masks", reach)
 
     picture.heading("Work ahead on the next block", window)
-    picture.say("""The window starts at the first mask and keeps its length, so it slides into the next
+    picture.say("""The window starts at the first mask, and grows while rows are cheap, so it reaches the next
         block. A word there is a draft (*). It helps its neighbours, and is asked for again in its turn.""")
     draw(replace(recipe, speculate=True), "masks", reach)
 

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from cupy_stand_in import StandIn, needs_halves
 from tiny_models import write_folder
+from tiny_predictors import write_roberta
 
-from tritspec import LLM, Error, SamplingParams
+from tritspec import LLM, Diffuser, Error, SamplingParams
 from tritspec.backends.contract import ModelPlan
 from tritspec.backends.cuda import kv
 from tritspec.backends.cuda.device import Device
@@ -37,6 +38,15 @@ def test_a_model_generates_the_references_tokens_with_drafts(cupy, tmp_path):
     prompt = [5, 6, 7, 8] * 3
     expected = LLM(folder, backend="numpy", draft="none").generate(prompt, params).tokens
     assert LLM(folder, backend="cuda", draft="ngram").generate(prompt, params).tokens == expected
+    assert cupy.loaded
+
+
+@pytest.mark.parametrize("where", [{"backend": "cuda"}, {"backend": "numpy", "sparse_backend": "cuda"}])
+def test_either_path_of_diffusion_gives_the_references_tokens(cupy, tmp_path, where):
+    text, settings = "a<mask>b<mask><mask>", {"steps": 2, "revisions": 1, "temperature": 1, "seed": 1}
+    expected = Diffuser(write_roberta(tmp_path), backend="numpy").fill(text, **settings)
+    assert Diffuser(tmp_path, **where).fill(text, **settings).tokens == expected.tokens
+    assert expected.stats.revised
     assert cupy.loaded
 
 

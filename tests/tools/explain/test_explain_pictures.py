@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from tritspec.tools.explain import adapld, kv, ngram, packing, tree, widely_linear
+from tritspec.tools.explain import adapld, diffusion, kv, ngram, packing, tree, widely_linear
 from tritspec.tools.explain.picture import Picture, Span
 
 SVG = "{http://www.w3.org/2000/svg}"
@@ -62,6 +62,12 @@ def test_drafters(text, dynamic, static):
 def test_steps(drafts, prompt, truth):
     check(tree.explain(drafts, prompt, truth))
     check(kv.explain(drafts, prompt, truth))
+
+
+@settings(few, max_examples=8)
+@given(phrases(2, 9), st.sampled_from([0, 0.5, 1]), st.sampled_from([1, 3, 9]))
+def test_diffusion(text, threshold, block):
+    check(diffusion.explain(text, threshold, block))
 
 
 @few

@@ -6,7 +6,7 @@ import pytest
 
 from tritspec import Error
 from tritspec.refimpl import ngram as reference_ngram
-from tritspec.tools.explain import adapld, kv, ngram, packing, tree, widely_linear
+from tritspec.tools.explain import adapld, diffusion, kv, ngram, packing, tree, widely_linear
 
 
 def shows(picture, *expected):
@@ -104,6 +104,13 @@ def test_adapld_falls_back_on_a_similar_word_and_copies_nothing():
     shows(adapld.explain("the cat sat down , the cats", 0.7), "cat 0.67 ≤ 0.7", "No word is near enough")
 
 
+def test_in_the_diffusion_example_drafts_save_a_step_and_revision_mends_the_words():
+    shows(
+        diffusion.explain(),
+        *("Steps: 7. Wrong words: 2.", "Steps: 6. Wrong words: 2.", "Steps: 8. Wrong words: 0."),
+    )
+
+
 @pytest.mark.parametrize(
     ("topic", "arguments", "message"),
     [
@@ -124,6 +131,8 @@ def test_adapld_falls_back_on_a_similar_word_and_copies_nothing():
         (ngram, ["a"], "needs 2 to 200 words"),
         (ngram, ["a b", "a " * 201], "--dynamic needs 0 to 200 words"),
         (ngram, [None, None, None, 0], "-n must be from 1 to 16"),
+        (diffusion, ["a " * 10], "needs 2 to 9 words"),
+        (diffusion, [None, 0.5, 0], "--block from 1 to 9"),
         (adapld, ["a b"], "needs 3 to 200 words"),
         (adapld, [None, float("nan")], "from 0 to 1"),
     ],
