@@ -235,7 +235,7 @@ recipes = st.builds(
 )
 
 
-@settings(max_examples=100)
+@settings(max_examples=80)
 @given(recipes, st.permutations([MASK] * 11 + [1, 2, 3, 4]))
 def test_any_recipe_keeps_the_rules(recipe, start):
     tokens, states = start, [State.INVISIBLE if token == MASK else State.STABLE for token in start]

@@ -36,9 +36,7 @@ class RecipeFlags:
         str | None,
         _method(help="threshold (the default), dream, or llada: one token a pass, unless --steps."),
     ] = None
-    steps: Annotated[
-        int | None, _method("--steps", "--diffusion-steps", help="Passes of the llada or dream schedule.")
-    ] = None
+    steps: Annotated[int | None, _method(help="Passes of the llada or dream schedule.")] = None
     threshold: Annotated[
         float | None, _method(help="The probability that fills a mask: 0.6 for RoBERTa, or else 0.9.")
     ] = None
@@ -48,10 +46,7 @@ class RecipeFlags:
     score: Annotated[
         str | None, _method(help="What ranks masks: probability (the default), margin, entropy or random.")
     ] = None
-    block: Annotated[
-        int | None,
-        _method("--block", "--diffusion-block-length", help="Its length: 32, or 0 (off) for RoBERTa."),
-    ] = None
+    block: Annotated[int | None, _method(help="A block's length: 32, or 0 (off) for RoBERTa.")] = None
     cache: Annotated[str | None, _method(help="none (RoBERTa's default), prefix (the others') or dual.")] = (
         None
     )
@@ -59,7 +54,7 @@ class RecipeFlags:
     row_costs: Annotated[
         str | None, _method(help="Sizes the window: rows:cost pairs, or measured. By default, a fixed table.")
     ] = None
-    revisions: Annotated[int | None, _method(help="Checks of each unsure token. Off by default: 0.")] = None
+    revisions: Annotated[int | None, _method(help="Checks of each unsure token. By default 0.")] = None
     stable: Annotated[float | None, _method(help="The probability that needs no check: 0.9.")] = None
     temperature: Annotated[float, _sampling("--temp", "--temperature", help="0 is greedy.")] = 0.0
     top_k: Annotated[int, _sampling(help="0 keeps every token.")] = 0

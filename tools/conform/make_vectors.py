@@ -96,7 +96,10 @@ def _kernel_vector(contract: Contract) -> Vector:
     columns = 21 if contract.kernel == "attention" else 70
     if isinstance(format, Layout):
         columns = 2 * format.group if format.sub_group else format.parts * (format.group + 38)
-    if contract.kernel in ("embed", "sample"):
+    if contract.kernel == "sample":  # flatter logits, so that a kernel which is always greedy fails
+        logits, *settings = sample_arguments(contract, 1, columns, 1, rng)
+        return reference_vector(contract, (logits / 4, *settings))
+    if contract.kernel == "embed":
         return reference_vector(contract, sample_arguments(contract, 2, columns, 3, rng))
     x, *rest = sample_arguments(contract, 5, columns, 18 if columns < 500 else 3, rng)
     return reference_vector(contract, (_harden(x, rng), *rest))

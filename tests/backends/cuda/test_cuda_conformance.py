@@ -8,7 +8,7 @@ from tritspec.tools.conform.suite import CHECKS, run_check
 
 pytestmark = needs_halves
 
-ON_THE_HOST = "top_k", "ngram"
+ON_THE_HOST = "top_k", "sample", "ngram"
 
 
 @pytest.fixture(scope="module")

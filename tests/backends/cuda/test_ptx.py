@@ -39,7 +39,7 @@ def kernels():
         monkeypatch.setattr(device, "build", build)
         backend = get_backend("cuda")
         for check in CHECKS:
-            if check.stage in ("vector", "model") and check.subject != "top_k":
+            if check.stage in ("vector", "model") and check.subject not in ("top_k", "sample"):
                 run_check(backend, check)
         return {key: device.ptx(module) for key, module in built.items()}
 

@@ -26,7 +26,10 @@ STORED = sorted(path.relative_to(FOLDER) for path in FOLDER.glob("*/*"))
 def test_the_reference_gives_each_stored_result(contract):
     vector = golden_vector(contract)
     check_vector(THE_REFERENCE, vector)
-    assert len(np.unique(vector.results[0][0])) > 2
+    if contract.kernel == "sample":  # it gives one token
+        assert vector.results[0][0] != vector.arguments[0].argmax()
+    else:
+        assert len(np.unique(vector.results[0][0])) > 2
 
 
 @pytest.mark.parametrize("name", tiny_model_names())
