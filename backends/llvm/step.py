@@ -9,7 +9,6 @@ from ...refimpl.encoder import learned_positions
 from ...refimpl.kv import Place, Row
 from ...refimpl.rope import rope_table
 from ..contract import MAX_ROWS, ModelPlan
-from ..wide_step import row_limit
 from .arena import Buffer
 from .attention import Tiles
 from .kv import Storage
@@ -20,7 +19,7 @@ class StepInputs:
         config = self._config = plan.checkpoint.config
         self._sharers = config.heads // config.kv_heads
         self.row_count, self.wanted_count = Buffer((1,), np.int64), Buffer((1,), np.int64)
-        rows = row_limit(plan)
+        rows = plan.step_rows
         self.tokens, self.wanted = Buffer((rows,), np.int32), Buffer((MAX_ROWS,), np.int32)
         self.positions = Buffer((rows,), np.int32)
         self.rope_table = Buffer((rows, 2, config.head_dim // 2))
