@@ -27,6 +27,7 @@ OPTIONAL = (
     INDEX,
 )
 TOKENIZER_CONFIG = "tokenizer_config.json"
+REQUIRED = (TOKENIZER_CONFIG, "tokenizer.json")  # by every model that writes left to right
 
 
 def is_hub_name(name: str) -> bool:
