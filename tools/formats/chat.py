@@ -1,22 +1,16 @@
 """Chat templates: a conversation to the ids of a prompt."""
 
-import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
-from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any
 
 from ...refimpl.errors import Error
 from .text import read_text
 from .tokenizer import BREAK, Tokenizer
 from .tokenizer_folder import named_spellings, read_config
 from .tokenizer_gguf import named_tokens, value
-
-if TYPE_CHECKING:
-    import jinja2
 
 _PRINTED_BREAK = ascii(BREAK)[1:-1]  # what a template makes of BREAK by printing a dict, or ASCII-only JSON
 
@@ -52,17 +46,9 @@ class ChatTemplate:
             _expose_reasoning(conversation, escape)
 
         context = {"tools": None, "documents": None, **self.tokens, **variables}
-        try:
-            text = _compile(source).render(
-                context, messages=conversation, add_generation_prompt=add_generation_prompt
-            )
-        except Error:
-            raise
-        except Exception as error:  # a template is a program, and can raise anything
-            cause = _one_line(f"{type(error).__name__}: {error}")
-            raise Error(
-                f"the chat template failed ({cause}): check the messages, or give a raw prompt"
-            ) from None
+        text = _render(
+            source, context | {"messages": conversation, "add_generation_prompt": add_generation_prompt}
+        )
         return tokenizer.with_bos(tokenizer.encode_escaped(text.replace(_PRINTED_BREAK, BREAK)))
 
 
@@ -139,44 +125,17 @@ def _expose_reasoning(conversation: list[dict[str, Any]], escape: Callable[[str]
                 message["content"] = f"{start}{found[2]}</think>{content[found.end() :]}"
 
 
-@lru_cache(maxsize=8)
-def _compile(source: str) -> "jinja2.Template":
-    """Compile in Jinja's sandbox, with the settings and the extras that templates get from transformers."""
-    from jinja2 import ext, nodes, parser, sandbox  # late, since a raw prompt needs none of it
+def _render(source: str, variables: Mapping[str, Any]) -> str:
+    from . import jinja_sandbox  # late, since a raw prompt needs no Jinja
 
-    class Generation(ext.Extension):
-        """{% generation %} marks the assistant's text for training. Here it only renders its body."""
-
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: parser.Parser) -> nodes.Node:
-            next(parser.stream)
-            return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, ext.loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    extras = {"raise_exception": _refuse, "strftime_now": lambda format: datetime.now().strftime(format)}
-    return environment.from_string(source, globals=extras)
+    try:
+        return jinja_sandbox.render(source, variables)
+    except jinja_sandbox.RefusalError as reason:
+        raise Error(f"the chat template refuses these messages: {_one_line(reason)}") from None
+    except Exception as error:
+        cause = f"{type(error).__name__}: {_one_line(error)}"
+        raise Error(f"the chat template failed ({cause}): check the messages, or give a raw prompt") from None
 
 
-def _to_json(
-    data: Any,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: Any = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
-    return json.dumps(
-        data, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
-def _refuse(reason: object) -> NoReturn:
-    raise Error(f"the chat template refuses these messages: {_one_line(str(reason))}")
-
-
-def _one_line(text: str) -> str:
-    return " ".join(text.replace(BREAK, "").split())
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error)[:1000].replace(BREAK, "").split())

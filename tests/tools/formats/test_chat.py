@@ -5,6 +5,7 @@ import pytest
 import tokenizer_samples as s
 
 from tritspec.refimpl.errors import Error
+from tritspec.tools.formats import jinja_sandbox
 from tritspec.tools.formats.chat import ChatTemplate, template_from_folder, template_from_gguf
 from tritspec.tools.formats.tokenizer import tokenizer_from_folder, tokenizer_from_gguf
 
@@ -124,6 +125,42 @@ def test_failing_template_loads_and_fails_in_use(source, message):
     template = template_from_gguf({"tokenizer.chat_template": source})
     with pytest.raises(Error, match=message):
         template.encode(HI, TOKENIZER)
+
+
+LONG = "{% set long = range(100000) %}"
+DOUBLING = "{% set n = namespace(x=START) %}{% for _ in range(99) %}{% set n.x = STEP %}{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (LONG + "{% for a in long %}{% for b in long %}{% endfor %}{% endfor %}", "ran for over"),
+        ("{% macro m(n) %}{{ m(n - 1) ~ m(n - 1) if n }}{% endmacro %}{{ m(60) }}", "ran for over"),
+        ("{% macro m(text) %}{{ m(text ~ text) }}{% endmacro %}{{ m('a') }}", "longer than 1,000"),
+        ("{% for _ in range(101) %}0123456789{% endfor %}", "longer than 1,000"),
+        (DOUBLING.replace("START", "'a'").replace("STEP", "n.x ~ n.x"), "longer than 1,000"),
+        (DOUBLING.replace("START", "[1]").replace("STEP", "n.x + n.x"), "longer than 1,000"),
+        (DOUBLING.replace("START", "3").replace("STEP", "n.x * n.x"), "bits"),
+        ("{{ 'a' * 10**12 }}", "longer than 1,000"),
+        ("{{ 9 ** (9 ** 9) }}", "bits"),
+        pytest.param("a" * (jinja_sandbox.MAX_SOURCE + 1), "its source has over", id="long source"),
+    ],
+)
+def test_a_template_that_runs_away_is_stopped(monkeypatch, source, message):
+    monkeypatch.setattr(jinja_sandbox, "MAX_LENGTH", 1000)
+    monkeypatch.setattr(jinja_sandbox, "MAX_SECONDS", 0.05 if "ran" in message else 5)
+    with pytest.raises(Error, match=f"the chat template failed .*{message}"):
+        prompt(source)
+
+
+def test_the_limits_leave_a_templates_meaning_alone():
+    source = (
+        "{% set a, b = 2 ** 3, '-' * 2 %}{% set missing = nothing %}{% set n = namespace(sum=0) %}"
+        "{% macro show(x) %}{% for y in x recursive %}{{ loop(y) if y is iterable else y * 2 }}{% endfor %}"
+        "{% endmacro %}{% for i in range(4) if i %}{% set n.sum = n.sum + i * loop.length %}{% endfor %}"
+        "{{ a }}{{ b }}{{ missing is defined }}{{ n.sum }}{{ show([1, [2]]) }}"
+    )
+    assert prompt(source) == "8--False1824"
 
 
 def test_where_templates_are_found(tmp_path):
