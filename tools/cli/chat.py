@@ -19,7 +19,6 @@ from .terminal import ProgressBars, printable
 
 if TYPE_CHECKING:
     from ..engine.conversation import Conversation
-    from ..engine.engine import Engine
     from ..engine.request import Request
 
 HELP = """\
@@ -50,16 +49,15 @@ def chat(
 ) -> None:
     """Talk with a model. From a pipe or a file, each line is a message."""
     from ..engine.conversation import Conversation
-    from ..engine.llm import engine_of
 
     if system_file and system is not None:
         raise Error("there are two system prompts: drop --system-prompt or --system-prompt-file")
     params, system = sampling.params(), read_text(system_file).rstrip("\n") if system_file else system
     with ProgressBars() as bars, ExitStack() as stack:
-        engine = engine_of(loading.load(bars))
-        if engine.files.chat_template is None:
+        llm = loading.load(bars)
+        if not llm.has_chat_template:
             raise Error(f"{loading.model} has no chat template: use an instruct model, or `generate --raw`")
-        session = _Session(engine, Conversation(engine, params, system, bars), bars)
+        session = _Session(Conversation(llm, params, system, bars), bars)
         if not sys.stdin.isatty():
             session.run(_piped_messages(), forgiving=False)
             return
@@ -73,8 +71,8 @@ def chat(
 
 
 class _Session:
-    def __init__(self, engine: "Engine", conversation: "Conversation", bars: ProgressBars) -> None:
-        self._engine, self._conversation, self._bars = engine, conversation, bars
+    def __init__(self, conversation: "Conversation", bars: ProgressBars) -> None:
+        self._engine, self._conversation, self._bars = conversation.engine, conversation, bars
         self._request: Request | None = None
 
     def stop_answer(self, *_: object) -> None:

@@ -2,15 +2,16 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...backends.checkpoint import Progress, no_progress
 from ...refimpl.errors import Error
 from ..formats.tokenizer import Tokenizer
 from .engine import Engine
+from .llm import LLM
 from .params import SamplingParams
 from .request import Request
-from .scheduler import Scheduler
 
 
 class Turn(NamedTuple):
@@ -22,12 +23,12 @@ class Conversation:
     """`ask` makes a request, the caller runs it or part of it, and `record` keeps what came of it."""
 
     def __init__(
-        self, engine: Engine, params: SamplingParams, system: str | None, progress: Progress = no_progress
+        self, llm: LLM, params: SamplingParams, system: str | None, progress: Progress = no_progress
     ) -> None:
-        # It has the engine to itself. Given spare sequences, the scheduler would save a long turn that was
-        # taken back, as if another user might want it, and read the whole conversation into a new one.
-        engine.scheduler = Scheduler(engine.scheduler.model, engine.scheduler.speculator, [0], progress)
-        self._engine, self._params = engine, params
+        """It takes the model over: nothing else may use `llm`."""
+        # Given spare sequences, the scheduler would save a long turn that was taken back, as if another
+        # user might want it, and read the whole conversation into a new one.
+        self.engine, self._params = Engine(replace(llm._loaded, at_once=1), progress), params
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self.turns: list[Turn] = []
         self.forgotten = 0  # of the oldest turns, which no longer fit in the context
@@ -37,7 +38,7 @@ class Conversation:
 
     def ask(self, question: str) -> tuple[Request, int]:
         """The request, and how many more turns it leaves out to have room for an answer."""
-        context, first = self._engine.context, self.forgotten
+        context, first = self.engine.context, self.forgotten
         room = min(self._params.max_tokens or context, max(1, context // 4))
         ids = self._ids(self.turns[first:], question)
         if len(ids) + room > context:
@@ -55,7 +56,7 @@ class Conversation:
             )
             ids = self._ids(self.turns[first:], question)
         self._asked = question, first
-        return self._engine.request(ids, self._params), first - self.forgotten
+        return self.engine.request(ids, self._params), first - self.forgotten
 
     def record(self, request: Request, answer: str) -> None:
         """An answer that was stopped stays as far as it got. If it had not begun, the question goes too."""
@@ -79,8 +80,8 @@ class Conversation:
                 {"role": "user", "content": turn.question},
                 {"role": "assistant", "content": turn.answer},
             ]
-        ids = self._engine.prompts.chat_ids([*messages, {"role": "user", "content": question}])
-        return respell(ids, self._held, self._engine.files.tokenizer)
+        ids = self.engine.prompts.chat_ids([*messages, {"role": "user", "content": question}])
+        return respell(ids, self._held, self.engine.files.tokenizer)
 
 
 def respell(ids: Sequence[int], held: Sequence[int], tokenizer: Tokenizer) -> list[int]:

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from tritspec import LLM, Error, SamplingParams
 from tritspec.tools.engine.conversation import Conversation, respell
-from tritspec.tools.engine.llm import engine_of
 from tritspec.tools.formats.tokenizer import tokenizer_from_folder
 
 PARAMS = SamplingParams(max_tokens=40)
@@ -28,8 +27,8 @@ def tokenizer(model):
 
 
 def start(model, params=PARAMS, system=None, **arguments):
-    engine = engine_of(LLM(model, threads=1, **arguments))
-    return engine, Conversation(engine, params, system)
+    conversation = Conversation(LLM(model, threads=1, **arguments), params, system)
+    return conversation.engine, conversation
 
 
 def say(engine, conversation, question, steps=None):
@@ -54,7 +53,7 @@ def new_text(last, question, tokenizer):
     return tokenizer.decode(last.tokens[-1:]) + turn
 
 
-def rendered(engine, conversation, question, turns):
+def rendered(engine, question, turns):
     pairs = [zip(("user", "assistant"), turn, strict=True) for turn in turns]
     messages = [{"role": role, "content": text} for pair in pairs for role, text in pair]
     ids = engine.prompts.chat_ids([*messages, {"role": "user", "content": question}])
@@ -67,7 +66,7 @@ def test_each_turn_reads_only_the_new_text(model, tokenizer, draft):
     last = say(engine, conversation, "one")
     assert tokenizer.encode(last.completion.text) != last.completion.tokens, "the case would be too easy"
     for question in "two", "three <|im_end|>", "four":
-        expected = rendered(engine, conversation, question, conversation.turns)
+        expected = rendered(engine, question, conversation.turns)
         request = say(engine, conversation, question)
         assert tokenizer.decode(request.prompt) == expected
         assert read_by(request, tokenizer) == new_text(last, question, tokenizer)
@@ -97,7 +96,7 @@ def test_a_template_that_rewrites_answers_is_obeyed_and_costs_only_the_last_one(
     engine, conversation = start(write_model(tmp_path, template=REWRITING))
     for question in "one", "two":
         last = say(engine, conversation, question)
-    expected = rendered(engine, conversation, "three", conversation.turns)
+    expected = rendered(engine, "three", conversation.turns)
     request = say(engine, conversation, "three")
     assert tokenizer.decode(request.prompt) == expected
     assert last.completion.text not in expected
