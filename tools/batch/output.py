@@ -65,7 +65,7 @@ class Output:
                 return chain([entry], entries)
             try:
                 self.tally.add(text)
-            except (ValueError, LookupError, TypeError):
+            except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
                 raise Error(
                     f"row {entry.row} of {self._path} is damaged: delete it and the rows after it"
                 ) from None

@@ -19,10 +19,11 @@ JSON_PREDICTORS, GGUF_PREDICTORS = ("roberta", "llada", "Dream"), ("llada", "dre
 BITNET_2B = ("bitnet-b1.58", "bitnet-25")  # bitnet.cpp's architectures; llama.cpp's "bitnet" has SiLU
 ATTENTION, MLP = ("query", "key", "value", "output"), ("gate", "up", "down")
 MASKED_LM, UNUSED_POSITIONS = "RobertaForMaskedLM", 2  # the first rows of its table of positions
+MAX_VOCABULARY = 2**20
 
 # Each size's key in config.json, its key in GGUF, and its largest value.
 SIZES = {
-    "vocabulary": ("vocab_size", "vocab_size", 2**20),
+    "vocabulary": ("vocab_size", "vocab_size", MAX_VOCABULARY),
     "width": ("hidden_size", "embedding_length", 2**15),
     "layers": ("num_hidden_layers", "block_count", 2**9),
     "heads": ("num_attention_heads", "attention.head_count", 2**9),

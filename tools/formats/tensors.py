@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -108,10 +109,14 @@ def foreign(path: Path, container: str) -> Error:
 
 
 def check_extents(tensors: Collection[FileTensor]) -> None:
-    """Refuse a type that we cannot decode, and a file that ends before its tensors do."""
+    """Refuse a type that we cannot decode, tensors that overlap, and a file that ends before they do."""
     for tensor in sorted(tensors, key=lambda tensor: tensor.end, reverse=True):
         if tensor.end > tensor.path.stat().st_size:
             raise cut_short(tensor.path, tensor.end)
+    in_order = sorted(tensors, key=lambda tensor: (tensor.path, tensor.offset, tensor.end))
+    for tensor, after in pairwise(in_order):
+        if tensor.path == after.path and tensor.end > after.offset:
+            raise damaged(tensor.path, f"{tensor.name!r:.100} overlaps {after.name!r:.100}")
 
 
 def stored_tensor(tensor: FileTensor, quant: str | None = None, interleaved_head: int = 0) -> StoredTensor:

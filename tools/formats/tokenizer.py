@@ -32,8 +32,8 @@ class Tokenizer:
     def fingerprint(self) -> str:
         """A hash of each id's bytes, whichever format they came from. Padding ids have none."""
         digest = hashlib.sha256()
-        for token in range(self.size):
-            if data := self.token_bytes(token):
+        for token, spelling in enumerate(self._vocabulary.spellings):
+            if spelling and (data := self.token_bytes(token)):
                 digest.update(b"%d %d %b" % (token, len(data), data))
         return digest.hexdigest()[:32]
 

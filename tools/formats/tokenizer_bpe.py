@@ -2,7 +2,8 @@
 
 import heapq
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import tokenizers
@@ -16,15 +17,30 @@ def merge_list_encoder(
 ) -> Callable[[str], list[int]]:
     """An encoder from three parts of a tokenizer.json: JSON is what tokenizers 0.x and 1.x both take."""
     parts = {"model": model, "normalizer": normalizer, "pre_tokenizer": pre_tokenizer}
-    try:
+    with _blaming(source):
         built: Any = tokenizers.Tokenizer.from_str(
             json.dumps({"version": "1.0", "added_tokens": [], **parts})
         )
         if hasattr(built, "compile"):  # from 1.0 on
             built = built.compile()
-    except Exception as error:  # 0.x raises nothing narrower
-        raise Error(f"{source} is damaged ({' '.join(str(error).split())}): download it again") from None
-    return lambda text: built.encode(text, add_special_tokens=False).ids
+
+    def encode(text: str) -> list[int]:
+        with _blaming(source):  # the library finds some faults only when a text meets them
+            return list(built.encode(text, add_special_tokens=False).ids)
+
+    return encode
+
+
+@contextmanager
+def _blaming(source: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit, MemoryError):
+        raise
+    except (
+        BaseException
+    ) as error:  # the library raises a plain Exception, and Rust's panics are not even that
+        raise Error(f"{source} is damaged ({' '.join(str(error).split()):.200}): download it again") from None
 
 
 def encode_by_scores(text: str, ids: Mapping[str, int], scores: Sequence[float], unknown: int) -> list[int]:

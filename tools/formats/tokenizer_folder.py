@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from ...refimpl.errors import Error
+from .config import MAX_VOCABULARY
 from .text import read_json, read_text
 from .tokenizer_bpe import merge_list_encoder
 from .tokenizer_gguf import byte_level_splitter
 from .tokenizer_vocabulary import END_OF_TURN, SPACE, Added, Vocabulary
-
-_MOST_IDS = 2**24  # so that one damaged id cannot ask for all of memory
 
 
 def vocabulary_from_folder(folder: Path) -> Vocabulary:
@@ -67,12 +66,16 @@ def _vocabulary(file: dict[str, Any], config: dict[str, Any], source: str) -> Vo
     sentencepiece = any(SPACE in (step.get("replacement"), step.get("content")) for step in steps)
     if (kind := model.get("type", "BPE")) != "BPE" or not (byte_level or sentencepiece):
         raise Error(f"{source} has an unsupported kind of {kind} model: use byte-level or SentencePiece BPE")
+    for key in "continuing_subword_prefix", "end_of_word_suffix":
+        if model.get(key):  # decoding would leave it in the text
+            raise Error(f"{source} has an unsupported {key}: use byte-level or SentencePiece BPE")
 
     named = named_spellings(config)
     added = _added_tokens(file, config, named)
     ids: dict[str, int] = model["vocab"] | {spelling: token.id for spelling, token in added.items()}
-    if not 0 <= min(ids.values()) <= max(ids.values()) < _MOST_IDS:
+    if not 0 <= min(ids.values()) <= max(ids.values()) < MAX_VOCABULARY:
         raise ValueError("a token's id is out of range")
+    "".join(added).encode()  # raises for a lone surrogate, which `Tokenizer.escape` needs for itself
     spellings = [""] * (max(ids.values()) + 1)
     for spelling, token in ids.items():
         spellings[token] = spelling
