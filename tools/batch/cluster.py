@@ -15,7 +15,7 @@ LOCAL = "local"
 LOCAL_WORKERS = 2
 LOCAL_STORE_BYTES = 2**28  # Ray would claim 30% of memory, and only a few blocks of text pass through
 
-_PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0"}
+_PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0"}  # which also keeps Ray Data from polling for a Prometheus
 _LOCAL = {
     # Despite its name, on any system: listen on loopback, and do not find an address by way of 8.8.8.8.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -83,8 +83,8 @@ def _join(address: str, workers: int | None, threads: int | None) -> Pool:
         raise Error(
             f"cannot join Ray at {address} ({error}): check the address, or use --ray local"
         ) from None
-    nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
-    return share(nodes, workers, threads)
+    nodes = ray.nodes()
+    return share([int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]], workers, threads)
 
 
 def share(nodes: list[int], workers: int | None, threads: int | None) -> Pool:

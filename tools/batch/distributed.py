@@ -8,6 +8,7 @@ import json
 import logging
 import math
 from collections.abc import Generator, Iterable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -44,8 +45,7 @@ def answer_on_ray(job: Job, source: Path, rows: range, pool: Pool) -> Generator[
 
     size = min(BLOCK_ROWS, math.ceil(len(rows) / pool.workers))
     blocks = ray.data.from_items([0]).map_batches(
-        _read_blocks,
-        fn_args=(source.resolve(), rows, size),
+        partial(_read_blocks, source.resolve(), rows, size),
         num_cpus=0,  # the actors may hold every CPU
         label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
     )
@@ -71,19 +71,20 @@ class Answerer:
     """An actor, with a model of its own."""
 
     def __init__(self, job: Job, cpus: int) -> None:
-        self._job, self._threads = job, job.model.get("threads") or min(cpus, default_threads())
+        threads = job.model.get("threads") or min(cpus, default_threads())
+        self._job, self._arguments = job, dict(job.model, threads=threads)
         self._engine: Engine | None = None
 
     def __call__(self, block: Block) -> Block:
         entries = (Entry(row, Line(*line)) for row, *line in json.loads(block["json"][0]))
         try:
-            self._engine = self._engine or engine_of(LLM(**self._job.model | {"threads": self._threads}))
+            self._engine = self._engine or engine_of(LLM(**self._arguments))
             return _block(list(self._job.answer(self._engine, entries)))
         except Error as error:  # as data, since Ray would bury it in tracebacks
             return _block(str(error))
 
 
-def _read_blocks(_: Block, source: Path, rows: range, size: int) -> Iterator[Block]:
+def _read_blocks(source: Path, rows: range, size: int, _: object) -> Iterator[Block]:
     with source.open("rb") as file:
         for group in _groups(islice(numbered(read_lines(file)), rows.start, rows.stop), size):
             yield _block([(row, line.number, line.text, line.fault) for row, line in group])

@@ -11,6 +11,7 @@ from typing import Any
 from ..engine.engine import Engine
 from ..engine.params import SamplingParams
 from ..engine.request import Request
+from ..formats.model import short_name
 from ..wire import ApiError, Call, Json, prepare
 from .rows import BadRow, CustomId, Entry, read_row
 
@@ -38,8 +39,8 @@ class Job:
         # An actor has another working folder, and so may the run that resumes.
         paths = {name: os.path.expanduser(model[name]) for name in _PATHS if model.get(name)}
         found = {name: os.path.abspath(path) for name, path in paths.items() if os.path.exists(path)}
-        self.model, self._defaults = model | found, defaults
-        self._name = os.path.basename(found["model"]) if "model" in found else model["model"]
+        self.model: dict[str, Any] = model | found
+        self._name, self._defaults = short_name(model["model"]), defaults
 
     @cached_property
     def id_prefix(self) -> str:

@@ -12,6 +12,7 @@ from ...backends.checkpoint import Progress, no_progress
 from ...refimpl.errors import Error
 from ..engine.llm import LLM, engine_of
 from ..formats.lines import read_lines
+from ..formats.text import reading
 from .cluster import connect
 from .distributed import answer_on_ray
 from .job import Job
@@ -54,10 +55,8 @@ def run(
 
 
 def _open_input(path: Path) -> io.BufferedReader:
-    try:
+    with reading(path):
         return open(sys.stdin.fileno(), "rb", closefd=False) if str(path) == "-" else path.open("rb")
-    except OSError as error:
-        raise Error(f"cannot read {path} ({error.strerror}): check the path and its permissions") from None
 
 
 def _count_rows(file: io.BufferedReader, path: Path) -> int | None:

@@ -57,20 +57,12 @@ def batch(
         raise Error("Ray's actors would overwrite each other's --ngram-dynamic file: use --ngram-static")
     job, start = Job(loading.arguments(), sampling.params()), time.monotonic()
     with ProgressBars() as bars, RowCounter() as counter:
-        answering = False
 
         def watch(tally: "Tally", total: int | None) -> None:
-            nonlocal answering
-            answering = True
+            bars.mute()  # the model has loaded, and a row's long prompt gets no bar of its own
             counter(tally.rows, total, tally.failed)
 
-        def loading_progress(task: str, done: int, total: int) -> None:
-            if not answering:  # a row's long prompt gets no bar of its own
-                bars(task, done, total)
-
-        tally = run(
-            job, source, target, None if ray is None else OnRay(ray, workers), watch, loading_progress
-        )
+        tally = run(job, source, target, None if ray is None else OnRay(ray, workers), watch, bars)
 
     if json:
         print_json(asdict(tally) | {"seconds": time.monotonic() - start})

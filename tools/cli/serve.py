@@ -1,7 +1,6 @@
 """tritspec serve"""
 
 import logging
-import os
 from ipaddress import ip_address
 from typing import Annotated
 
@@ -30,20 +29,18 @@ def serve(
     except ModuleNotFoundError as reason:
         raise Error(f"serve needs {reason.name}: install tritspec's `server` extra") from None
     from ..engine.llm import engine_of
+    from ..formats.model import short_name
 
     if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
         raise Error("--api-key must be printable ASCII, with no spaces, and not empty")
-    # Clients are not told where the model lies.
-    is_path = os.path.exists(path := os.path.expanduser(loading.model))
-    name = alias or (os.path.basename(os.path.abspath(path)) if is_path else loading.model)
+    name = alias or short_name(loading.model)
 
     with run.listen(host, port) as listener:
         if api_key is None and not ip_address(listener.getsockname()[0]).is_loopback:
             logging.getLogger("tritspec").warning("anyone who can reach this port can use it: set --api-key")
-        loaded = False
-        with ProgressBars() as bars:  # they end with the loading: a client's long prompt draws none
-            engine = engine_of(loading.load(lambda *progress: None if loaded else bars(*progress)))
-        loaded = True
+        with ProgressBars() as bars:
+            engine = engine_of(loading.load(bars))
+        bars.mute()  # a client's long prompt draws no bar
 
         def ready() -> None:
             print(printable(f"Serving {name} at {run.url_of(listener)}/v1"), flush=True)

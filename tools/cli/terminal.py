@@ -25,7 +25,7 @@ class ProgressBars:
     """A `Progress` that draws one task at a time. Where there is no terminal, it only names slow tasks."""
 
     def __init__(self) -> None:
-        self._task, self._since, self._shown = "", 0.0, False
+        self._task, self._since, self._shown, self._muted = "", 0.0, False, False
         self._bar: Progress | None = None
 
     def __enter__(self) -> Self:
@@ -35,6 +35,8 @@ class ProgressBars:
         self.clear()
 
     def __call__(self, task: str, done: int, total: int) -> None:
+        if self._muted:
+            return
         if task != self._task:
             self.clear()
             self._task, self._since = task, time.monotonic()
@@ -52,6 +54,11 @@ class ProgressBars:
             self._bar = _start_bar(task)
         else:
             print(f"{task}...", file=sys.stderr)
+
+    def mute(self) -> None:
+        """Draw nothing from now on."""
+        self._muted = True
+        self.clear()
 
     def clear(self) -> None:
         if self._bar:

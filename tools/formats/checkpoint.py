@@ -88,9 +88,7 @@ def checkpoint_from_gguf(
     path: Path, metadata: Mapping[str, Any], tensors: list[FileTensor], quant: str | None
 ) -> Checkpoint:
     embeddings = (tensor for tensor in tensors if tensor.name == file_name("embedding", GGUF))
-    rows = next(
-        (tensor.shape[0] for tensor in embeddings if tensor.shape), 1
-    )  # its absence is reported later
+    rows = next((tensor.shape[0] for tensor in embeddings if tensor.shape), 1)  # if absent, `take` says so
     config = config_from_gguf(path, metadata, rows)
     found = by_name(tensors)
     config = replace(

@@ -72,6 +72,12 @@ def open_tokenizer(model: str, progress: Progress = no_progress) -> Tokenizer:
     return tokenizer_from_gguf(metadata)
 
 
+def short_name(model: str) -> str:
+    """What a response calls the model: its hub name, or its path without the folders above."""
+    path = os.path.expanduser(model)
+    return os.path.basename(os.path.abspath(path)) if os.path.exists(path) else model
+
+
 def _locate(model: str | os.PathLike[str], fetch: Callable[[str], Path]) -> Path:
     name = os.path.expanduser(model)
     path = Path(name).absolute()  # not resolved: links in the hub's cache lead to nameless blobs
@@ -90,10 +96,8 @@ def _open_folder(folder: Path, quant: str | None) -> ModelFiles:
         remedy = min(folder.glob("*.gguf"), default="a model's folder or a .gguf file")
         raise Error(f"{folder} has no config.json: give {remedy}")
     settings = read_json(config_path)
-    config, quantization = (
-        config_from_json(config_path, settings),
-        quantization_from_json(config_path, settings),
-    )
+    config = config_from_json(config_path, settings)
+    quantization = quantization_from_json(config_path, settings)
     tensors, naming = read_safetensors(folder), LLADA if settings["model_type"] == "llada" else SAFETENSORS
     if config.encoder:
         checkpoint = roberta_checkpoint(folder, config, tensors, quant)

@@ -12,6 +12,7 @@ from ...backends.ngram_table import Pairs, Table, combine, tabulate
 from ...refimpl.errors import Error
 from .ngram_file import MAGIC, Stamp, TableFile, write_table
 from .ngram_llamacpp import read_records, write_records
+from .text import reading
 
 
 class CacheFile:
@@ -52,14 +53,11 @@ class CacheFile:
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise Error(
-                f"cannot read {self.path} ({error.strerror}): check the path and its permissions"
-            ) from None
-        except Error as reason:
-            raise unusable(self.path, reason) from None
+        with reading(self.path):
+            try:
+                yield
+            except Error as reason:
+                raise unusable(self.path, reason) from None
 
 
 def unusable(path: Path, reason: Error) -> Error:

@@ -34,9 +34,7 @@ def read_safetensors(folder: Path) -> list[FileTensor]:
 
 def write_safetensors(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
     kinds = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "uint8": "U8"}
-    names = sorted(
-        arrays, key=lambda name: -arrays[name].itemsize
-    )  # the widest first, so that all are aligned
+    names = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # widest first, so that all are aligned
     entries, start = {}, 0
     for name in names:
         array, end = arrays[name], start + arrays[name].nbytes

@@ -1,8 +1,12 @@
 """Text and JSON files, as editors and shells on any system save them."""
 
 import codecs
+import io
 import json
 import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -26,27 +30,34 @@ def detect_encoding(data: bytes) -> tuple[str, bytes]:
     return _BYTE_ORDER_MARKS[mark] if mark else _unmarked_encoding(data), data.removeprefix(mark)
 
 
-def decode_text(data: bytes, source: str) -> str:
-    """The text in `data`, with LF line ends. `source` names it in errors."""
-    encoding, data = detect_encoding(data)
-    try:
-        text = _with_lf(data.decode(encoding))
-    except UnicodeDecodeError as error:
-        place = _place_after(_with_lf(data[: error.start].decode(encoding)))
-        raise Error(
-            f"{source} is not {encoding} text (byte 0x{data[error.start]:02X} at {place}): save it as UTF-8"
-        ) from None
-    if "\0" in text:
-        place = _place_after(text[: text.index("\0")])
-        raise Error(f"{source} is not text (a NUL at {place}): give a text file saved as UTF-8")
-    return text
+def decode_blocks(blocks: Iterable[bytes], source: str) -> Iterator[str]:
+    """The text in a file's blocks, with LF line ends. `source` names the file in errors."""
+    blocks = iter(blocks)
+    encoding, first = detect_encoding(next(blocks, b""))
+    decoder, with_lf = codecs.getincrementaldecoder(encoding)(), io.IncrementalNewlineDecoder(None, True)
+    line = column = 1
+    for block in chain([first], blocks, [None]):
+        try:
+            text, byte = with_lf.decode(decoder.decode(block or b"", block is None), block is None), None
+        except UnicodeDecodeError as error:
+            text = with_lf.decode(error.object[: error.start].decode(encoding), final=True)
+            byte = error.object[error.start]
+        text, nul, _ = text.partition("\0")
+        line += text.count("\n")
+        column = len(text) - text.rfind("\n") if "\n" in text else column + len(text)
+        place = f"line {line}, column {column}"
+        if nul:
+            raise Error(f"{source} is not text (a NUL at {place}): give a text file saved as UTF-8")
+        if byte is not None:
+            raise Error(f"{source} is not {encoding} text (byte 0x{byte:02X} at {place}): save it as UTF-8")
+        yield text
 
 
-def read_text(path: Path) -> str:
-    """The text of a file or a pipe."""
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn the system's errors into ones that name the file and the remedy."""
     try:
-        with path.open("rb") as file:
-            return _read_all(file, str(path))
+        yield
     except FileNotFoundError:
         raise Error(f"{path} does not exist: check the path") from None
     except IsADirectoryError:
@@ -55,17 +66,23 @@ def read_text(path: Path) -> str:
         raise Error(f"cannot read {path} ({error.strerror}): check the path and its permissions") from None
 
 
+def read_text(path: Path) -> str:
+    """The text of a file or a pipe."""
+    with reading(path), path.open("rb") as file:
+        return _read_all(file, str(path))
+
+
 def read_standard_input() -> str:
     return _read_all(sys.stdin.buffer, "standard input")
 
 
 def _read_all(file: BinaryIO, source: str) -> str:
-    data = bytearray()
-    while len(data) <= SIZE_LIMIT and (block := file.read(2**20)):
-        data += block
-    if len(data) > SIZE_LIMIT:
-        raise Error(f"{source} is over the limit of {SIZE_LIMIT // 2**20} MiB for text: give a smaller file")
-    return decode_text(bytes(data), source)
+    blocks, size = [], 0
+    while block := file.read(2**20):
+        blocks.append(block)
+        if (size := size + len(block)) > SIZE_LIMIT:
+            raise Error(f"{source} is over the limit of {SIZE_LIMIT >> 20} MiB for text: give a smaller file")
+    return "".join(decode_blocks(blocks, source))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -89,12 +106,3 @@ def _unmarked_encoding(data: bytes) -> str:
     if len(data) % 2 == 0 and abs(even - odd) > len(sample) / 4:
         return "UTF-16-BE" if even > odd else "UTF-16-LE"
     return "UTF-8"
-
-
-def _with_lf(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _place_after(text: str) -> str:
-    line, column = text.count("\n") + 1, len(text) - text.rfind("\n")
-    return f"line {line}, column {column}"

@@ -21,9 +21,7 @@ def listen(host: str, port: int) -> socket.socket:
     """Apart from `serve`, so that a port in use is reported before the model loads."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(
-            family, kind, protocol
-        )  # asyncio sets TCP_NODELAY only if given the protocol
+        listener = socket.socket(family, kind, protocol)  # asyncio sets TCP_NODELAY by the protocol
         if os.name == "posix":
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)

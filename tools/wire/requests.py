@@ -10,7 +10,7 @@ from .call import Call
 from .choices import ChatChoice, Choice, TextChoice
 from .errors import ApiError, blaming
 from .fields import Fields
-from .sampling import sampling_params, text_of
+from .sampling import sampling_params
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MAX_CHOICES = 256  # of one call: its prompts times `n`
@@ -107,13 +107,22 @@ def _prediction(engine: Engine, prediction: object) -> list[int] | None:
     match prediction:
         case None:
             return None
-        case {"type": "content", "content": content} if (text := text_of(content)) is not None:
+        case {"type": "content", "content": content} if (text := _text_of(content)) is not None:
             _check_text(engine, text, "prediction")
             with blaming("prediction"):
                 ids = engine.prompts.prediction_ids(text)
             _check_room(engine, len(ids), "prediction")
             return ids
     raise ApiError('prediction must be {"type": "content", "content": TEXT}', param="prediction")
+
+
+def _text_of(content: object) -> str | None:
+    """A string, or OpenAI's list of text parts, joined."""
+    if isinstance(content, list):
+        parts = [part.get("text") if isinstance(part, dict) else None for part in content]
+        texts = [part for part in parts if isinstance(part, str)]
+        return "".join(texts) if len(texts) == len(parts) else None
+    return content if isinstance(content, str) else None
 
 
 def _check_text(engine: Engine, text: str, param: str) -> None:

@@ -68,12 +68,3 @@ def _logit_bias(biases: Json, prompts: Prompts) -> dict[int, Any]:
         raise ApiError("the keys of logit_bias must be token ids", param="logit_bias") from None
     amounts = (-math.inf if amount == -100 else amount for amount in biases.values())
     return dict(zip(tokens, amounts, strict=True))
-
-
-def text_of(content: object) -> str | None:
-    """A string, or OpenAI's list of text parts, joined."""
-    if isinstance(content, list):
-        parts = [part.get("text") if isinstance(part, dict) else None for part in content]
-        texts = [part for part in parts if isinstance(part, str)]
-        return "".join(texts) if len(texts) == len(parts) else None
-    return content if isinstance(content, str) else None

@@ -120,7 +120,7 @@ def test_a_right_checksum_does_not_excuse_wrong_rows(path, word, value):
 
 def test_a_folder_or_a_missing_path_is_an_error(path):
     for use, place, message in [
-        (read, path, "cannot read"),
+        (read, path, "does not exist"),
         (read, path.parent, "not a regular file"),
         (write, path / "cache", "cannot write"),
     ]:

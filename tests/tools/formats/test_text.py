@@ -6,9 +6,14 @@ import pytest
 
 from tritspec.refimpl.errors import Error
 from tritspec.tools.formats import text
-from tritspec.tools.formats.text import decode_text, read_json, read_text
+from tritspec.tools.formats.text import decode_blocks, read_json, read_text
 
 SAMPLE = "Größe: 中文 🙂\n\nand a second paragraph\n"
+
+
+def decode_text(data, source):
+    """The first block shows the encoding, and every later cut falls somewhere awkward."""
+    return "".join(decode_blocks([data[:8], *(data[i : i + 1] for i in range(8, len(data)))], source))
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
