@@ -28,7 +28,7 @@ from fuzz_mutations import mutate, words_of
 if __name__ == "__main__":
     import atheris
 
-with atheris.instrument_imports(include=["tritspec.tools"]) if __name__ == "__main__" else nullcontext():
+with atheris.instrument_imports(include=["tritspec"]) if __name__ == "__main__" else nullcontext():
     import tiny_ternary
 
     from tritspec import LLM, Error, SamplingParams
@@ -286,20 +286,19 @@ READERS = {
 
 def fuzz(reader, flags, folder):
     samples = READERS[reader](folder)
-    (corpus := folder / "corpus").mkdir()
-    for number, sample in enumerate(samples):
-        (corpus / str(number)).write_bytes(bytes([number]) + sample.data)
+    sound = [bytes([number]) + sample.data for number, sample in enumerate(samples)]
 
     def mutator(data, most, seed):
-        rng, data = random.Random(seed), data or b"\0"
+        rng = random.Random(seed)
+        if not data or rng.random() < 0.3:  # libFuzzer drops a sample that differs only in native code
+            data = rng.choice(sound)
         if rng.random() < 0.2:  # libFuzzer's own, which learns from the comparisons that it sees
             return data[:1] + atheris.Mutate(data[1:], most - 1)
         return (data[:1] + mutate(data[1:], samples[data[0] % len(samples)].words, rng))[:most]
 
     limits = [f"-rss_limit_mb={MAX_MEGABYTES}", f"-timeout={MAX_SECONDS}", "-max_len=32768"]
-    inputs = [] if any(not flag.startswith("-") for flag in flags) else [str(corpus)]
     atheris.Setup(
-        [sys.argv[0], *limits, *flags, *inputs],
+        [sys.argv[0], *limits, "-reduce_inputs=0", *flags],
         lambda data: data and samples[data[0] % len(samples)].loads(data[1:]),
         custom_mutator=mutator,
     )

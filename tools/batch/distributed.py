@@ -72,7 +72,8 @@ class Answerer:
 
     def __init__(self, job: Job, cpus: int) -> None:
         threads = job.model.get("threads") or min(cpus, default_threads())
-        self._job, self._arguments = job, dict(job.model, threads=threads)
+        self._job = job
+        self._arguments: dict[str, Any] = job.model | {"threads": threads}
         self._engine: Engine | None = None
 
     def __call__(self, block: Block) -> Block:

@@ -1,6 +1,7 @@
 """One run of a job: from wherever the last one stopped, to the end of the input."""
 
 import io
+import re
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -18,6 +19,8 @@ from .distributed import answer_on_ray
 from .job import Job
 from .output import Tally, open_output
 from .rows import numbered
+
+_DOCUMENT = re.compile(r"\s*([\[{]\s*$|\[\s*\{)")  # the start of an array, or of indented JSON
 
 Watcher = Callable[[Tally, int | None], None]  # and the number of rows in the input, unless it is a pipe
 
@@ -62,6 +65,9 @@ def _open_input(path: Path) -> io.BufferedReader:
 def _count_rows(file: io.BufferedReader, path: Path) -> int | None:
     if not path.is_file():
         return None
-    count = sum(1 for _ in read_lines(file))
+    count = 0
+    for count, line in enumerate(read_lines(file), 1):
+        if count == 1 and _DOCUMENT.match(line.text):  # each of its lines would fail as a row
+            raise Error(f"{path} is one JSON document: write one object on each line, as `jq -c '.[]'` does")
     file.seek(0)
     return count

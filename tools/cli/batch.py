@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from ...refimpl.errors import Error
 from . import options
@@ -68,6 +68,8 @@ def batch(
         print_json(asdict(tally) | {"seconds": time.monotonic() - start})
     else:
         print(printable(_summary(tally, time.monotonic() - start)), file=sys.stderr)
+    if tally.failed == tally.rows > 0:  # most likely the wrong file, or the wrong model
+        raise Exit(1)
 
 
 def _summary(tally: "Tally", seconds: float) -> str:

@@ -89,7 +89,7 @@ def _compile(source: str) -> Template:
     return environment.from_string(tree, extras)
 
 
-def _checked(value: nodes.Expr) -> nodes.Call:
+def _checked(value: nodes.Node) -> nodes.Call:
     return nodes.Call(nodes.Name(_CHECK, "load"), [value], [], None, None)
 
 

@@ -67,11 +67,16 @@ def _too_deep() -> ApiError:
     return ApiError(f"the body nests more than {MAX_DEPTH} deep: flatten it")
 
 
+def _as_whole(value: Any) -> Any:
+    """JSON has one kind of number, and pandas writes 3 as 3.0 in a column that has gaps."""
+    return int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
+
+
 class Fields:
     """Each field can be taken once. One that is null counts as absent."""
 
     def __init__(self, body: object) -> None:
-        self._left = {name: value for name, value in _object(body).items() if value is not None}
+        self._left = {name: _as_whole(value) for name, value in _object(body).items() if value is not None}
         _check_depth(self._left)
 
     def take(self, name: str, default: Any = None) -> Any:

@@ -149,9 +149,26 @@ def test_the_output_is_the_same_however_the_input_was_saved(whole, source, encod
     assert whole() == clean
 
 
-def test_an_error_gives_the_line_that_an_editor_shows(whole, source):
+def test_an_error_gives_the_line_that_an_editor_shows_and_only_errors_give_status_1(run, source, out):
     source.write_bytes(b'\n\n{"prompt": "caf\xe9"}\n')
-    assert json.loads(whole())["error"]["message"].startswith("line 3: column 16 is not UTF-8")
+    assert run()[0] == 1
+    assert json.loads(out.read_bytes())["error"]["message"].startswith("line 3: column 16 is not UTF-8")
+
+
+def test_a_table_saved_by_pandas(whole, source):
+    source.write_text(
+        '{"prompt":"a","max_tokens":3.0,"seed":null}\n{"prompt":"a","max_tokens":null,"seed":1.0}'
+    )
+    bodies = [json.loads(line)["response"]["body"] for line in whole("--ignore-eos").splitlines()]
+    assert [body["usage"]["completion_tokens"] for body in bodies] == [3, 8]
+
+
+@pytest.mark.parametrize(("value", "indent"), [(ROWS[:2], None), (ROWS[:2], 2), (ROWS[0], 2)])
+def test_a_json_document_is_refused_before_any_output(run, source, out, value, indent):
+    source.write_text(json.dumps(value, indent=indent))
+    status, _, err = run()
+    assert (status, out.exists()) == (1, False)
+    assert "write one object on each line" in err
 
 
 def test_standard_input(whole, source, monkeypatch):
@@ -276,7 +293,7 @@ def test_memory_does_not_grow_with_the_input(run, source, out):
 @pytest.fixture
 def ray_folder(monkeypatch):
     if not find_spec("ray"):
-        pytest.skip("needs ray")
+        pytest.skip("needs ray[data]")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # short, for the sockets' names
         monkeypatch.setenv("RAY_TMPDIR", folder)
         yield

@@ -47,7 +47,7 @@ def test_stats_counts_drafts_and_writes_nothing(tmp_path, backend):
     ("line", "message"),
     [
         ("build -m m.gguf -f text -o text", "text is not a usable n-gram cache"),
-        ("build -m m.gguf -f nothing -o a", "cannot read nothing"),
+        ("build -m m.gguf -f nothing -o a", "nothing does not exist"),
         ("build -m m.gguf -f empty -o a", "no n-grams"),
         ("stats -m m.gguf -f text", "smaller --ctx-size"),
         ("merge empty -o a", "it is empty"),

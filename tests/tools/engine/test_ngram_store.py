@@ -92,7 +92,7 @@ def test_a_file_that_appeared_meanwhile_is_not_overwritten(backend, path):
 
 
 def test_a_missing_file_or_folder_is_reported_at_the_start(backend, path):
-    with pytest.raises(Error, match="cannot read"):
+    with pytest.raises(Error, match="does not exist"):
         NgramStore(backend, tokenizer(), static=path)
     with pytest.raises(Error, match="cannot create"):
         NgramStore(backend, tokenizer(), dynamic=path / "cache")
