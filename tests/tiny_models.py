@@ -7,14 +7,14 @@ import gguf
 import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 FAMILIES = ("llama", "llama3", "qwen2", "qwen3")
 KINDS = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K")
 
 CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 MERGES = ["Ġ t", "h e", "Ġt he", "Ġ a", "i n", "e r", "o n", "r e", "Ġ s", "a t", "i s", "Ġ is", "l l"]
-TOKENS = CONTROLS + sorted(pre_tokenizers.ByteLevel.alphabet()) + [pair.replace(" ", "") for pair in MERGES]
+ALPHABET = [*map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)])]  # byte-level BPE's 256 letters
+TOKENS = CONTROLS + ALPHABET + [pair.replace(" ", "") for pair in MERGES]
 END = TOKENS.index("<|im_end|>")
 TEMPLATE = (
     "{% for message in messages %}"
@@ -117,12 +117,7 @@ def write_folder(path, family="llama", seed=0, *, shards=1, **overrides):
     if shards > 1:
         (path / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
 
-    vocabulary = {token: index for index, token in enumerate(TOKENS)}
-    tokenizer = Tokenizer(models.BPE(vocabulary, [tuple(pair.split()) for pair in MERGES]))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(CONTROLS)
-    tokenizer.save(str(path / "tokenizer.json"))
+    (path / "tokenizer.json").write_text(json.dumps(_tokenizer_file()))
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": TOKENS[END],
@@ -166,6 +161,22 @@ def write_gguf(path, family="llama", kind="Q8_0", seed=0, *, part_tensors=0, edi
     writer.write_tensors_to_file()
     writer.close()
     return writer.format_shard_names(Path(path))[0]
+
+
+def _tokenizer_file():
+    """Spelt out, since `tokenizers` 0.x and 1.x build one in different ways."""
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    vocabulary = {token: index for index, token in enumerate(TOKENS)}
+    return {
+        "version": "1.0",
+        "added_tokens": [{"id": index, "content": token} | flags for index, token in enumerate(CONTROLS)],
+        "normalizer": None,
+        "pre_tokenizer": byte_level,
+        "post_processor": None,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": [pair.split() for pair in MERGES]},
+    }
 
 
 def _head_dim(config):
