@@ -179,6 +179,7 @@ def config_samples(folder):
 def tokenizer_samples(folder):
     byte_level = tiny_models.write_folder(folder / "byte_level", **SMALL)
     pieces = shutil.copytree(byte_level, folder / "pieces")
+    fallback = {f"<0x{byte:02X}>": 6 + byte for byte in range(256)}
     first = {"SpecialToken": {"id": "<s>", "type_id": 0}}
     file = {
         "added_tokens": [{"id": 1, "content": "<s>", "special": True, "lstrip": True}],
@@ -190,14 +191,14 @@ def tokenizer_samples(folder):
             "unk_token": "<unk>",
             "byte_fallback": True,
             "continuing_subword_prefix": None,
-            "vocab": {"<unk>": 0, "<s>": 1, "▁": 2, "t": 3, "▁t": 4, "<0x0A>": 5},
+            "vocab": {"<unk>": 0, "<s>": 1, "▁": 2, "t": 3, "▁t": 4} | fallback,
             "merges": [["▁", "t"]],
         },
     }
     settings = {
         "bos_token": {"content": "<s>"},
         "add_bos_token": True,
-        "added_tokens_decoder": {"6": {"content": "<think>", "special": False}},
+        "added_tokens_decoder": {"5": {"content": "<think>", "special": False}},
         "chat_template": [{"name": "default", "template": "{{ bos_token + messages[0].content }}"}],
     }
     (pieces / "tokenizer.json").write_text(json.dumps(file))
