@@ -1,6 +1,7 @@
 """One run of a job: from wherever the last one stopped, to the end of the input."""
 
 import io
+import re
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -12,11 +13,14 @@ from ...backends.checkpoint import Progress, no_progress
 from ...refimpl.errors import Error
 from ..engine.llm import LLM, engine_of
 from ..formats.lines import read_lines
+from ..formats.text import reading
 from .cluster import connect
 from .distributed import answer_on_ray
 from .job import Job
 from .output import Tally, open_output
 from .rows import numbered
+
+_DOCUMENT = re.compile(r"\s*([\[{]\s*$|\[\s*\{)")  # the start of an array, or of indented JSON
 
 Watcher = Callable[[Tally, int | None], None]  # and the number of rows in the input, unless it is a pipe
 
@@ -54,15 +58,16 @@ def run(
 
 
 def _open_input(path: Path) -> io.BufferedReader:
-    try:
+    with reading(path):
         return open(sys.stdin.fileno(), "rb", closefd=False) if str(path) == "-" else path.open("rb")
-    except OSError as error:
-        raise Error(f"cannot read {path} ({error.strerror}): check the path and its permissions") from None
 
 
 def _count_rows(file: io.BufferedReader, path: Path) -> int | None:
     if not path.is_file():
         return None
-    count = sum(1 for _ in read_lines(file))
+    count = 0
+    for count, line in enumerate(read_lines(file), 1):
+        if count == 1 and _DOCUMENT.match(line.text):  # each of its lines would fail as a row
+            raise Error(f"{path} is one JSON document: write one object on each line, as `jq -c '.[]'` does")
     file.seek(0)
     return count

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from ...refimpl.errors import Error
 from . import options
@@ -57,25 +57,19 @@ def batch(
         raise Error("Ray's actors would overwrite each other's --ngram-dynamic file: use --ngram-static")
     job, start = Job(loading.arguments(), sampling.params()), time.monotonic()
     with ProgressBars() as bars, RowCounter() as counter:
-        answering = False
 
         def watch(tally: "Tally", total: int | None) -> None:
-            nonlocal answering
-            answering = True
+            bars.mute()  # the model has loaded, and a row's long prompt gets no bar of its own
             counter(tally.rows, total, tally.failed)
 
-        def loading_progress(task: str, done: int, total: int) -> None:
-            if not answering:  # a row's long prompt gets no bar of its own
-                bars(task, done, total)
-
-        tally = run(
-            job, source, target, None if ray is None else OnRay(ray, workers), watch, loading_progress
-        )
+        tally = run(job, source, target, None if ray is None else OnRay(ray, workers), watch, bars)
 
     if json:
         print_json(asdict(tally) | {"seconds": time.monotonic() - start})
     else:
         print(printable(_summary(tally, time.monotonic() - start)), file=sys.stderr)
+    if tally.failed == tally.rows > 0:  # most likely the wrong file, or the wrong model
+        raise Exit(1)
 
 
 def _summary(tally: "Tally", seconds: float) -> str:
