@@ -50,7 +50,9 @@ class Sampler:
     ) -> int:
         if np.float32(temperature) == 0 or not math.isfinite(logits.max()):
             return sampling.sample(logits, word, temperature)
-        require(0 < np.float32(temperature) < math.inf, "the temperature must be finite, and not negative")
+        require(
+            0 < float(np.float32(temperature)) < math.inf, "the temperature must be finite, and not negative"
+        )
         require(top_k >= 0 and 0 <= word < WORD, "top_k must not be negative, and the word must have 64 bits")
         with self._lock:
             if logits.shape != self._logits.shape or logits.dtype != np.float32:

@@ -26,7 +26,7 @@ class Phase:
 
 class Program:
     def __init__(self, target: Target, phases: Sequence[Phase], progress: Progress = no_progress) -> None:
-        self._phases = phases  # the tables hold bare addresses of their arrays
+        self.phases = phases  # the tables hold bare addresses of their arrays
         calls = [call for phase in phases for call in phase.calls]
         distinct = {(call.emitter, call.constants): call for call in calls}
         functions = {}
@@ -50,7 +50,7 @@ class Program:
         self.address = address(self._table)
 
     def __len__(self) -> int:
-        return len(self._phases)
+        return len(self.phases)
 
     def words(self, phase: int, call: int = 0) -> NDArray[np.int64]:
         """A call's arguments as native code reads them. They may be changed between runs."""

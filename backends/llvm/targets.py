@@ -1,6 +1,6 @@
 """Instruction sets. Each supplies a few leaves, and every leaf has a portable definition."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from llvmlite import ir
@@ -24,7 +24,7 @@ class Target:
 
     def emulated(self) -> "Target":
         """The same widths and tiles on portable leaves, so that any CPU can test this target's kernels."""
-        return Target(**vars(self) | {"name": f"{self.name}-emulated", "features": ()})
+        return replace(Target(**vars(self)), name=f"{self.name}-emulated", features=())
 
     @property
     def panel(self) -> int:

@@ -9,8 +9,8 @@ during a step, they spend at its barriers.
 import argparse
 import json
 import time
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -55,13 +55,11 @@ class _TimedPool:
     def _stamped(self, phase: Phase) -> Phase:
         part = _PART_OF.get(phase.calls[0].emitter.__name__, 2)
         before, after = (Call(_emit_stamp, self._ticks, part, sign) for sign in (-1, 1))
-        return Phase([before, *phase.calls, after], phase.items, phase.waits)
+        return replace(phase, calls=[before, *phase.calls, after])
 
     def run(self, program: Program, *arguments: Any, **keywords: Any) -> None:
         if program not in self._programs:
-            self._programs[program] = Program(
-                self.target, [self._stamped(phase) for phase in program._phases]
-            )
+            self._programs[program] = Program(self.target, [self._stamped(phase) for phase in program.phases])
         start = time.perf_counter()
         self._enter()
         self._pool.run(self._programs[program], *arguments, **keywords)
@@ -79,7 +77,7 @@ class _TimedPool:
 
 def breakdown(loaded: Loaded, prompts: Sequence[list[int]], params: SamplingParams) -> dict[str, Any]:
     """The seconds of the prefill and of the decoding, and each part's share of them."""
-    target, sampling = loaded.target, Counter[str]()
+    target, draws = loaded.target, list[float]()
     if not isinstance(target, NativeModel):
         raise Error("only an llvm backend has kernels to time")
     pool = target._pool = _TimedPool(target._pool)  # type: ignore[assignment]
@@ -87,40 +85,38 @@ def breakdown(loaded: Loaded, prompts: Sequence[list[int]], params: SamplingPara
     def sample(*arguments: Any) -> int:
         start = time.perf_counter()
         token: int = loaded.backend.kernels["sample"](*arguments)
-        sampling.update(sampling=time.perf_counter() - start)
+        draws.append(time.perf_counter() - start)
         return token
 
     scheduler = replace(loaded, backend=Backend("timed", {"sample": sample})).scheduler([0])
-    stages = {stage: Counter[str]() for stage in ("prefill", "decode")}
 
-    def run(prompt: list[int], params: SamplingParams) -> None:
+    def steps(prompt: list[int], params: SamplingParams) -> Iterator[tuple[str, dict[str, float]]]:
         request = Request(prompt, params, loaded.files, target.plan.context)
         scheduler.waiting.append(request)
         while not scheduler.idle:
-            stage, drafted = (
-                "decode" if request.stats.generated_tokens else "prefill",
-                request.stats.draft_seconds,
-            )
-            start = time.perf_counter()
+            stage = "decode" if request.stats.generated_tokens else "prefill"
+            drafted, start = request.stats.draft_seconds, time.perf_counter()
             scheduler.step()
             seconds = time.perf_counter() - start
-            parts = pool.take() | {"drafting": request.stats.draft_seconds - drafted, **sampling}
-            stages[stage].update(parts | {"Python": seconds - sum(parts.values())})
-            sampling.clear()
+            parts = pool.take() | {"drafting": request.stats.draft_seconds - drafted, "sampling": sum(draws)}
+            draws.clear()
+            yield stage, parts | {"Python": seconds - sum(parts.values())}
         scheduler.forget()
 
-    run(prompts[0][:2], replace(params, max_tokens=2))  # to build the programs
-    for parts in stages.values():
-        parts.clear()
-    for prompt in prompts:
-        run(prompt, params)
-    return {
-        stage: {"seconds": parts.total()} | {part: time / parts.total() for part, time in parts.items()}
-        for stage, parts in stages.items()
-    }
+    list(steps(prompts[0][:2], replace(params, max_tokens=2)))  # to build the programs
+    stages: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for stage, parts in (step for prompt in prompts for step in steps(prompt, params)):
+        for part, seconds in parts.items():
+            stages[stage][part] += seconds
+    return {stage: _shares(parts) for stage, parts in stages.items()}
 
 
-def main() -> None:
+def _shares(parts: dict[str, float]) -> dict[str, float]:
+    total = sum(parts.values())
+    return {"seconds": total} | {part: seconds / total for part, seconds in parts.items()}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Account for the time of whole requests.")
     parser.add_argument("model")
     parser.add_argument("--prompts", type=Path, default=DEFAULT_WORKLOAD)
@@ -130,7 +126,7 @@ def main() -> None:
     parser.add_argument("--draft", default="auto")
     parser.add_argument("--draft-model")
     parser.add_argument("--top-p", type=float, help="sample with it, at temperature 0.8")
-    flags = parser.parse_args()
+    flags = parser.parse_args(arguments)
 
     loaded = load(flags.model, draft=flags.draft, draft_model=flags.draft_model)
     if flags.depth:

@@ -17,7 +17,7 @@ from ...refimpl.kv import chain
 from ..engine.drafting.settings import DraftSettings
 from ..engine.loading import Loaded
 from ..engine.ngram_store import NgramSession, NgramStore
-from ..engine.scheduler import common_length
+from ..engine.overlap import common_length
 from .peer import LlamaCpp
 from .race import OurRunner, Run, race
 from .steps import seconds

@@ -25,7 +25,7 @@ def read_workload(path: Path, limit: int | None = None) -> dict[str, list[str]]:
             raise Error(f"line {number} of {path} is not JSON ({reason}): give one object a line") from None
         match row:
             case {"turns": [str(prompt), *_]} if prompt.strip():
-                category = str(row.get("category", "all"))
+                category = str(row.get("category") or "all")
                 tasks["chat" if category in CHAT else category].append(prompt)
             case _:
                 raise Error(

@@ -14,7 +14,7 @@ from ..diffusion import DEFAULT_PREDICTOR, MASK
 from ..diffusion.results import DiffusionStats, Piece
 from . import options
 from .flags import grouped
-from .generate import _prompt_text
+from .generate import prompt_text
 from .terminal import ProgressBars, print_json, printable
 
 STYLES = {"given": "", "invisible": "dim", "draft": "italic magenta", "visible": "yellow", "stable": "green"}
@@ -103,7 +103,7 @@ def diffuse(
     from ..diffusion.recipes import recipe_with
 
     # Whatever can be refused is refused before the download.
-    given = _prompt_text(text, file)
+    given = prompt_text(text, file)
     if max_tokens is None and MASK not in given:
         raise Error(f'the text has no {MASK}: try "Paris is the {MASK} of {MASK}.", or -n 32 to generate')
     if max_tokens is not None and MASK in given:

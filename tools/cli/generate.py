@@ -41,7 +41,7 @@ def generate(
     params = sampling.params()
     if raw and system is not None:
         raise Error("a system prompt needs the chat template: drop --raw or --system-prompt")
-    text, expected = _prompt_text(prompt, file), read_text(prediction) if prediction else None
+    text, expected = prompt_text(prompt, file), read_text(prediction) if prediction else None
     if not raw and not text.strip():
         raise Error('the prompt is empty: try tritspec generate "Why is the sky blue?"')
     messages = [
@@ -69,7 +69,7 @@ def generate(
     print(_closing_line(completion), file=sys.stderr)
 
 
-def _prompt_text(prompt: str | None, file: Path | None) -> str:
+def prompt_text(prompt: str | None, file: Path | None) -> str:
     """As in llama.cpp, a file's last line end is not part of the prompt."""
     if prompt == "-" or (prompt is None and file is None and not sys.stdin.isatty()):
         prompt = read_standard_input().rstrip("\n")

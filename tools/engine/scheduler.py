@@ -12,7 +12,6 @@ from ...refimpl.sampling import sample
 from ...refimpl.tree import Tree, accepted_path, merge
 from .drafting.drafter import Verified
 from .drafting.speculator import Speculator
-from .overlap import common_length as common_length  # the benchmarks take it from here
 from .sequences import Sequences
 
 PROMPT_ROWS_WHILE_DECODING = 32  # so that a long prompt does not hold up the answers that are flowing

@@ -3,7 +3,7 @@ import json
 import pytest
 import tiny_models
 
-from tritspec.tools.bench import replay, runtime
+from tritspec.tools.bench import breakdown, replay, runtime
 from tritspec.tools.bench.workload import read_workload
 from tritspec.tools.engine.drafting import settings
 from tritspec.tools.engine.drafting.settings import DraftSettings
@@ -50,3 +50,10 @@ def test_the_runtime_report(tiny, tmp_path, prompts, capsys):
     assert [
         report[name]["identical"] for name in ("draft model", "draft model, apart", "other draft model")
     ] == [2] * 3
+
+
+def test_a_breakdown_finds_time_in_every_part(tiny, prompts, capsys):
+    breakdown.main([str(tiny), "--prompts", str(prompts), "-n", "8", "--top-p", "0.9"])
+    decode = json.loads(capsys.readouterr().out)["decode"]
+    assert list(decode) == ["seconds", *breakdown.PARTS, "barriers", "drafting", "sampling", "Python"]
+    assert min(decode.values()) > 0
