@@ -78,25 +78,26 @@ class _Worker:
     """It holds no reference to its pool, so that dropping the pool ends it."""
 
     def __init__(self, serve: Callable[..., None], thread: int) -> None:
-        self._alarm, self._asleep, self._retired = threading.Semaphore(0), True, False
+        self._alarm, self._retired = threading.Event(), False
         threading.Thread(
             target=self._live, args=(serve, thread), name=f"tritspec-{thread}", daemon=True
         ).start()
 
     def _live(self, serve: Callable[..., None], thread: int) -> None:
-        while self._alarm.acquire() and not self._retired:
+        while self._alarm.wait():
+            self._alarm.clear()
+            if self._retired:
+                return
             serve(thread=thread)
-            self._asleep = True
 
     def wake(self) -> None:
-        # A worker that is just dozing off misses one run, which the other threads then do without it.
-        if self._asleep:
-            self._asleep = False
-            self._alarm.release()
+        """Even if it seems awake: it may have left `serve`, and be waiting for the GIL to go to sleep."""
+        if not self._alarm.is_set():
+            self._alarm.set()
 
     def retire(self) -> None:
         self._retired = True
-        self._alarm.release()
+        self._alarm.set()
 
 
 def _yield_address() -> int:

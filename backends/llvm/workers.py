@@ -15,7 +15,7 @@ OPEN, INSIDE, FINISHED, CLAIMS = 16, 32, 48, 64  # CLAIMS: [threads, MAX_PHASES]
 MAX_PHASES = 1 << 14
 
 PAUSES = 100  # before a waiting thread starts to yield: with more threads than cores, spinning costs ms
-IDLE_ROUNDS = 4000  # before a worker goes to sleep: a few milliseconds, which bridges the gap between steps
+IDLE_ROUNDS = 10000  # before a worker goes to sleep: a few milliseconds, which bridges the gap between steps
 FROM_BACK = 1 << 32  # a claims word counts the items taken from the front, and above that from the back
 
 

@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -25,6 +26,14 @@ def emit_add_neighbour(k, source: LongPointer, out: LongPointer, size: Int):
 def emit_dawdle(k, visits: LongPointer, rounds: Int):
     with k.loop(rounds):
         (visits + k.item).atomic("add", 1)
+
+
+def emit_meet(k, arrived: LongPointer, met: LongPointer):
+    """Wait some seconds for the other item to start, which only another thread can do."""
+    arrived.atomic("add", 1)
+    with k.forever() as waiting, k.loop(2**32) as round:
+        met[k.item] = arrived.atomic_load()
+        waiting.leave_if(met[k.item].equals(2) | round.equals(2**32 - 1))
 
 
 def relay(pool, items, phases=40):
@@ -81,10 +90,29 @@ def test_dropping_a_pool_ends_its_threads():
 def test_idle_workers_sleep():
     pool = Pool(best_target(), 2)
     relay(pool, 5)
-    deadline = time.monotonic() + 30
-    while not pool._workers[0]._asleep and time.monotonic() < deadline:
-        time.sleep(0.01)
-    assert pool._workers[0]._asleep
+
+    def busy():
+        before = time.process_time()
+        time.sleep(0.1)
+        return time.process_time() - before > 0.002
+
+    assert not all(busy() for _ in range(100))
+
+
+@posix_only
+def test_a_worker_that_tires_while_python_is_busy_joins_the_next_run():
+    pool, arrived, met = Pool(best_target(), 2), np.zeros(1, np.int64), np.zeros(2, np.int64)
+    program = Program(pool.target, [Phase([Call(emit_meet, arrived, met)], count(2))])
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(10)
+    try:
+        for _ in range(2):
+            arrived[0] = 0
+            ctypes.PyDLL(None).usleep(100_000)  # which keeps the GIL
+            pool.run(program)
+            assert met.tolist() == [2, 2]
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def test_exit_in_the_middle_of_a_generation_is_clean(tiny):
