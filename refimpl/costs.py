@@ -34,9 +34,7 @@ class StepCosts:
         if not self._steps:
             self.memory, self.per_row = self.memory * math.exp(error), self.per_row * math.exp(error)
         else:
-            error = max(
-                -0.5, min(error, 0.5)
-            )  # a thread that was descheduled says little about the next step
+            error = max(-0.5, min(error, 0.5))  # a descheduled thread says little about the next step
             blame = 1 / (1 + (self.memory / (rows * self.per_row)) ** SHARPNESS)  # arithmetic's share
             # Each bound also takes a little of the other's error, and corrections fade. Otherwise a size
             # that once looked slow would never be tried again.

@@ -1,7 +1,7 @@
 """From logits to a token. The choice is a pure function of the logits, the history and the seed."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,8 +25,8 @@ def top_k(logits: Floats, k: int) -> NDArray[np.int32]:
 
 def penalize(
     logits: Floats,
-    prompt: Sequence[int],
-    output: Sequence[int],
+    prompt: Collection[int],
+    output: Collection[int],  # its tokens, or a Counter of them
     repetition: float = 1.0,
     presence: float = 0.0,
     frequency: float = 0.0,

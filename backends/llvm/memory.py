@@ -45,9 +45,7 @@ class _Outline:
 
     def __init__(self, target: Target, plan: ModelPlan, threads: int) -> None:
         image = self.image = Image(plan.checkpoint, target.panel)
-        weights = image.weights(
-            reserve(image.size)
-        )  # only the matrices' shapes are used, so it costs nothing
+        weights = image.weights(reserve(image.size))  # never touched, so it costs nothing
         self._matrices, self.vectors = {}, {}
         for name, weight in weights.items():
             if isinstance(weight, Packed):

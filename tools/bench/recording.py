@@ -67,9 +67,7 @@ class Playback(Model):
         outputs = self._outputs([positions[i] for i in wanted])
         outputs.logits[[not (right[i] or self._stand_ins) for i in wanted]] = np.nan
         ranking = self.trace.states[positions, self._tap]
-        final = np.broadcast_to(
-            np.array(positions, np.float32)[:, None], ranking.shape
-        )  # all that `_head` needs
+        final = np.broadcast_to(np.array(positions, np.float32)[:, None], ranking.shape)  # for `_head`
         return outputs._replace(hidden=(ranking, final))
 
     def _head(self, hidden: Floats) -> Outputs:

@@ -1,4 +1,4 @@
-"""The measurements of docs/server.md. Run it with `python -m`."""
+"""The server's figures in docs/performance.md. Run it with `python -m`."""
 
 import random
 import sys

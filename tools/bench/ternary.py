@@ -1,4 +1,4 @@
-"""The measurements of docs/ternary.md that `tritspec bench` cannot make. Run it with `python -m`."""
+"""The ternary figures that `tritspec bench` cannot make. Run it with `python -m`."""
 
 import json
 import math

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 
 from ...refimpl.arithmetic import Floats
@@ -29,9 +29,7 @@ class Request:
         stream: int = 0,
         score_prompt: bool = False,
     ) -> None:
-        self.prompt = (
-            prompt  # what drafters start from: it takes in the output so far, if the request resumes
-        )
+        self.prompt = prompt  # what drafters start from; if the request resumes, it takes in the output
         self.params, self.prediction = params, prediction
         self.tokens = list(prompt)  # and then the output
         self.limit = context if params.max_tokens is None else min(context, len(prompt) + params.max_tokens)
@@ -44,6 +42,7 @@ class Request:
         self.done = False  # with a completion, with an error, or with neither if it was cancelled
 
         self._start, self._to_score = len(prompt), len(prompt) - 1 if score_prompt else 0
+        self._in_prompt, self._in_output = set(prompt), Counter[int]()  # so that penalties reread neither
         self._seed = secrets.randbits(64) if params.seed is None else int(params.seed)
         self._stream, self._created = stream, time.perf_counter()
         self._end_tokens = frozenset() if params.ignore_eos else files.end_tokens
@@ -94,7 +93,7 @@ class Request:
         params, start = self.params, self._start
         if params.changes_logits:
             penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
-            logits = penalize(logits, self.tokens[:start], self.tokens[start:], *penalties, params.logit_bias)
+            logits = penalize(logits, self._in_prompt, self._in_output, *penalties, params.logit_bias)
         try:
             word = random_word(self._seed, self._stream, len(self.tokens) - start)
             return sample(logits, word, params.temperature, params.top_k, params.top_p, params.min_p)
@@ -109,6 +108,7 @@ class Request:
             self._finish("stop")
             return
         self.tokens.append(token)
+        self._in_output[token] += 1
         self.stats.generated_tokens += 1
         self._logprobs += scored or []
         self._text.append(self._stops.push(self._decoder.push(token)))

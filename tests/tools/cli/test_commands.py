@@ -9,6 +9,7 @@ import pytest
 import tiny_models
 
 from tritspec import LLM, SamplingParams
+from tritspec.tools.bench import chart
 from tritspec.tools.cli import main
 from tritspec.tools.cli.terminal import ProgressBars, printable
 
@@ -106,12 +107,17 @@ def test_info(run, report, monkeypatch):
     assert info["caches"]["code"]["path"] in run("info")[1]
 
 
-def test_bench_reports_each_row_count(run, report, tiny):
+def test_bench_reports_each_row_count(run, report, tiny, tmp_path):
     result = report("bench", "-m", tiny, "-p", 130, "--rows", "16,4", "-r", 1)
     ours = result["sides"]["tritspec"]
     assert list(ours["step_ms"]) == ["1", "4", "16"]
     assert ours["decode_rate"] == pytest.approx(1000 / ours["step_ms"]["1"])
     assert result["step_bytes"] == (2 * 64 * (64 + 32 + 32 + 64 + 3 * 96) + 272 * 64) * 34 // 32 + 130 * 256
+    (tmp_path / "steps.json").write_text(json.dumps(result))
+    chart.main(tmp_path / "steps.json", tmp_path / "steps.png")
+    assert (tmp_path / "steps.png").read_bytes().startswith(b"\x89PNG")
+    [line] = chart.draw(result).axes[0].lines
+    assert list(line.get_ydata()) == list(ours["step_ms"].values())
     assert "16-row step" in run("bench", "-m", tiny, "-p", 8, "-r", 1)[1]
 
 
