@@ -2,6 +2,8 @@
 
     tritspec bench -m MODEL.gguf --peer llama.cpp --json > steps.json
     python -m tritspec.tools.bench.chart steps.json steps.png
+
+It needs the `plot` extra.
 """
 
 import json

@@ -14,9 +14,7 @@ from ...refimpl.weights import Layout, LowBit, Plane
 from ...refimpl.widely_linear import PARTS, from_signs, round_phases, to_real, to_signs, to_widely_linear
 
 DAMPING = 0.05  # of the mean square input: a few thousand tokens do not show every direction
-OVERSHOOTS = np.arange(
-    0, 2, 0.25, dtype=np.float32
-)  # of a group's largest weight past the last level, in steps
+OVERSHOOTS = np.arange(0, 2, 0.25, dtype=np.float32)  # steps of a group's largest weight past the top level
 SMALLEST_STEP = 2.0**-24  # float16's
 
 
