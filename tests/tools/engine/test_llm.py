@@ -6,6 +6,7 @@ import pytest
 import tiny_models
 
 from tritspec import LLM, Error, SamplingParams
+from tritspec.refimpl.sampling import penalize
 from tritspec.tools.engine.scoring import log_softmax
 from tritspec.tools.engine.stops import StopFilter
 
@@ -248,3 +249,14 @@ def test_bad_sampling_params_are_named(field):
 def test_bad_arguments_are_named(tiny, argument):
     with pytest.raises(Error, match=next(iter(argument))):
         LLM(tiny, **argument)
+
+
+def test_penalties_see_the_prompt_and_count_the_output(llm):
+    prompt, output, penalties = [5, 6, 7, 5], [], (1.2, 0.3, -0.4)
+    for _ in range(24):
+        output.append(int(penalize(llm.logits(prompt + output)[-1], prompt, output, *penalties).argmax()))
+    names = "repetition_penalty", "presence_penalty", "frequency_penalty"
+    params = SamplingParams(24, ignore_eos=True, **dict(zip(names, penalties, strict=True)))
+    assert llm.generate(prompt, params).tokens == output
+    assert len(set(output)) < len(output)
+    assert llm.generate(prompt, SamplingParams(24, ignore_eos=True)).tokens != output
