@@ -1,10 +1,13 @@
+import io
 import os
+import sys
 
 import pytest
 import tiny_models
 from hypothesis import settings
 
 from tritspec import Error
+from tritspec.tools.cli import main
 from tritspec.tools.formats.model import open_model
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -55,3 +58,17 @@ def smol():
         return open_model(SMOL).path
     except Error as reason:
         pytest.skip(f"the hub's model is not at hand: {reason}")
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """The command line, in this process. It gives the status, the output and the errors."""
+
+    def run(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "argv", ["tritspec", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, *capsys.readouterr()
+
+    return run

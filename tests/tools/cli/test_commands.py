@@ -1,4 +1,3 @@
-import io
 import json
 import re
 import signal
@@ -10,7 +9,6 @@ import tiny_models
 
 from tritspec import LLM, SamplingParams
 from tritspec.tools.bench import chart
-from tritspec.tools.cli import main
 from tritspec.tools.cli.terminal import ProgressBars, printable
 
 TEXT = "the rain is on the rise\n\nin the north, café\n"
@@ -21,18 +19,6 @@ SAVED = {
     "no last newline": TEXT.rstrip().encode(),
     "blank lines at the end": TEXT.encode() + b"\n\n",
 }
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*arguments, stdin=b""):
-        monkeypatch.setattr(sys, "argv", ["tritspec", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        with pytest.raises(SystemExit) as exit:
-            main()
-        return exit.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture

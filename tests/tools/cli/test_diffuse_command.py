@@ -1,13 +1,10 @@
-import io
 import json
 import re
-import sys
 
 import pytest
 from tiny_predictors import write_llada, write_roberta
 
 from tritspec import Diffuser
-from tritspec.tools.cli import main
 
 TEXT = "the <mask> is on\nthe <mask><mask>, café"
 
@@ -20,18 +17,6 @@ def roberta(tmp_path_factory):
 @pytest.fixture(scope="module")
 def llada(tmp_path_factory):
     return write_llada(tmp_path_factory.mktemp("llada"))
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*arguments, stdin=b""):
-        monkeypatch.setattr(sys, "argv", ["tritspec", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        with pytest.raises(SystemExit) as exit:
-            main()
-        return exit.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_the_text_may_come_from_anywhere(run, roberta, tmp_path):
