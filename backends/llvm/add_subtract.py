@@ -12,11 +12,10 @@ from ...refimpl.arithmetic import STRIDES, Floats
 from ...refimpl.weights import Layout
 from .kernel import BytePointer, Call, FloatPointer, Int, Kernel
 from .packing import MaskBlock
+from .prefetch import DISTANCE
 from .vector import F32, I32, Pointer, Value, Variable
 from .weights import load_floats
 from .widely_linear import add_complex_product
-
-PREFETCH_DISTANCE = 1024  # bytes
 
 Step = Callable[[Sequence[Variable], Value], None]  # adds the column that is stored at a place to some sums
 
@@ -80,7 +79,7 @@ def _strided_sums(k: Kernel, block: MaskBlock, weights: Pointer, count: int, ste
     with k.loop(block.layout.group, step=places) as first:
         partial_sums = [[k.zeros(F32, k.target.lanes) for _ in totals] for _ in range(at_once)]
         with k.loop(first + places, step=at_once, start=first) as place:
-            (weights + place * block.line + PREFETCH_DISTANCE).prefetch()
+            (weights + place * block.line + DISTANCE).prefetch()
             for stride, sums in enumerate(partial_sums):
                 step(sums, place + stride)
         for sums in partial_sums:

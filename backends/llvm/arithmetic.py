@@ -1,5 +1,7 @@
 """The reference's `exp`, GELU and roundings, on vectors."""
 
+from collections.abc import Sequence
+
 from ...refimpl.arithmetic import EXP_RANGE, EXP_SERIES, HALF_MAX, LN2_HIGH, LN2_LOW, LOG2_E
 from ...refimpl.mlp import TAIL_SERIES, TAIL_SLOPE
 from .kernel import Kernel
@@ -15,22 +17,24 @@ def rint(x: Value) -> tuple[Value, Value]:
     return shifted - _ROUNDER, shifted.view(I32) - _ROUNDER_BITS
 
 
+def _polynomial(coefficients: Sequence[float], x: Value) -> Value:
+    """By Horner's rule, from the highest power down."""
+    total = x.like(coefficients[0])
+    for coefficient in coefficients[1:]:
+        total = total * x + coefficient
+    return total
+
+
 def exp(x: Value) -> Value:
     x = x.at_least(EXP_RANGE[0]).at_most(EXP_RANGE[1])
     n, exponent = rint(x * LOG2_E)
     r = (x - n * LN2_HIGH) - n * LN2_LOW
-    series = x.like(EXP_SERIES[0])
-    for coefficient in EXP_SERIES[1:]:
-        series = series * r + coefficient
-    return series * (exponent + 127 << 23).view(F32)
+    return _polynomial(EXP_SERIES, r) * (exponent + 127 << 23).view(F32)
 
 
 def gelu(x: Value) -> Value:
     t = x.like(1.0) / (x.apply("fabs") * TAIL_SLOPE + 1.0)
-    series = x.like(TAIL_SERIES[0])
-    for coefficient in TAIL_SERIES[1:]:
-        series = series * t + coefficient
-    tail = (series * t) * exp((x * x) * -0.5)
+    tail = (_polynomial(TAIL_SERIES, t) * t) * exp((x * x) * -0.5)
     return x * (x < 0.0).select(tail, x.like(1.0) - tail)
 
 

@@ -57,9 +57,7 @@ def _emit_linear(
         for size in range(1, tile_rows + 1):
             with k.when(height.equals(size)):
                 xs = [inputs + (first + row) * row_bytes for row in range(size)]
-                prefetch = weight_prefetch(
-                    k, format, panel, panel_bytes, _streams(k, format, size), tile, tiles
-                )
+                prefetch = weight_prefetch(k, format, panel, panel_bytes, size, tile, tiles)
                 for (row, half), total in _tile(k, format, panel, xs, row_bytes, prefetch).items():
                     if parts == 2:  # the halves of a complex panel go to the halves of the row
                         output, end = outputs // 2 * half + k.item * lanes, outputs // 2 * (half + 1)
@@ -67,13 +65,6 @@ def _emit_linear(
                         output, end = k.item * k.target.panel + half * lanes, outputs
                     (out + (first + row) * outputs + output).store(total, end - output)
         first += height
-
-
-def _streams(k: Kernel, format: Layout | np.dtype[Any], rows: int) -> int:
-    """Each stream takes a register for its address. Beside a tall tile, too many make LLVM spill the sums."""
-    if rows > 4 and isinstance(format, Layout) and (format.sub_group or format.offset):
-        return 1
-    return min(k.target.streams, 3) if rows > 5 else k.target.streams
 
 
 def _tile(

@@ -27,11 +27,12 @@ def weight_prefetch(
     format: Layout | np.dtype[Any],
     panel: Pointer,
     panel_bytes: Value,
-    streams: int,
+    rows: int,
     tile: Value,
     tiles: Value,
 ) -> Prefetch:
     """The tiles take turns to fetch the next panel, so memory is busy during all of them."""
+    streams = _streams(k, format, rows)
     turns = tiles * streams
     distances = [panel_bytes + panel_bytes * (tiles * stream + tile) // turns for stream in range(streams)]
     if streams == 1:  # a lone tile then does best just ahead of itself
@@ -59,6 +60,13 @@ def _fetch(starts: Sequence[Pointer], offset: Value, size: int) -> None:
     line = 8 * CACHE_LINE // bits_of(starts[0].element)
     for start, within in product(starts, range(0, -(-size // len(starts)), line)):
         (start + offset + within).prefetch()
+
+
+def _streams(k: Kernel, format: Layout | np.dtype[Any], rows: int) -> int:
+    """Each stream takes a register for its address. Beside a tall tile, too many make LLVM spill the sums."""
+    if rows > 4 and isinstance(format, Layout) and (format.sub_group or format.offset):
+        return 1
+    return min(k.target.streams, 3) if rows > 5 else k.target.streams
 
 
 def _lead(format: Layout | np.dtype[Any], panel: int) -> int:
