@@ -20,10 +20,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class RowDefaults(SamplingFlags):
     seed: Annotated[
-        int,
-        Option(
-            "-s", "--seed", help="Each row's seed comes from it. -1 for new ones.", rich_help_panel="Sampling"
-        ),
+        int, options.sampling("-s", "--seed", help="Each row's seed comes from it. -1 for new ones.")
     ] = 0
 
 

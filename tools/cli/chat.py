@@ -14,6 +14,7 @@ from typer import Option
 from ...refimpl.errors import Error
 from ..formats.lines import read_lines
 from ..formats.text import read_text
+from . import options
 from .flags import ModelFlags, SamplingFlags, grouped
 from .terminal import ProgressBars, printable
 
@@ -33,7 +34,7 @@ _COMMAND = re.compile(r"/([a-z]+|\?)")  # a whole message, so that "/etc/hosts i
 @dataclass(frozen=True)
 class ChatSampling(SamplingFlags):
     max_tokens: Annotated[
-        int, Option("-n", "--n-predict", "--max-tokens", help="-1 for no limit.", rich_help_panel="Sampling")
+        int, options.sampling("-n", "--n-predict", "--max-tokens", help="-1 for no limit.")
     ] = -1
 
 

@@ -24,10 +24,6 @@ def _method(*names: str, help: str) -> Any:
     return Option(*names, help=help, rich_help_panel="Methods (each changes the output)", show_default=False)
 
 
-def _sampling(*names: str, help: str) -> Any:
-    return Option(*names, help=help, rich_help_panel="Sampling")
-
-
 @dataclass(frozen=True)
 class RecipeFlags:
     """The settings of `Diffuser`. None leaves one to the model's family."""
@@ -56,11 +52,11 @@ class RecipeFlags:
     ] = None
     revisions: Annotated[int | None, _method(help="Checks of each unsure token. By default 0.")] = None
     stable: Annotated[float | None, _method(help="The probability that needs no check: 0.9.")] = None
-    temperature: Annotated[float, _sampling("--temp", "--temperature", help="0 is greedy.")] = 0.0
-    top_k: Annotated[int, _sampling(help="0 keeps every token.")] = 0
-    top_p: Annotated[float, _sampling(help="1 keeps every token.")] = 1.0
-    min_p: Annotated[float, _sampling(help="0 keeps every token.")] = 0.0
-    seed: Annotated[int, _sampling("-s", "--seed", help="-1 for a new one each time.")] = -1
+    temperature: options.Temperature = 0.0
+    top_k: options.TopK = 0
+    top_p: options.TopP = 1.0
+    min_p: options.MinP = 0.0
+    seed: options.Seed = -1
 
 
 @grouped

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
-
 from . import options
+from .options import sampling
 
 if TYPE_CHECKING:
     from ...backends.checkpoint import Progress
@@ -60,25 +59,21 @@ class ModelFlags:
         return LLM(**self.arguments(), progress=progress)
 
 
-def _sampling(*names: str, help: str) -> Any:
-    return Option(*names, help=help, rich_help_panel="Sampling")
-
-
 @dataclass(frozen=True)
 class SamplingFlags:
-    max_tokens: Annotated[int, _sampling("-n", "--n-predict", "--max-tokens", help="-1 for no limit.")] = 256
-    temperature: Annotated[float, _sampling("--temp", "--temperature", help="0 is greedy.")] = 0.0
-    top_k: Annotated[int, _sampling(help="0 keeps every token.")] = 0
-    top_p: Annotated[float, _sampling(help="1 keeps every token.")] = 1.0
-    min_p: Annotated[float, _sampling(help="0 keeps every token.")] = 0.0
-    seed: Annotated[int, _sampling("-s", "--seed", help="-1 for a new one each time.")] = -1
-    stop: Annotated[
-        list[str] | None, _sampling("-r", "--stop", help="Stop before this text. Repeatable.")
-    ] = None
-    ignore_eos: Annotated[bool, _sampling("--ignore-eos", help="Go on past end tokens.")] = False
-    repeat_penalty: Annotated[float, _sampling(help="Divides the logits of tokens seen so far.")] = 1.0
-    presence_penalty: Annotated[float, _sampling(help="Charged once to each token in the output.")] = 0.0
-    frequency_penalty: Annotated[float, _sampling(help="Charged for each use in the output.")] = 0.0
+    max_tokens: Annotated[int, sampling("-n", "--n-predict", "--max-tokens", help="-1 for no limit.")] = 256
+    temperature: options.Temperature = 0.0
+    top_k: options.TopK = 0
+    top_p: options.TopP = 1.0
+    min_p: options.MinP = 0.0
+    seed: options.Seed = -1
+    stop: Annotated[list[str] | None, sampling("-r", "--stop", help="Stop before this text. Repeatable.")] = (
+        None
+    )
+    ignore_eos: Annotated[bool, sampling("--ignore-eos", help="Go on past end tokens.")] = False
+    repeat_penalty: Annotated[float, sampling(help="Divides the logits of tokens seen so far.")] = 1.0
+    presence_penalty: Annotated[float, sampling(help="Charged once to each token in the output.")] = 0.0
+    frequency_penalty: Annotated[float, sampling(help="Charged for each use in the output.")] = 0.0
 
     def params(self) -> "SamplingParams":
         from ..engine.params import SamplingParams

@@ -1,7 +1,7 @@
 """The flags that several commands share, in llama.cpp's spelling."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -73,3 +73,14 @@ NgramDynamic = Annotated[
 ]
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+
+def sampling(*names: str, help: str) -> Any:
+    return Option(*names, help=help, rich_help_panel="Sampling")
+
+
+Temperature = Annotated[float, sampling("--temp", "--temperature", help="0 is greedy.")]
+TopK = Annotated[int, sampling(help="0 keeps every token.")]
+TopP = Annotated[float, sampling(help="1 keeps every token.")]
+MinP = Annotated[float, sampling(help="0 keeps every token.")]
+Seed = Annotated[int, sampling("-s", "--seed", help="-1 for a new one each time.")]

@@ -1,6 +1,5 @@
 """The Python interface to mask predictors."""
 
-import os
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -11,13 +10,13 @@ from typing import Any
 from ...backends.budget import budget_bytes
 from ...backends.checkpoint import Progress, no_progress
 from ...backends.contract import ModelPlan
-from ...backends.cpu import MAX_THREADS, default_threads
+from ...backends.cpu import default_threads
 from ...backends.registry import get_backend, load_models, streamer_of
 from ...refimpl.canvas import State
 from ...refimpl.diffusion import Step, denoise
 from ...refimpl.errors import Error
 from ...refimpl.window import RowCosts
-from ..engine.loading import Location
+from ..engine.loading import Location, require_location, require_sizes
 from ..engine.params import require_whole
 from ..engine.prompts import Messages
 from ..formats.model import open_model
@@ -54,12 +53,8 @@ class Diffuser:
         progress: Progress = no_progress,
     ) -> None:
         # Whatever can be refused is refused before the download.
-        if not isinstance(model, str | os.PathLike):
-            raise Error(f"model must be a hub name or a path, not {type(model).__name__}")
-        if threads is not None:
-            require_whole("threads", threads, 1, MAX_THREADS)
-        if context is not None:
-            require_whole("context", context, 1, MAX_CONTEXT)
+        require_location("model", model)
+        require_sizes(threads, context, MAX_CONTEXT)
         dense, sparse = get_backend(backend), None if sparse_backend is None else get_backend(sparse_backend)
         if memory_budget is not None:
             streamer_of(dense), budget_bytes(memory_budget)

@@ -63,6 +63,18 @@ def kv_bytes(config: DecoderConfig) -> int:
     return 4 * config.layers * config.kv_heads * config.head_dim
 
 
+def require_location(name: str, location: object) -> None:
+    if not isinstance(location, str | os.PathLike):
+        raise Error(f"{name} must be a hub name or a path, not {type(location).__name__}")
+
+
+def require_sizes(threads: int | None, context: int | None, max_context: int) -> None:
+    if threads is not None:
+        require_whole("threads", threads, 1, MAX_THREADS)
+    if context is not None:
+        require_whole("context", context, 1, max_context)
+
+
 def load(
     model: Location,
     quant: str | None = None,
@@ -78,13 +90,9 @@ def load(
     memory_budget: int | str | None = None,
 ) -> Loaded:
     # Whatever can be refused is refused before the download, or at least before the repacking.
-    for name, location in ("model", model), ("draft_model", draft_model or ""):
-        if not isinstance(location, str | os.PathLike):
-            raise Error(f"{name} must be a hub name or a path, not {type(location).__name__}")
-    if threads is not None:
-        require_whole("threads", threads, 1, MAX_THREADS)
-    if context is not None:
-        require_whole("context", context, 1, MAX_CONTEXT)
+    require_location("model", model)
+    require_location("draft_model", draft_model or "")
+    require_sizes(threads, context, MAX_CONTEXT)
     check_mode(draft, draft_model is not None)
     backend, threads = get_backend(backend_name), threads or default_threads()
     budget = None if memory_budget is None else (streamer_of(backend), budget_bytes(memory_budget))

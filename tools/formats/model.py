@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from ...backends.checkpoint import Checkpoint, Progress, no_progress
@@ -51,8 +50,7 @@ def open_model(
     if inputs not in ("int8", "float"):
         raise Error(f"unknown inputs {inputs!r}: choose int8 or float")
     try:
-        fetch = partial(hub.fetch, mask_predictor=True) if mask_predictor else hub.fetch
-        path = _locate(model, lambda name: fetch(name, progress))
+        path = _locate(model, lambda name: hub.fetch(name, progress, mask_predictor))
         files = (_open_folder if path.is_dir() else _open_gguf)(path, quant)
     except OSError as error:
         raise Error(f"cannot read {error.filename or model}: {error.strerror}") from error

@@ -101,7 +101,7 @@ def write_quantized(
         write_safetensors(folder / SINGLE, arrays)
         config = read_json(files.path / "config.json") | {"quantization_config": stored.settings()}
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
-        for name in ("tokenizer.json", hub.TOKENIZER_CONFIG, *hub.OPTIONAL):
+        for name in (*hub.REQUIRED, *hub.OPTIONAL):
             if name != INDEX and (files.path / name).is_file():
                 (folder / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(files.path / name, folder / name)
