@@ -12,6 +12,8 @@ from .tokenizer import BREAK, Tokenizer
 from .tokenizer_folder import named_spellings, read_config
 from .tokenizer_gguf import named_tokens, value
 
+MAX_DEPTH = 100  # of nested lists and objects; at the end of Python's stack, even a finalizer would fail
+
 _PRINTED_BREAK = ascii(BREAK)[1:-1]  # what a template makes of BREAK by printing a dict, or ASCII-only JSON
 
 
@@ -37,11 +39,8 @@ class ChatTemplate:
         def escape(text: str) -> str:
             return tokenizer.escape(text).replace(_PRINTED_BREAK, "\\" + BREAK + _PRINTED_BREAK[1:])
 
-        try:
-            conversation = [_escaped(_message(message, i), escape) for i, message in enumerate(messages)]
-            variables = _escaped(variables, escape)
-        except RecursionError:
-            raise Error("the messages nest too deeply: flatten them") from None
+        conversation = [_escaped(_message(message, i), escape) for i, message in enumerate(messages)]
+        variables = _escaped(variables, escape)
         if "</think>" in source:
             _expose_reasoning(conversation, escape)
 
@@ -101,14 +100,18 @@ def _is_text_part(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
-def _escaped(data: Any, escape: Callable[[str], str]) -> Any:
+def _escaped(data: Any, escape: Callable[[str], str], depth: int = 0) -> Any:
     """A copy with every string escaped. Only JSON's types pass, since a template can call methods."""
+    if depth > MAX_DEPTH:
+        raise Error("the messages nest too deeply: flatten them")
     if isinstance(data, str):
         return escape(data)
     if isinstance(data, Mapping):
-        return {_escaped(key, escape): _escaped(item, escape) for key, item in data.items()}
+        return {
+            _escaped(key, escape, depth + 1): _escaped(item, escape, depth + 1) for key, item in data.items()
+        }
     if isinstance(data, list | tuple):
-        return [_escaped(item, escape) for item in data]
+        return [_escaped(item, escape, depth + 1) for item in data]
     if data is None or type(data) in (bool, int, float):
         return data
     raise Error(f"a chat template cannot take a value of type {type(data).__name__}: give only JSON's types")

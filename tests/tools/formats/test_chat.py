@@ -104,6 +104,15 @@ def test_malformed_messages(messages, message):
         prompt(CHATML, messages)
 
 
+def test_messages_may_nest_a_hundred_levels():
+    nested = "leaf"
+    for _ in range(99):
+        nested = [nested]
+    assert prompt(CHATML, [HI[0] | {"extra": nested}]) == prompt(CHATML, HI[:1])
+    with pytest.raises(Error, match="nest too deeply"):
+        prompt(CHATML, [HI[0] | {"extra": [nested]}])
+
+
 def test_message_that_holds_itself():
     message = dict(HI[0])
     message["again"] = message
