@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +19,11 @@ ID_PREFIX = "batch_req_"
 MAX_HELD = 256  # finished rows that wait for an earlier one; then no more start until it is done
 _PATHS = ("model", "draft_model", "ngram_static", "ngram_dynamic")
 _CHANGE_ANSWERS = ("model", "quant", "inputs", "context")
+# Version 1 ids hash exactly these fields of SamplingParams, whatever fields it gains.
+_VERSION_1_PARAMS = (
+    *("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "ignore_eos"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "logprobs"),
+)
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,8 @@ class Job:
     @cached_property
     def id_prefix(self) -> str:
         """What every row's id starts with."""
-        return ID_PREFIX + _digest([*map(self.model.get, _CHANGE_ANSWERS), asdict(self._defaults)])[:8]
+        params = {name: getattr(self._defaults, name) for name in _VERSION_1_PARAMS}
+        return ID_PREFIX + _digest([*map(self.model.get, _CHANGE_ANSWERS), params])[:8]
 
     def row_id(self, entry: Entry) -> str:
         return self.id_prefix + _digest([entry.row, entry.line.text.strip(), entry.line.fault])[:24]
