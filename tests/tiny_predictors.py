@@ -7,7 +7,6 @@ import numpy as np
 import tiny_models
 from safetensors.numpy import load_file, save_file
 from tiny_models import MERGES, TOKENS
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 MASK = len(TOKENS)
 VOCABULARY = MASK + 4  # the last ids are padding
@@ -124,16 +123,29 @@ def write_roberta(path, **overrides):
     (path / "config.json").write_text(json.dumps(config))
     save_file(_roberta_weights(config), path / "model.safetensors", metadata={"format": "pt"})
 
-    spellings = ["<s>", "<pad>", "</s>", *TOKENS[3:], "<mask>"]
-    vocabulary = {token: index for index, token in enumerate(spellings)}
-    tokenizer = Tokenizer(models.BPE(vocabulary, [tuple(pair.split()) for pair in MERGES]))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 0))
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens([*spellings[:3], "<mask>"])
-    tokenizer.save(str(path / "tokenizer.json"))
+    (path / "tokenizer.json").write_text(json.dumps(_roberta_tokenizer()))
     (path / "tokenizer_config.json").write_text("{}")
     return path
+
+
+def _roberta_tokenizer():
+    """The contents of tokenizer.json, written out because versions of `tokenizers` build it differently."""
+    spellings = ["<s>", "<pad>", "</s>", *TOKENS[3:], "<mask>"]
+    ids = {token: index for index, token in enumerate(spellings)}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    offsets = {"add_prefix_space": False, "trim_offsets": True}
+    byte_level = {"type": "ByteLevel", "use_regex": True, **offsets}
+    return {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": ids[token], "content": token, "special": True, **flags}
+            for token in ("<s>", "<pad>", "</s>", "<mask>")
+        ],
+        "pre_tokenizer": byte_level,
+        "post_processor": {"type": "RobertaProcessing", "sep": ["</s>", 2], "cls": ["<s>", 0], **offsets},
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": ids, "merges": MERGES},
+    }
 
 
 def _roberta_weights(config):
