@@ -40,28 +40,32 @@ def is_hub_name(name: str) -> bool:
     return not name.endswith((".gguf", ".safetensors"))
 
 
-def fetch(name: str, progress: Progress, mask_predictor: bool = False) -> Path:
+def fetch(name: str, progress: Progress, mask_predictor: bool = False, revision: str | None = None) -> Path:
     """The local folder or GGUF file for owner/repo, owner/repo/file.gguf or owner/repo:TAG."""
     match = NAME.fullmatch(name)
     assert match
-    repo = _Repository(match["repo"], progress)
+    repo = _Repository(match["repo"], progress, revision)
     if match["tag"]:
         return repo.gguf(repo.find(match["tag"]))
     return repo.gguf(match["file"]) if match["file"] else repo.folder(mask_predictor)
 
 
-def fetch_tokenizer(name: str, progress: Progress) -> Path:
+def fetch_tokenizer(name: str, progress: Progress, revision: str | None = None) -> Path:
     """Like `fetch`, but a folder's weights stay on the hub. A GGUF file has to come whole."""
     match = NAME.fullmatch(name)
     assert match
-    return fetch(name, progress) if name != match["repo"] else _Repository(name, progress).tokenizer()
+    return (
+        fetch(name, progress, revision=revision)
+        if name != match["repo"]
+        else _Repository(name, progress, revision).tokenizer()
+    )
 
 
 class _Repository:
-    def __init__(self, name: str, progress: Progress) -> None:
+    def __init__(self, name: str, progress: Progress, revision: str | None) -> None:
         self.name, self.progress = name, progress
-        self.cached = _cached_snapshot(name)
-        self.commit: str | None = None  # of the first download, so that the others match it
+        self.cached = None if revision else _cached_snapshot(name)
+        self.commit = revision  # then that of the first download, so that the others match it
 
     def folder(self, mask_predictor: bool) -> Path:
         cached = self.cached

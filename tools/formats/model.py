@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ...backends.checkpoint import Checkpoint, Progress, no_progress
@@ -12,10 +12,19 @@ from . import DEFAULT_MODEL, hub
 from .chat import ChatTemplate, template_from_folder, template_from_gguf
 from .checkpoint import LLADA, SAFETENSORS, checkpoint_from_gguf, checkpoint_from_safetensors
 from .config import config_from_json, quantization_from_json, require_kind
+from .digest import config_content, hash_json, tokenizer_content
+from .generation import (
+    GenerationSettings,
+    generation_from_gguf,
+    generation_from_json,
+    read_generation_config,
+    stated_end_tokens,
+)
 from .gguf import part_names, read_gguf
 from .masking import Masking, masking_from_gguf, masking_from_json
 from .roberta import roberta_checkpoint
 from .safetensors import read_safetensors
+from .settings import Settings
 from .ternary import with_float_inputs
 from .text import read_json
 from .tokenizer import Tokenizer, tokenizer_from_folder, tokenizer_from_gguf
@@ -31,6 +40,24 @@ class ModelFiles:
     end_tokens: frozenset[int]  # all within the checkpoint's vocabulary
     path: Path  # the folder, or the first GGUF file
     masking: Masking | None = None  # of a mask predictor
+    generation: GenerationSettings = field(default_factory=GenerationSettings)
+    pre_tokenizer: str | None = None  # the user's choice, for a GGUF file
+
+    def digest(self) -> str:
+        """Hash all of the model that can change an answer. Where its files lie makes no difference."""
+        template = self.chat_template
+        content = {
+            "weights": self.checkpoint.fingerprint,
+            "config": config_content(self.checkpoint.config),
+            "tokenizer": tokenizer_content(self.path),
+            "pre_tokenizer": self.pre_tokenizer,
+            "template": template and [template.source, template.tool_source],
+            "end_tokens": sorted(self.end_tokens),
+            "banned": self.generation.banned,
+            "banned_first": sorted(self.generation.banned_first),
+        }
+        # Leaving out what is empty lets a later release add a part, and keep other models' digests.
+        return hash_json({name: part for name, part in content.items() if part})
 
 
 def open_model(
@@ -40,6 +67,8 @@ def open_model(
     inputs: str = "int8",
     *,
     mask_predictor: bool = False,
+    revision: str | None = None,
+    pre_tokenizer: str | None = None,
 ) -> ModelFiles:
     """`quant` converts dense matrices. A model of another kind than `mask_predictor` says is refused.
 
@@ -50,18 +79,24 @@ def open_model(
     if inputs not in ("int8", "float"):
         raise Error(f"unknown inputs {inputs!r}: choose int8 or float")
     try:
-        path = _locate(model, lambda name: hub.fetch(name, progress, mask_predictor))
-        files = (_open_folder if path.is_dir() else _open_gguf)(path, quant)
+        path = _locate(model, lambda name: hub.fetch(name, progress, mask_predictor, revision))
+        files = _open_folder(path, quant) if path.is_dir() else _open_gguf(path, quant, pre_tokenizer)
     except OSError as error:
         raise Error(f"cannot read {error.filename or model}: {error.strerror}") from error
     require_kind(Path(model), files.checkpoint.config, mask_predictor)
     return replace(files, checkpoint=with_float_inputs(files.checkpoint)) if inputs == "float" else files
 
 
-def open_tokenizer(model: str, progress: Progress = no_progress) -> Tokenizer:
+def open_tokenizer(
+    model: str,
+    progress: Progress = no_progress,
+    *,
+    revision: str | None = None,
+    pre_tokenizer: str | None = None,
+) -> Tokenizer:
     """A model's tokenizer, whether or not tritspec can run its weights."""
     try:
-        path = _locate(model, lambda name: hub.fetch_tokenizer(name, progress))
+        path = _locate(model, lambda name: hub.fetch_tokenizer(name, progress, revision))
         if path.is_dir():
             return tokenizer_from_folder(path)
         metadata, _ = read_gguf(path.with_name(part_names(path.name)[0]))
@@ -102,13 +137,22 @@ def _open_folder(folder: Path, quant: str | None) -> ModelFiles:
     else:
         checkpoint = checkpoint_from_safetensors(folder, config, tensors, quant, quantization, naming)
     tokenizer = tokenizer_from_folder(folder)
-    ends = [*tokenizer.end_tokens, *_eos_ids(config_path), *_eos_ids(folder / "generation_config.json")]
+    stated = read_generation_config(folder, Settings(config_path, settings))
+    ends = _known(
+        [*tokenizer.end_tokens, *stated_end_tokens(stated, Settings(config_path, settings), tokenizer)],
+        checkpoint,
+    )
+    generation = (
+        GenerationSettings()
+        if config.bidirectional
+        else generation_from_json(stated, config.vocabulary, ends)
+    )
     masking = masking_from_json(config_path, settings, config, tokenizer) if config.bidirectional else None
     template = template_from_folder(folder)
-    return ModelFiles(checkpoint, tokenizer, template, _known(ends, checkpoint), folder, masking)
+    return ModelFiles(checkpoint, tokenizer, template, ends, folder, masking, generation)
 
 
-def _open_gguf(path: Path, quant: str | None) -> ModelFiles:
+def _open_gguf(path: Path, quant: str | None, pre_tokenizer: str | None) -> ModelFiles:
     first = path.with_name(part_names(path.name)[0])
     metadata, tensors = read_gguf(first)
     checkpoint = checkpoint_from_gguf(first, metadata, tensors, quant)
@@ -116,15 +160,10 @@ def _open_gguf(path: Path, quant: str | None) -> ModelFiles:
     ends = _known(tokenizer.end_tokens, checkpoint)
     config = checkpoint.config
     masking = masking_from_gguf(first, metadata, config) if config.bidirectional else None
-    return ModelFiles(checkpoint, tokenizer, template_from_gguf(metadata), ends, first, masking)
-
-
-def _eos_ids(path: Path) -> list[int]:
-    value = read_json(path).get("eos_token_id") if path.is_file() else None
-    ids = [] if value is None else value if isinstance(value, list) else [value]
-    if any(type(token) is not int for token in ids):
-        raise Error(f"{path}: eos_token_id is {value!r:.60}, and must be an id or a list of ids")
-    return ids
+    generation = generation_from_gguf(Settings(first, metadata), config.vocabulary)
+    return ModelFiles(
+        checkpoint, tokenizer, template_from_gguf(metadata), ends, first, masking, generation, pre_tokenizer
+    )
 
 
 def _known(tokens: Iterable[int], checkpoint: Checkpoint) -> frozenset[int]:

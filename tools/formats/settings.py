@@ -30,6 +30,13 @@ class Settings:
             raise self.invalid(key, value, f"a token id below {vocabulary}")
         return value
 
+    def ids(self, key: str) -> list[int]:
+        value = self.get(key, [])
+        ids = list(value) if isinstance(value, list) else [value]
+        if any(type(token) is not int for token in ids):
+            raise self.invalid(key, value, "an id or a list of ids")
+        return ids
+
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
         if type(value) not in (int, float) or not 1e-30 <= value <= 1e30:
