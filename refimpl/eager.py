@@ -15,6 +15,7 @@ from .kv import KVCache, Row
 from .linear import add, linear
 from .mlp import gelu, relu2_gate, silu_gate
 from .norm import layer_norm, rms_norm
+from .packing import pack_base3, pack_trits, unpack_base3, unpack_trits
 from .rope import rope, rope_table
 from .sampling import sample, top_k
 from .weights import embed
@@ -26,7 +27,7 @@ REFERENCE: Kernels = {
     function.__name__: function
     for function in (
         embed, quantize_inputs, linear, add, rms_norm, layer_norm, rope, attention, silu_gate, relu2_gate,
-        gelu, hadamard, top_k, sample,
+        gelu, hadamard, top_k, sample, pack_trits, unpack_trits, pack_base3, unpack_base3,
     )
 }  # fmt: skip
 

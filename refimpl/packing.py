@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .arithmetic import Bytes, split
+from .domain import check_pack, check_unpack_base3, check_unpack_trits
 from .errors import Error
 
 Words = NDArray[np.uint32]
@@ -31,11 +32,12 @@ def unpack_trits(words: Words, count: int) -> Bytes:
     >>> unpack_trits(np.uint32([0b10_10_00_01]), 4).tolist()
     [-1, 0, 1, 1]
     """
-    codes = ((words[..., None] >> _SHIFTS) & 3).astype(np.int8).reshape(*words.shape[:-1], -1)
+    check_unpack_trits(words, count)
+    codes = ((words[..., None] >> _SHIFTS) & 3).astype(np.int8)  # [..., words, 16]
     if (codes == 3).any():
         raise Error("the code 11 is no trit")
     add, subtract = codes >> 1, codes & 1
-    return (add - subtract)[..., :count]
+    return first_trits(add - subtract, count)
 
 
 def pack_base3(trits: Bytes) -> Raw:
@@ -54,13 +56,21 @@ def unpack_base3(packed: Raw, count: int) -> Bytes:
     >>> unpack_base3(np.uint8([75]), 5).tolist()
     [-1, 0, 1, 1, -1]
     """
+    check_unpack_base3(packed, count)
     if (packed >= 3**5).any():
         raise Error(f"the byte {packed.max()} is not five trits")
     digits = np.stack([packed // power % 3 for power in _POWERS], axis=-1)  # [..., bytes, 5]
-    return digits.reshape(*packed.shape[:-1], -1)[..., :count].astype(np.int8) - 1
+    return first_trits(digits.astype(np.int8) - 1, count)
+
+
+def first_trits(runs: Bytes, count: int) -> Bytes:
+    """Join runs [..., runs, length] into rows, and drop the trits that only fill the last run."""
+    *rows, run_count, length = runs.shape
+    return runs.reshape(*rows, run_count * length)[..., :count]
 
 
 def _checked(trits: Bytes) -> Bytes:
+    check_pack(trits)
     if (outside := trits[(trits < -1) | (trits > 1)]).size:
         raise Error(f"{outside[0]} is no trit")
     return trits

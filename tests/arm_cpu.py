@@ -13,7 +13,7 @@ from subprocess import PIPE
 import numpy as np
 import pytest
 
-from tritspec.backends.llvm import backend, draw, jit, kernel, ngram, pool, program
+from tritspec.backends.llvm import backend, draw, jit, kernel, ngram, pool, program, trits
 from tritspec.backends.llvm.arena import aligned
 
 QEMU, AS, LD, OBJCOPY = TOOLS = "qemu-aarch64", *(f"aarch64-linux-gnu-{x}" for x in ("as", "ld", "objcopy"))
@@ -63,7 +63,7 @@ class ArmCpu:
             monkeypatch.setattr(module, "address", self._address)
         for module in program, ngram:
             monkeypatch.setattr(module, "function_address", self._function_address)
-        for module in pool, ngram, draw:
+        for module in pool, ngram, draw, trits:
             monkeypatch.setattr(module, "bind", self._bind)
         monkeypatch.setattr(backend, "why_unavailable", lambda target: None)
         return backend.llvm_backend(name)

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from ...refimpl.arithmetic import Bytes, Floats, Halves
 from ...refimpl.attention import View
+from ...refimpl.eager import Kernels
 from ...refimpl.weights import Matrix
 from ..arguments import (
     floats,
@@ -39,8 +40,9 @@ ON_DEVICE: dict[str, Callable[..., DeviceArray]] = {
 
 
 class SingleKernels:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, packing: Kernels) -> None:
         self._device = device
+        self._packing = packing
 
     def _run(self, kernel: Callable[..., DeviceArray], *arguments: object) -> Floats:
         moved = (self._device.upload(each) if isinstance(each, np.ndarray) else each for each in arguments)
@@ -48,7 +50,7 @@ class SingleKernels:
 
     def prepare(self, matrix: Matrix | Packed) -> Packed:
         if not isinstance(matrix, Packed):
-            return upload_matrix(self._device, pack(matrix, GPU.panel))
+            return upload_matrix(self._device, pack(matrix, GPU.panel, self._packing))
         require(matrix.panel == GPU.panel, "the matrix was prepared for another backend")
         return matrix
 

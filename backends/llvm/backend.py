@@ -23,7 +23,7 @@ def backend_for(target: Target) -> Backend:
     if reason := why_unavailable(target):
         raise Error(f"backend {name} cannot run here: {reason}")
     single = SingleKernels(target)
-    kernels = {kernel: getattr(single, kernel) for kernel in REFERENCE}
+    kernels = {kernel: single.packing.get(kernel) or getattr(single, kernel) for kernel in REFERENCE}
     streamer = Streamer(partial(least_memory, target), partial(load_within, target))
     return Backend(
         name, kernels, single.prepare, partial(load_native, target), partial(NativeCaches, target), streamer

@@ -25,7 +25,7 @@ from ..arguments import (
     for_rope,
     require,
 )
-from . import attention, embed, inputs, kv, linear, rowwise, sampling
+from . import attention, embed, inputs, kv, linear, rowwise, sampling, trits
 from .arena import allocate
 from .draw import Sampler
 from .kernel import Array, Call, count
@@ -39,6 +39,7 @@ class SingleKernels:
     def __init__(self, target: Target, threads: int = 1) -> None:
         self.target, self._threads = target, threads
         self.sample = Sampler(target)
+        self.packing = trits.packing_kernels(target)
 
     @cached_property
     def _pool(self) -> Pool:
@@ -48,7 +49,7 @@ class SingleKernels:
         self._pool.run(Program(self.target, [Phase([call], count(items))]))
 
     def prepare(self, matrix: Matrix | Packed) -> Packed:
-        packed = matrix if isinstance(matrix, Packed) else pack(matrix, self.target.panel)
+        packed = matrix if isinstance(matrix, Packed) else pack(matrix, self.target.panel, self.packing)
         require(packed.panel == self.target.panel, "the matrix was prepared for another target")
         return packed
 

@@ -7,15 +7,15 @@ stored in the order in which the 16 strided sums use them.
 A complex panel has one vector of complex outputs, so that it too is two vectors of real ones.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...refimpl.arithmetic import STRIDES, split
-from ...refimpl.packing import Raw, pack_trits
+from ...refimpl.arithmetic import STRIDES, Bytes, split
+from ...refimpl.packing import Raw, Words
 from ...refimpl.weights import Layout, LowBit, Plane
 from ...refimpl.widely_linear import PARTS
 
@@ -55,7 +55,7 @@ class MaskBlock:
         return (stride // at_once * runs + column // STRIDES) * at_once + stride % at_once
 
 
-def pack_masks(matrix: LowBit, panel: int) -> Raw:
+def pack_masks(matrix: LowBit, panel: int, pack_trits: Callable[[Bytes], Words]) -> Raw:
     """[panels, groups, planes or stages, bytes of a block]"""
     block, lanes = MaskBlock(matrix.layout, panel), panel // matrix.layout.parts
     order = np.argsort(block.place(np.arange(matrix.layout.group)))

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...refimpl.arithmetic import split
+from ...refimpl.eager import REFERENCE, Kernels
 from ...refimpl.errors import Error
 from ...refimpl.weights import Layout, LowBit, Matrix, Plane
 from ..checkpoint import Format
@@ -118,13 +119,14 @@ def _group_bytes(block: Block) -> int:
     return layout.planes * block.size
 
 
-def pack(matrix: Matrix, panel: int) -> Packed:
+def pack(matrix: Matrix, panel: int, kernels: Kernels = REFERENCE) -> Packed:
+    """Lay a matrix out in panels. Trits are packed by the `pack_trits` of `kernels`."""
     format: Format = matrix.layout if isinstance(matrix, LowBit) else matrix.dtype
     shape = packed_shape(format, matrix.shape, panel)
     if not isinstance(matrix, LowBit):
         panels = in_panels(matrix.view(f"u{matrix.itemsize}"), panel).swapaxes(1, 2)
     elif matrix.layout.inputs == "float":
-        panels = pack_masks(matrix, panel)
+        panels = pack_masks(matrix, panel, kernels["pack_trits"])
     else:
         real = as_sign_planes(matrix, panel) if matrix.layout.kind == "complex" else matrix
         panels = np.stack([_pack_plane(plane, Block(real.layout, panel)) for plane in real.planes], axis=2)
