@@ -2,18 +2,23 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from ..refimpl.decoder import DecoderConfig
-from ..refimpl.weights import Layout, Matrix
+from ..refimpl.weights import Layout, LowBit, Matrix
 
 Format = Layout | np.dtype[Any]  # a dense weight is float32, float16 or bfloat16
 
 # (what is being done, how much of it is done, how much there is)
 Progress = Callable[[str, int, int], None]
+
+# The start of every fingerprint that is derived from a checkpoint's tensors.
+DERIVED = "tensors:"
+ROWS_AT_ONCE = 256
 
 
 def no_progress(task: str, done: int, total: int) -> None:
@@ -30,12 +35,91 @@ class StoredTensor:
     whole: bool = False  # its rows depend on each other, so `read` must be asked for all of them
 
 
-@dataclass(frozen=True)
+class IdentifiedRead:
+    """A tensor's `read` function, with a digest of everything that decides the rows which it returns.
+
+    The digest belongs to the function and not to the tensor, so a tensor with another `read` loses it.
+    It is computed on demand, because the first time may mean hashing a file.
+    """
+
+    def __init__(self, read: Callable[[int, int], Matrix], digest: Callable[[], str]) -> None:
+        self._read = read
+        self.digest = digest
+
+    def __call__(self, start: int, stop: int) -> Matrix:
+        return self._read(start, stop)
+
+
+@dataclass(frozen=True, init=False)
 class Checkpoint:
+    """A model's configuration and weights.
+
+    The fingerprint is not a field, so `dataclasses.replace` never copies it to other weights.
+    """
+
     config: DecoderConfig
     tensors: Mapping[str, StoredTensor]  # exactly the names and shapes of `weight_shapes(config)`
-    fingerprint: str | None = None  # changes whenever the weights do; without one they are not cached
+
+    def __init__(
+        self, config: DecoderConfig, tensors: Mapping[str, StoredTensor], fingerprint: str | None = DERIVED
+    ) -> None:
+        """Give a `fingerprint` to vouch for tensors of your own, or None to forbid caching."""
+        vars(self).update(config=config, tensors=tensors, _given=fingerprint)  # the class is frozen
+
+    @property
+    def fingerprint(self) -> str | None:
+        """A string that changes whenever the weights do. Without one, they must not be cached."""
+        given: str | None = vars(self)["_given"]
+        if given is None or not given.startswith(DERIVED):
+            return given
+        # A derived fingerprint that was passed in describes another checkpoint, so it is not believed.
+        if all(isinstance(tensor.read, IdentifiedRead) for tensor in self.tensors.values()):
+            return DERIVED + weights_digest(self)
+        return None
 
     @property
     def weight_count(self) -> int:
         return sum(math.prod(tensor.shape) for tensor in self.tensors.values())
+
+
+def weights_digest(checkpoint: Checkpoint) -> str:
+    """Hash the configuration and the weights, in the formats in which they will run: 32 hexadecimal digits.
+
+    The place and the times of a model's files play no part. A tensor that does not come straight from a
+    file is read and hashed in full.
+    """
+    tensors = [
+        (name, tensor.shape, _settings(tensor.format), _rows_digest(tensor))
+        for name, tensor in sorted(checkpoint.tensors.items())
+    ]
+    return digest(_settings(checkpoint.config), tensors)
+
+
+def digest(*parts: object) -> str:
+    """Hash values whose `repr` shows all that they hold."""
+    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+
+def _settings(value: DecoderConfig | Format) -> object:
+    """Leave out the fields at their defaults, so that a field added in a later release changes no digest."""
+    if isinstance(value, np.dtype):
+        return value.name
+    values = vars(value)
+    return {field.name: values[field.name] for field in fields(value) if values[field.name] != field.default}
+
+
+def _rows_digest(tensor: StoredTensor) -> str:
+    if isinstance(tensor.read, IdentifiedRead):
+        return tensor.read.digest()
+    checksum = xxhash.xxh3_128()
+    outputs = tensor.shape[0]
+    step = outputs if tensor.whole else ROWS_AT_ONCE
+    for start in range(0, outputs, step):
+        rows = tensor.read(start, min(start + step, outputs))
+        if isinstance(rows, LowBit):
+            arrays = [part for plane in rows.planes for part in vars(plane).values() if part is not None]
+        else:
+            arrays = [rows]
+        for array in arrays:
+            checksum.update(array.tobytes())
+    return checksum.hexdigest()

@@ -4,13 +4,14 @@ import hashlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
-from ...backends.checkpoint import Checkpoint, StoredTensor
+from ...backends.checkpoint import Checkpoint, IdentifiedRead, StoredTensor, digest
 from ...refimpl.decoder import DecoderConfig, weight_shapes
 from ...refimpl.errors import Error
 from .bitnet import i2_s_matrix
@@ -81,7 +82,7 @@ def checkpoint_from_safetensors(
 
     weights = {name: weight(name, shape) for name, shape in weight_shapes(config).items()}
     files.refuse_leftovers()
-    return Checkpoint(config, weights, fingerprint(tensors, weights, config, quantization))
+    return identified(config, weights, tensors, quantization)
 
 
 def checkpoint_from_gguf(
@@ -118,7 +119,7 @@ def checkpoint_from_gguf(
         return converted(name, tensor, quant, "q8_0" if kind == "I2_S" else None, head)
 
     weights = {name: weight(name, tensor) for name, tensor in matched.items()}
-    return Checkpoint(config, weights, fingerprint(tensors, weights, config))
+    return identified(config, weights, tensors)
 
 
 def file_name(name: str, container: int) -> str:
@@ -165,8 +166,20 @@ def _slow_rope(config: DecoderConfig, tensor: FileTensor) -> DecoderConfig:
     return replace(config, rope_frequencies=tuple(np.divide(config.rope_frequencies, divisors).tolist()))
 
 
-def fingerprint(tensors: list[FileTensor], weights: Mapping[str, StoredTensor], *settings: object) -> str:
-    paths = sorted(path.resolve() for path in {tensor.path for tensor in tensors})
-    files = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    formats = [weight.format for weight in weights.values()]
-    return hashlib.sha256(repr((files, formats, *settings)).encode()).hexdigest()[:32]
+def identified(
+    config: DecoderConfig, weights: Mapping[str, StoredTensor], tensors: list[FileTensor], *settings: object
+) -> Checkpoint:
+    @cache
+    def files() -> list[str]:
+        def content(path: Path) -> str:
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+        return sorted(map(content, {tensor.path for tensor in tensors}))
+
+    def read(name: str) -> IdentifiedRead:
+        return IdentifiedRead(
+            weights[name].read, lambda: digest(files(), name, weights[name].format, settings)
+        )
+
+    return Checkpoint(config, {name: replace(weight, read=read(name)) for name, weight in weights.items()})

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ...backends.checkpoint import Checkpoint, StoredTensor
 from ...refimpl.decoder import DecoderConfig, weight_shapes
-from .checkpoint import by_name, converted, fingerprint
+from .checkpoint import by_name, converted, identified
 from .config import UNUSED_POSITIONS
 from .tensors import FileTensor, Inventory, damaged, stored_tensor
 
@@ -60,4 +60,4 @@ def roberta_checkpoint(
 
     weights = {name: weight(name, shape) for name, shape in weight_shapes(config).items()}
     files.refuse_leftovers()
-    return Checkpoint(config, weights, fingerprint(tensors, weights, config))
+    return identified(config, weights, tensors)

@@ -1,6 +1,7 @@
 """The safetensors container: where the tensors of a folder's one file, or of its shards, lie."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,20 +17,38 @@ from .text import read_json
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+SHARD_SUFFIX = re.compile(r"-\d{5}-of-(\d{5})\.safetensors$")
+PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 
 def shard_names(folder: Path) -> list[str]:
     """The files that should hold a folder's weights."""
     if (folder / SINGLE).is_file() or not (folder / INDEX).is_file():
         return [SINGLE]
-    homes = read_json(folder / INDEX).get("weight_map")
-    if not (isinstance(homes, dict) and homes and all(map(_is_shard_name, homes.values()))):
-        raise damaged(folder / INDEX, "its weight_map does not name safetensors files in this folder")
-    return sorted(set(homes.values()))
+    return _indexed_names(folder / INDEX)
 
 
-def read_safetensors(folder: Path) -> list[FileTensor]:
-    return [tensor for name in shard_names(folder) for tensor in _read_shard(folder / name)]
+def weight_files(path: Path) -> list[Path]:
+    """The files that hold a folder's weights, or the whole set of shards that a named file belongs to."""
+    if path.is_dir():
+        if not (path / SINGLE).is_file() and not (path / INDEX).is_file():
+            raise _no_weights(path)
+        return [path / name for name in shard_names(path)]
+    if path.name == SINGLE:
+        return [path]
+    for index in sorted(path.parent.glob("*.safetensors.index.json")):
+        if path.name in (names := _indexed_names(index)):
+            return [path.with_name(name) for name in names]
+    if not (match := SHARD_SUFFIX.search(path.name)):
+        return [path]
+    stem, count = path.name[: match.start()], match[1]
+    shards = [path.with_name(f"{stem}-{shard + 1:05}-of-{count}.safetensors") for shard in range(int(count))]
+    return shards if path in shards else [path]
+
+
+def read_safetensors(path: Path) -> list[FileTensor]:
+    """List the tensors of a folder's model, or of the model that a named file holds or is a shard of."""
+    return [tensor for file in weight_files(path) for tensor in _read_shard(file)]
 
 
 def write_safetensors(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
@@ -47,13 +66,33 @@ def write_safetensors(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
         file.writelines(np.ascontiguousarray(arrays[name]).view(np.uint8).data for name in names)
 
 
+def _indexed_names(index: Path) -> list[str]:
+    homes = read_json(index).get("weight_map")
+    if not (isinstance(homes, dict) and homes and all(map(_is_shard_name, homes.values()))):
+        raise damaged(index, "its weight_map does not name safetensors files in this folder")
+    return sorted(set(homes.values()))
+
+
+def _no_weights(folder: Path) -> Error:
+    """Name what the folder holds in place of the usual files."""
+    files = sorted(folder.iterdir())
+    if others := [file for file in files if file.suffix in (".safetensors", ".gguf") and file.is_file()]:
+        return Error(f"{folder / SINGLE} is missing: name the file to run, such as {others[0]}")
+    if pickles := [file for file in files if file.suffix in PICKLES and file.name != "training_args.bin"]:
+        return Error(
+            f"{pickles[0]} holds pickled weights, which can run code and are never read:"
+            " save the model as safetensors, with transformers' save_pretrained"
+        )
+    return Error(f"{folder / SINGLE} is missing: download the model's safetensors")
+
+
 def _is_shard_name(name: Any) -> bool:
     return isinstance(name, str) and name.isprintable() and name == f"{Path(name).stem}.safetensors"
 
 
 def _read_shard(path: Path) -> list[FileTensor]:
     if not path.is_file():
-        raise Error(f"{path} is missing: download the model's safetensors (pickled weights are not read)")
+        raise Error(f"{path} is missing: put all of the model's safetensors in one folder")
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         if not 0 < length <= MAX_HEADER_BYTES or file.peek(1)[:1] not in (b"{", b""):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...backends.checkpoint import Checkpoint, StoredTensor
+from ...backends.checkpoint import Checkpoint, IdentifiedRead, StoredTensor, digest
 from ...refimpl.arithmetic import split
 from ...refimpl.errors import Error
 from ...refimpl.weights import (
@@ -82,9 +82,7 @@ def with_float_inputs(checkpoint: Checkpoint) -> Checkpoint:
     if not chosen:
         raise Error("float inputs are for ternary and complex weights, and this model has none: use int8")
     tensors = {**checkpoint.tensors, **{name: _adding(name, tensor) for name, tensor in chosen.items()}}
-    return Checkpoint(
-        checkpoint.config, tensors, checkpoint.fingerprint and f"{checkpoint.fingerprint}-float"
-    )
+    return Checkpoint(checkpoint.config, tensors)
 
 
 def _adding(name: str, tensor: StoredTensor) -> StoredTensor:
@@ -100,4 +98,8 @@ def _adding(name: str, tensor: StoredTensor) -> StoredTensor:
             raise Error(f"weight {name} holds the code 2, which is no trit: use int8 inputs")
         return LowBit(layout, matrix.planes)
 
+    if isinstance(source := tensor.read, IdentifiedRead):
+        return replace(
+            tensor, format=layout, read=IdentifiedRead(read, lambda: digest(source.digest(), "float"))
+        )
     return replace(tensor, format=layout, read=read)

@@ -239,7 +239,7 @@ def test_the_fingerprint_follows_the_file_the_quant_and_the_config(folder):
     (folder.parent / "link").symlink_to(folder)
     assert fingerprint() == fingerprint(folder.parent / "link", "q8_0")
     seen = {fingerprint(), fingerprint(quant="q4_0"), fingerprint(quant="none")}
-    os.utime(folder / "model.safetensors", ns=(1, 1))
+    write_folder(folder, seed=1)
     seen.add(fingerprint())
     (folder / "config.json").write_text(json.dumps(make_config(num_attention_heads=8, num_key_value_heads=4)))
     seen.add(fingerprint())
