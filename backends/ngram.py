@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -13,6 +14,9 @@ if TYPE_CHECKING:
     from .contract import Backend
 
 MAX_DRAFT = 1024  # a greater limit means this one
+
+# A server opens caches for each of its scopes, and all of them share one reading of the static table.
+_STATIC_CACHES: WeakKeyDictionary[Table, Cache] = WeakKeyDictionary()
 
 
 class NgramContext(Protocol):
@@ -53,7 +57,10 @@ def ngram_caches(backend: "Backend", static: Table) -> NgramCaches:
 
 class ReferenceCaches:
     def __init__(self, static: Table) -> None:
-        self._static, self._dynamic = _as_cache(static.pairs()), Cache()
+        if static not in _STATIC_CACHES:
+            _STATIC_CACHES[static] = _as_cache(static.pairs())
+        self._static = _STATIC_CACHES[static]
+        self._dynamic = Cache()
 
     def start(self) -> NgramContext:
         return _ReferenceContext(self._dynamic, self._static)

@@ -1,5 +1,6 @@
 """N-gram counts as arrays: pairs, which files and backends exchange, and tables, which are searched."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +19,7 @@ TOKEN, COUNT = range(MAX_ORDER, PAIR_WORDS := MAX_ORDER + 2)
 FIRST, SIZE, TOP, TOTAL = range(MAX_ORDER, ROW_WORDS := MAX_ORDER + 4)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Table:
     """An immutable cache. It may be a file's bytes, unread, so nothing in it can be trusted."""
 
@@ -59,10 +60,31 @@ def flatten(rows: Ints, followers: Ints) -> Pairs:
 
 def combine(pairs: Pairs) -> Pairs:
     """Sort by key and then by token, and add up the counts of equal pairs (spec NGRAM-3)."""
-    strings = (pairs[:, :COUNT] - PAD).astype(">u4", order="C").view(f"S{4 * COUNT}")  # sort as the rows do
-    pairs = pairs[np.argsort(strings[:, 0], kind="stable")]  # a merge sort, so quick on sorted runs
+    pairs = pairs[np.argsort(sort_keys(pairs), kind="stable")]  # a merge sort, so quick on sorted runs
     first = _run_starts(pairs[:, :COUNT])
     return np.column_stack([pairs[first, :COUNT], _sums(pairs[:, COUNT], first)])
+
+
+def sort_keys(pairs: Pairs) -> NDArray[np.bytes_]:
+    """Return each pair's key and token as one byte string. The strings sort as the pairs do."""
+    return (pairs[:, :COUNT] - PAD).astype(">u4", order="C").view(f"S{4 * COUNT}")[:, 0]
+
+
+def orders(pairs: Pairs) -> NDArray[np.intp]:
+    """Return the length of each pair's key."""
+    lengths: NDArray[np.intp] = (pairs[:, :TOKEN] != PAD).sum(axis=1)
+    return lengths
+
+
+def counted(tokens: Sequence[int], order: int) -> Pairs:
+    """Return a pair of count 1 for each token that has `order` tokens before it (spec NGRAM-2)."""
+    pairs = np.full((max(0, len(tokens) - order), PAIR_WORDS), PAD, np.int32)
+    if len(pairs):
+        windows = np.lib.stride_tricks.sliding_window_view(tokens, order + 1)
+        pairs[:, :order] = windows[:, :-1]
+        pairs[:, TOKEN] = windows[:, -1]
+        pairs[:, COUNT] = 1
+    return pairs
 
 
 def checked(pairs: Pairs, vocabulary: int) -> Pairs:

@@ -73,6 +73,7 @@ NgramDynamic = Annotated[
 ]
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Force = Annotated[bool, Option("--force", help="Replace an existing output, whatever it holds.")]
 
 
 def sampling(*names: str, help: str) -> Any:

@@ -2,13 +2,14 @@
 
 import bisect
 import itertools
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from ...backends.ngram_table import COUNT, PAD, PAIR_WORDS, TOKEN, Pairs, combine, key_starts
+from ...backends.files import check_output, check_writable, locked, writing
+from ...backends.ngram_table import TOKEN, Pairs, combine, counted, key_starts, orders
+from ...backends.scratch import scratch_folder
 from ...refimpl.errors import Error
 from ...refimpl.ngram import STATIC_ORDER
 from ..formats.ngram import CacheFile, write_cache
@@ -16,6 +17,7 @@ from ..formats.ngram_file import Stamp
 
 RUN = 2**20  # about how many pairs are sorted at once
 FAN_IN = 16  # runs that are merged at once
+_REPLACEABLE = "a cache that `ngram build` can make again with this tokenizer"
 
 
 def static_pairs(pieces: Iterable[Sequence[int]]) -> Iterator[Pairs]:
@@ -23,47 +25,74 @@ def static_pairs(pieces: Iterable[Sequence[int]]) -> Iterator[Pairs]:
     tokens: list[int] = []
     for piece in pieces:
         tokens = [*tokens[-STATIC_ORDER:], *piece]
-        if len(tokens) > STATIC_ORDER:
-            windows = np.lib.stride_tricks.sliding_window_view(tokens, STATIC_ORDER + 1)
-            pairs = np.full((len(windows), PAIR_WORDS), PAD, np.int32)
-            pairs[:, :STATIC_ORDER], pairs[:, TOKEN], pairs[:, COUNT] = windows[:, :-1], windows[:, -1], 1
-            yield pairs
+        yield counted(tokens, STATIC_ORDER)
 
 
-def write_sum(path: Path, blocks: Iterable[Pairs], stamp: Stamp, llama_cpp: bool = False) -> dict[str, int]:
-    """Write the cache that holds the sum of some pairs, which may come in any order. Returns its sizes."""
+def write_sum(
+    path: Path,
+    blocks: Iterable[Pairs],
+    stamp: Stamp,
+    llama_cpp: bool = False,
+    *,
+    inputs: Sequence[Path] = (),
+    force: bool = False,
+) -> dict[str, int]:
+    """Write the cache that holds the sum of some pairs, which may come in any order. Returns its sizes.
+
+    `inputs` are the files that the pairs come from. If the output is one of them, `blocks` must not open it
+    before it is iterated, which happens under the output's lock.
+    """
     sizes = {"keys": 0, "pairs": 0}
 
-    def counted() -> Iterator[Pairs]:
-        for block in _sorted(blocks, stamp, scratch=path.parent):
+    def tallied(scratch: Path) -> Iterator[Pairs]:
+        for block in _sorted(blocks, stamp, scratch):
             sizes["keys"] += len(key_starts(block))
             sizes["pairs"] += len(block)
             yield block
         if not sizes["pairs"]:
             raise Error(f"there are no n-grams to write: give a text of over {STATIC_ORDER} tokens")
 
-    write_cache(path, counted(), stamp, llama_cpp)
-    return sizes | {"bytes": path.stat().st_size}
+    check_writable(path)
+    with writing(path), locked(path):
+        check_output(path, _REPLACEABLE, lambda old: _is_replaceable(old, stamp, inputs), force=force)
+        # The system's temporary folder is often in memory, so the sorted runs go beside the output.
+        with scratch_folder(path.resolve().parent, "ngram") as scratch:
+            write_cache(path, tallied(scratch), stamp, llama_cpp, inputs=inputs)
+        return sizes | {"bytes": path.stat().st_size}
+
+
+def _is_replaceable(path: Path, stamp: Stamp, inputs: Sequence[Path]) -> bool:
+    """Whether a file is a sound cache whose counts can be built again, or go into the one that replaces it.
+
+    Neither format records how a cache was made, but its keys show it: a corpus is counted at one order, and
+    requests at every order.
+    """
+    is_input = any(source.exists() and source.samefile(path) for source in inputs)
+    try:
+        return all(
+            is_input or (orders(block) == STATIC_ORDER).all() for block in CacheFile(path, stamp).blocks()
+        )
+    except Error:
+        return False
 
 
 def _sorted(blocks: Iterable[Pairs], stamp: Stamp, scratch: Path) -> Iterator[Pairs]:
-    # The system's temporary folder is often in memory, so the runs go beside the output.
-    with tempfile.TemporaryDirectory(prefix=".ngram-", dir=scratch, ignore_cleanup_errors=True) as folder:
-        names = (Path(folder, str(number)) for number in itertools.count())
+    names = (scratch / str(number) for number in itertools.count())
 
-        def spill(run: Iterable[Pairs]) -> Path:
-            write_cache(path := next(names), run, stamp)
-            return path
+    def spill(run: Iterable[Pairs]) -> Path:
+        path = next(names)
+        write_cache(path, run, stamp, durable=False)
+        return path
 
-        def merged(paths: Sequence[Path]) -> Iterator[Pairs]:
-            yield from _merge([CacheFile(path, stamp).blocks() for path in paths])
-            for path in paths:
-                path.unlink()
+    def merged(paths: Sequence[Path]) -> Iterator[Pairs]:
+        yield from _merge([CacheFile(path, stamp).blocks() for path in paths])
+        for path in paths:
+            path.unlink()
 
-        runs = [spill([combine(batch)]) for batch in _batches(blocks)]
-        while len(runs) > FAN_IN:
-            runs = [*runs[FAN_IN:], spill(merged(runs[:FAN_IN]))]
-        yield from merged(runs)
+    runs = [spill([combine(batch)]) for batch in _batches(blocks)]
+    while len(runs) > FAN_IN:
+        runs = [*runs[FAN_IN:], spill(merged(runs[:FAN_IN]))]
+    yield from merged(runs)
 
 
 def _batches(blocks: Iterable[Pairs]) -> Iterator[Pairs]:
@@ -73,7 +102,7 @@ def _batches(blocks: Iterable[Pairs]) -> Iterator[Pairs]:
         if (size := size + len(block)) >= RUN:
             yield np.concatenate(batch)
             batch, size = [], 0
-    if batch:
+    if size:
         yield np.concatenate(batch)
 
 

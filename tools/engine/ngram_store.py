@@ -1,20 +1,21 @@
 """The n-gram caches of one model: the files behind them, and a session for each request."""
 
+import copy
 import logging
 import os
+from array import array
 from collections.abc import Sequence
 from pathlib import Path
 
 from ...backends.contract import Backend
-from ...backends.ngram import NgramCaches, ngram_caches
-from ...backends.ngram_table import COUNT, combine, empty_table
+from ...backends.ngram import ngram_caches
+from ...backends.ngram_table import COUNT, empty_table
 from ...refimpl.errors import Error
 from ...refimpl.ngram import Drafted
-from ..formats.ngram import CacheFile, unusable, write_cache
+from ..formats.ngram import CacheFile, unusable
 from ..formats.ngram_file import Stamp
 from ..formats.tokenizer import Tokenizer
-
-DYNAMIC_LIMIT = 1_000_000  # pairs
+from .ngram_dynamic import DYNAMIC_LIMIT, DynamicFile
 
 File = str | os.PathLike[str] | None
 
@@ -25,40 +26,60 @@ class NgramStore:
     def __init__(
         self, backend: Backend, tokenizer: Tokenizer, static: File = None, dynamic: File = None
     ) -> None:
-        self._tokenizer, self._changed, self._llama_cpp = tokenizer, False, False
-        self._path = None if dynamic is None else _absolute(dynamic)
+        self._backend = backend
+        self._file: DynamicFile | None = None
         if static is None:
-            self.caches = ngram_caches(backend, empty_table())
+            self._static = empty_table()
+            self.caches = ngram_caches(backend, self._static)
         else:
-            self.caches = _with_static(backend, CacheFile(_absolute(static), Stamp.of(tokenizer)))
-        if self._path and os.path.exists(self._path):
-            self._load(CacheFile(self._path, Stamp.of(tokenizer)))
-        elif self._path and not os.access(self._path.parent, os.W_OK):
-            raise Error(f"cannot create {self._path}: name a file in a folder that exists and is writable")
+            self._open_static(CacheFile(_absolute(static), Stamp.of(tokenizer)))
+        if dynamic is not None:
+            self._file = DynamicFile(_absolute(dynamic), Stamp.of(tokenizer))
+            if static is not None and _absolute(static).resolve() == self._file.path.resolve():
+                self._file.only_read("it is the static cache too", "name another file")
+            for pairs in self._file.load():
+                self.caches.add(pairs)
+        self._size_after_ageing = max(DYNAMIC_LIMIT // 2, self.size())
+
+    def for_scope(self) -> "NgramStore":
+        """Return a store with a dynamic cache of its own, unless a dynamic file serves all scopes."""
+        if self._file:
+            return self
+        store = copy.copy(self)
+        store.caches = ngram_caches(self._backend, self._static)
+        return store
+
+    def size(self) -> int:
+        """Return how many pairs the dynamic cache holds."""
+        return self.caches.size()
 
     def start(self, prompt: Sequence[int]) -> "NgramSession":
         session = NgramSession(self)
         session.extend(prompt)
         return session
 
-    def save(self) -> None:
-        """Write the dynamic cache, in the format that its file had, if it has a file and has changed."""
-        if self._path and self._changed:
-            stamp, pairs = Stamp.of(self._tokenizer), self.caches.pairs()
-            known = (pairs[:, :COUNT] < stamp.vocabulary).all(axis=1)  # a model can emit padding ids
-            write_cache(self._path, [combine(pairs[known])], stamp, self._llama_cpp)
-            self._changed = False
+    def save_soon(self) -> None:
+        """Have the finished requests added to the dynamic file in the background. A failure is a warning."""
+        if self._file:
+            self._file.save_soon()
 
-    def _load(self, file: CacheFile) -> None:
-        self._llama_cpp = file.llama_cpp
-        for pairs in file.blocks():
-            self.caches.add(pairs)
+    def save(self) -> None:
+        """Add the finished requests to the dynamic file, and return once they are on disk."""
+        if self._file:
+            self._file.save()
+
+    def _open_static(self, file: CacheFile) -> None:
+        self._static = file.table()
+        try:
+            self.caches = ngram_caches(self._backend, self._static)
+        except Error as reason:  # from a backend that reads the whole table
+            raise unusable(file.path, reason) from None
 
     def _make_room(self) -> None:
-        """Age a dynamic cache that is over its limit (spec NGRAM-8)."""
-        if self.caches.size() > DYNAMIC_LIMIT:
+        """Age the dynamic cache in memory, if it is full (spec NGRAM-8). Its file is not affected."""
+        if self.size() > self._size_after_ageing + DYNAMIC_LIMIT // 2:
             pairs = self.caches.pairs()
-            while len(pairs) > DYNAMIC_LIMIT // 2:
+            while len(pairs) > self._size_after_ageing:
                 pairs[:, COUNT] //= 2
                 pairs = pairs[pairs[:, COUNT] > 0]
             logging.getLogger("tritspec").info(
@@ -72,30 +93,27 @@ class NgramSession:
     """One request's history and context cache."""
 
     def __init__(self, store: NgramStore) -> None:
-        self._store, self._context, self._length = store, store.caches.start(), 0
+        self._store = store
+        self._context = store.caches.start()
+        self._history = array("i")
+        self._process = os.getpid()
 
     def extend(self, tokens: Sequence[int]) -> None:
         self._context.extend(tokens)
-        self._length += len(tokens)
+        self._history.extend(tokens)
 
     def draft(self, limit: int) -> list[Drafted]:
         return self._context.draft(limit)
 
     def finish(self) -> None:
         """Merge the context cache into the dynamic one, and forget the history."""
-        if self._length > 1:  # one token makes no pair
+        if len(self._history) > 1:  # one token makes no pair
             self._store._make_room()
-            self._store._changed = True
+            # A request that was open during a fork is in both processes, and the parent saves it.
+            if self._store._file and self._process == os.getpid():
+                self._store._file.learn(self._history)
         self._context.finish()
-        self._length = 0
-
-
-def _with_static(backend: Backend, file: CacheFile) -> NgramCaches:
-    table = file.table()
-    try:
-        return ngram_caches(backend, table)
-    except Error as reason:  # from a backend that reads the whole table
-        raise unusable(file.path, reason) from None
+        self._history = array("i")
 
 
 def _absolute(file: str | os.PathLike[str]) -> Path:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...backends.files import replacing
+from ...backends.files import Input, replacing, writing
 from ...backends.ngram_table import Pairs, Table, combine, tabulate
 from ...refimpl.errors import Error
 from .ngram_file import MAGIC, Stamp, TableFile, write_table
@@ -64,16 +64,19 @@ def unusable(path: Path, reason: Error) -> Error:
     return Error(f"{path} is not a usable n-gram cache ({reason}): remove it or name another file")
 
 
-def write_cache(path: Path, blocks: Iterable[Pairs], stamp: Stamp, llama_cpp: bool = False) -> None:
-    """Write sorted blocks that split no key. Only a sound cache of the same tokenizer is ever replaced."""
-    try:
-        if path.exists():
-            for _ in CacheFile(path, stamp).blocks():
-                pass
-        with replacing(path) as file:
-            if llama_cpp:
-                write_records(file, blocks)
-            else:
-                write_table(file, blocks, stamp, Path(file.name).parent)
-    except OSError as error:
-        raise Error(f"cannot write {path} ({error.strerror}): check the folder and its free space") from None
+def write_cache(
+    path: Path,
+    blocks: Iterable[Pairs],
+    stamp: Stamp,
+    llama_cpp: bool = False,
+    *,
+    inputs: Iterable[Input] = (),
+    private: bool = False,
+    durable: bool = True,
+) -> None:
+    """Write sorted blocks that split no key. The keywords are those of `replacing`."""
+    with writing(path), replacing(path, inputs, private=private, durable=durable) as file:
+        if llama_cpp:
+            write_records(file, blocks)
+        else:
+            write_table(file, blocks, stamp, Path(file.name).parent)

@@ -1,6 +1,7 @@
 """llama.cpp's lookup cache file: records of int32, each a key, a number of followers, and those followers."""
 
 import mmap
+import time
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
@@ -12,6 +13,7 @@ from ...refimpl.ngram import MAX_ORDER
 from .ngram_file import BLOCK, release
 
 HEAD_WORDS = MAX_ORDER + 1
+TURN = 256  # records that are read before other threads get a turn
 
 
 def read_records(memory: mmap.mmap, vocabulary: int) -> Iterator[Pairs]:
@@ -26,6 +28,8 @@ def read_records(memory: mmap.mmap, vocabulary: int) -> Iterator[Pairs]:
                 raise Error(f"it is cut short or is another kind of file, with no record at byte {4 * at}")
             starts.append(at)
             at = end
+            if len(starts) % TURN == 0:
+                time.sleep(0)  # or a save in the background would keep the GIL from the engine for 5 ms
         heads = words[np.add.outer(starts, np.arange(HEAD_WORDS))]
         sizes = heads[:, MAX_ORDER]
         followers = words[spans(np.add(starts, HEAD_WORDS), 2 * sizes)].reshape(-1, 2)

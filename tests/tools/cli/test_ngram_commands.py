@@ -46,7 +46,7 @@ def test_stats_counts_drafts_and_writes_nothing(tmp_path, backend):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("build -m m.gguf -f text -o text", "text is not a usable n-gram cache"),
+        ("build -m m.gguf -f text -o text", "text exists and is not a cache"),
         ("build -m m.gguf -f nothing -o a", "nothing does not exist"),
         ("build -m m.gguf -f empty -o a", "no n-grams"),
         ("stats -m m.gguf -f text", "smaller --ctx-size"),

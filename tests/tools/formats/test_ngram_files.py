@@ -102,10 +102,9 @@ def test_every_cut_and_every_changed_byte_is_noticed(path):
 )
 def test_a_bad_file_is_named_and_kept(path, data, message):
     path.write_bytes(data)
-    for use in read, write:
-        with pytest.raises(Error, match=message) as caught:
-            use(path)
-        assert str(caught.value).startswith(str(path))
+    with pytest.raises(Error, match=message) as caught:
+        read(path)
+    assert str(caught.value).startswith(str(path))
     assert (path.read_bytes(), list(path.parent.iterdir())) == (data, [path])
 
 
