@@ -222,11 +222,11 @@ def test_ways_to_name_a_local_model(folder, monkeypatch):
         open_model(".")
 
 
-def test_end_tokens_come_from_the_tokenizer_and_both_configs(tmp_path):
+def test_end_tokens_come_from_the_tokenizer_and_the_generation_config(tmp_path):
     write_folder(tmp_path, eos_token_id=7)
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [8, 9, 999]}), "utf-16")
     model = open_model(tmp_path)
-    assert model.end_tokens == model.tokenizer.end_tokens | {END, 7, 8, 9}
+    assert model.end_tokens == model.tokenizer.end_tokens | {END, 8, 9}
     assert END in open_model(write_gguf(tmp_path / "m.gguf")).end_tokens
     with pytest.raises(Error, match="eos_token_id is '</s>'"):
         open_model(write_folder(tmp_path, eos_token_id="</s>"))
