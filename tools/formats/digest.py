@@ -1,14 +1,10 @@
 """The parts of a model's digest. Batch jobs store it, so later releases must compute the same one."""
 
-import dataclasses
 import hashlib
 import json
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ...refimpl.decoder import DecoderConfig
 from .gguf import read_gguf
 from .text import read_json, read_text
 
@@ -17,17 +13,6 @@ TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_ma
 
 def hash_json(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
-def config_content(config: DecoderConfig) -> dict[str, Any]:
-    """Return the fields that differ from their defaults, so that a field added later changes no digest."""
-    content = {
-        field.name: getattr(config, field.name)
-        for field in dataclasses.fields(config)
-        if getattr(config, field.name) != field.default
-    }
-    # The last bit of a float64 power depends on the platform.
-    return content | {"rope_frequencies": np.array(config.rope_frequencies, np.float32).tolist()}
 
 
 def tokenizer_content(path: Path) -> dict[str, Any]:

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ...backends.checkpoint import Checkpoint, Progress, no_progress
+from ...backends.checkpoint import Checkpoint, Progress, no_progress, weights_digest
 from ...refimpl.errors import Error
 from ...refimpl.weights import QUANTIZERS
 from . import DEFAULT_MODEL, hub
 from .chat import ChatTemplate, template_from_folder, template_from_gguf
 from .checkpoint import LLADA, SAFETENSORS, checkpoint_from_gguf, checkpoint_from_safetensors
 from .config import config_from_json, quantization_from_json, require_kind
-from .digest import config_content, hash_json, tokenizer_content
+from .digest import hash_json, tokenizer_content
 from .generation import (
     GenerationSettings,
     generation_from_gguf,
@@ -47,8 +47,7 @@ class ModelFiles:
         """Hash all of the model that can change an answer. Where its files lie makes no difference."""
         template = self.chat_template
         content = {
-            "weights": self.checkpoint.fingerprint,
-            "config": config_content(self.checkpoint.config),
+            "weights": weights_digest(self.checkpoint),  # with the configuration
             "tokenizer": tokenizer_content(self.path),
             "pre_tokenizer": self.pre_tokenizer,
             "template": template and [template.source, template.tool_source],
