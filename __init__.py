@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .tools.engine.results import Chunk, Completion
 
 __all__ = ["LLM", "Chunk", "Completion", "Diffuser", "Error", "SamplingParams"]
+__version__ = "0.2.0"
 
 _MODULES = {
     "LLM": "engine.llm",

@@ -119,6 +119,11 @@ class Backend:
     ngram_caches: Callable[[Table], NgramCaches] | None = None  # given the static cache
     streamer: Streamer | None = None  # without one, a memory budget is refused
 
+    @property
+    def all_kernels(self) -> Kernels:
+        """Its own kernels, and the reference's for the rest."""
+        return {**REFERENCE, **self.kernels}
+
     def __post_init__(self) -> None:
         if unknown := sorted(set(self.kernels) - set(REFERENCE)):
             raise Error(

@@ -10,7 +10,7 @@ from ..checkpoint import Progress, no_progress
 from ..contract import Model, ModelPlan
 from .arena import allocate, release, reserve
 from .kv import PAGE, pages_for
-from .model import LONG_STEP, NativeModel, Recording
+from .model import NativeModel, Recording
 from .pool import Pool
 from .repack import Image
 from .streaming import Sites, Slots, Stream
@@ -129,12 +129,9 @@ class StreamedModel(NativeModel):
         self._memory, self._index, self.stream = memory, index, memory.streams[index]
         super().__init__(memory.needs.models[index].recording, pool, self.stream.program)
 
-    def _run(self, phases: range, work: float = 0) -> None:
-        def compute(part: range) -> None:
-            self._pool.run(self._program, part, long=work * len(part) / len(self._program) > LONG_STEP)
-
+    def _run(self, phases: range) -> None:
         self._memory.make_room(self._index, self._pages_in_use())
-        self.waited = self.stream.run(phases, compute)
+        self.waited = self.stream.run(phases, super()._run)
 
     def _pages_in_use(self) -> int:
         """Up to the highest. The cache hands out its lowest free page, so few below that are free."""

@@ -21,8 +21,6 @@ from .repack import Weights, load_weights
 from .step import StepInputs
 from .targets import Target
 
-LONG_STEP = 2**33  # multiplications, roughly: a step this big may take long enough to need Ctrl-C
-
 
 def load_native(target: Target, plans: Sequence[ModelPlan], threads: int, progress: Progress) -> list[Model]:
     recordings = [
@@ -67,20 +65,14 @@ class NativeModel(Model):
         super().__init__(recording.plan, PagedCache(recording.inputs.storage, recording.plan.context))
         self._recording, self._pool, self._program = recording, pool, program
         self._whole, self._body = range(len(recording.phases)), range(len(recording.body))
-        self._weights = recording.plan.checkpoint.weight_count
 
-    def _run(self, phases: range, work: float = 0) -> None:
-        """Run some of the recording's phases, which take about `work` multiplications."""
-        self._pool.run(self._program, phases, long=work > LONG_STEP)
+    def _run(self, phases: range) -> None:
+        """Run some of the recording's phases."""
+        self._pool.run(self._program, phases)
 
     def _step(self, rows: Sequence[Row]) -> Outputs:
-        places, config = self.cache.place(rows), self.config
-        wanted = self._recording.inputs.describe(rows, places)
-        # An attention product costs about as much as four of a weight's.
-        work = len(rows) * (
-            self._weights + 8 * places[-1].slot * config.layers * config.heads * config.head_dim
-        )
-        self._run(self._whole if wanted else self._body, work)
+        wanted = self._recording.inputs.describe(rows, self.cache.place(rows))
+        self._run(self._whole if wanted else self._body)
         return self._outputs(wanted, tuple(tap.array[: len(rows)] for tap in self._recording.taps))
 
     def _head(self, hidden: Floats) -> Outputs:

@@ -10,7 +10,7 @@ from .program import ARGUMENTS, CALL_COUNT, CALL_WORDS, CALLS, FIRST_ITEM, FUNCT
 from .vector import I8, I64, Pointer, Value, Variable
 
 # The words of the control block. Those that change during a run have two cache lines each.
-THREADS, YIELD, TABLE, FIRST, STOP, TICKETS, ABORT = range(7)
+THREADS, YIELD, TABLE, FIRST, STOP, TICKETS, CANCELLATION = range(7)
 OPEN, INSIDE, FINISHED, CLAIMS = 16, 32, 48, 64  # CLAIMS: [threads, MAX_PHASES], items taken from each share
 MAX_PHASES = 1 << 14
 
@@ -88,7 +88,7 @@ def _run_share(
 
     with k.forever() as share:
         # Looking first leaves the cache line with its owner when there is nothing to take.
-        share.leave_if((taken(claims.atomic_load()) >= stop - start) | _aborted(control))
+        share.leave_if((taken(claims.atomic_load()) >= stop - start) | _cancelled(control))
         word = claims.atomic("add", own.select(k.index(1), FROM_BACK))
         share.leave_if(taken(word) >= stop - start)
         item = phase[FIRST_ITEM] + own.select(start + word % FROM_BACK, stop - 1 - word // FROM_BACK)
@@ -101,12 +101,12 @@ def _run_share(
 def _wait_until_finished(k: Kernel, control: Pointer, due: Value) -> None:
     rounds = k.zeros(I64)
     with k.forever() as waiting:
-        waiting.leave_if(((control + FINISHED).atomic_load() >= due) | _aborted(control))
+        waiting.leave_if(((control + FINISHED).atomic_load() >= due) | _cancelled(control))
         _relax(k, control, rounds)
 
 
-def _aborted(control: Pointer) -> Value:
-    return (control + ABORT).atomic_load() > 0
+def _cancelled(control: Pointer) -> Value:
+    return (control + CANCELLATION).follow(I64).atomic_load() > 0
 
 
 def _relax(k: Kernel, control: Pointer, rounds: Variable) -> None:

@@ -58,14 +58,14 @@ def chat(
         llm = loading.load(bars)
         if not llm.has_chat_template:
             raise Error(f"{loading.model} has no chat template: use an instruct model, or `generate --raw`")
-        session = _Session(Conversation(llm, params, system, bars), bars)
+        session = _Session(Conversation(llm, params, system), bars)
         if not sys.stdin.isatty():
             session.run(_piped_messages(), forgiving=False)
             return
         from .editor import typed_messages
 
-        # For the whole session, so that a press which comes just as an answer ends does not quit. Raising
-        # inside a step would also cost the cache. While the editor runs, Ctrl-C is a key and not a signal.
+        # For the whole session, so that a press which comes just as an answer ends does not quit.
+        # While the editor runs, Ctrl-C is a key and not a signal.
         stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, session.stop_answer))
         _note("Ctrl-C stops an answer, Ctrl-D quits, and /help lists the rest.")
         session.run(typed_messages(), forgiving=True)
@@ -108,7 +108,6 @@ class _Session:
         self._request, on_terminal, answer = request, sys.stdout.isatty(), ""
         if forgets:
             _note(f"the context is full, so the model forgets the oldest turns ({forgets}): -c raises it")
-        self._engine.submit([request])
         try:
             for chunk in self._engine.chunks(request):
                 answer += chunk.text

@@ -1,9 +1,8 @@
 """The Python interface to mask predictors."""
 
-import threading
 import time
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from itertools import takewhile
 from typing import Any
 
@@ -17,6 +16,7 @@ from ...refimpl.diffusion import Step, denoise
 from ...refimpl.errors import Error
 from ...refimpl.window import RowCosts
 from ..engine.loading import Location, require_location, require_sizes
+from ..engine.owner import Owner, Report
 from ..engine.params import require_whole
 from ..engine.prompts import Messages
 from ..formats.model import open_model
@@ -50,34 +50,50 @@ class Diffuser:
         *,
         memory_budget: int | str | None = None,
         sparse_backend: str | None = None,
+        revision: str | None = None,
+        pre_tokenizer: str | None = None,
         progress: Progress = no_progress,
     ) -> None:
-        # Whatever can be refused is refused before the download.
         require_location("model", model)
         require_sizes(threads, context, MAX_CONTEXT)
-        dense, sparse = get_backend(backend), None if sparse_backend is None else get_backend(sparse_backend)
-        if memory_budget is not None:
-            streamer_of(dense), budget_bytes(memory_budget)
-            if sparse:
-                raise Error(
-                    "a sparse backend holds a second copy of the model: drop it, or the memory budget"
-                )
 
-        self._files = files = open_model(model, quant, progress, inputs, mask_predictor=True)
-        assert files.masking
-        self._masking, config = files.masking, files.checkpoint.config
-        self.context = context or min(config.context, DEFAULT_CONTEXT)
-        if config.encoder and self.context > config.context:
-            raise Error(f"{model} has learned only {config.context} positions: ask for a shorter context")
-        self._default = ROBERTA if config.encoder else LLADA_AND_DREAM
-        self._textless = files.tokenizer.textless(config.vocabulary)
+        def load(report: Progress) -> None:
+            # Whatever can be refused is refused before the download.
+            dense = get_backend(backend)
+            sparse = None if sparse_backend is None else get_backend(sparse_backend)
+            if memory_budget is not None:
+                streamer_of(dense)
+                budget_bytes(memory_budget)
+                if sparse:
+                    raise Error(
+                        "a sparse backend holds a second copy of the model: drop it, or the memory budget"
+                    )
 
-        plans = [ModelPlan(files.checkpoint, self.context, SEQUENCES, taps=(config.layers - 1,))]
-        [self._model] = load_models(dense, plans, threads or default_threads(), progress, memory_budget)
-        self._beside, self._turn = None, threading.Lock()
-        if sparse:
-            [second] = load_models(sparse, plans, 1, progress)
-            self._beside = second, ThreadPoolExecutor(1, "tritspec-sparse")
+            self._files = open_model(
+                model,
+                quant,
+                report,
+                inputs,
+                mask_predictor=True,
+                revision=revision,
+                pre_tokenizer=pre_tokenizer,
+            )
+            checkpoint = self._files.checkpoint
+            config = checkpoint.config
+            self.context = context or min(config.context, DEFAULT_CONTEXT)
+            if config.encoder and self.context > config.context:
+                raise Error(f"{model} has learned only {config.context} positions: ask for a shorter context")
+
+            plans = [ModelPlan(checkpoint, self.context, SEQUENCES, taps=(config.layers - 1,))]
+            [self._model] = load_models(dense, plans, threads or default_threads(), report, memory_budget)
+            self._sparse_model = load_models(sparse, plans, 1, report)[0] if sparse else None
+
+        self._owner = Owner()
+        self._owner.set_up(self, load, progress)
+        assert self._files.masking
+        self._masking = self._files.masking
+        self._default = ROBERTA if self._model.config.encoder else LLADA_AND_DREAM
+        self._textless = self._files.tokenizer.textless(self._model.config.vocabulary)
 
     @property
     def has_chat_template(self) -> bool:
@@ -119,8 +135,7 @@ class Diffuser:
 
     def measure_row_costs(self) -> RowCosts:
         """This machine's table for the `row_costs` setting. Keep it, if you want the same text again."""
-        with self._turn:
-            return self._predictor(()).measure_row_costs(self._masking.mask)
+        return self._owner.run(lambda _: self._predictor(()).measure_row_costs(self._masking.mask))
 
     def _with_gaps(self, text: str) -> list[int]:
         """A token brings its own leading space, so a mask takes the one before it. The rest stays text."""
@@ -146,9 +161,10 @@ class Diffuser:
             require_whole("a token id", token, 0, self._model.config.vocabulary - 1)
         return list(map(int, tokens))
 
-    def _predictor(self, allowed: Collection[int]) -> ModelPredictor:
+    def _predictor(self, allowed: Collection[int], thread: Executor | None = None) -> ModelPredictor:
         barred = self._textless.difference(allowed) | {self._masking.mask}
-        return ModelPredictor(self._model, self._masking.shifted, barred, self._beside)
+        beside = (self._sparse_model, thread) if self._sparse_model and thread else None
+        return ModelPredictor(self._model, self._masking.shifted, barred, beside)
 
     def _denoise(
         self, ids: list[int], first: int, ends: frozenset[int], watch: Watch | None, settings: dict[str, Any]
@@ -160,21 +176,31 @@ class Diffuser:
             raise Error(
                 f"the text takes {len(start)} tokens with its masks, but the context is {self.context}"
             )
-        predictor, stats = self._predictor(ends), DiffusionStats(masks=ids.count(mask))
-        last = Step(None, None, start, tuple(State.INVISIBLE if t == mask else State.STABLE for t in start))
-        with self._turn:
+        stats = DiffusionStats(masks=ids.count(mask))
+
+        def run(report: Report) -> Step:
             began = time.perf_counter()
-            if watch:
-                watch(self._pieces(start, last, shown))
-            for step in denoise(start, mask, predictor, recipe):
-                _count(stats, predictor, last, step)
-                last = step
-                if watch:
-                    watch(self._pieces(start, step, shown))
-                if _has_ended(step, shown, ends):
-                    break
+            last = Step(
+                None, None, start, tuple(State.INVISIBLE if t == mask else State.STABLE for t in start)
+            )
+            report(last)
+            # Leaving this block waits for the sparse pass, so that none runs on into the next call.
+            with ThreadPoolExecutor(1, "tritspec-sparse") as thread:
+                predictor = self._predictor(ends, thread)
+                for step in denoise(start, mask, predictor, recipe):
+                    _count(stats, predictor, last, step)
+                    last = step
+                    report(step)
+                    if _has_ended(step, shown, ends):
+                        break
             stats.seconds = time.perf_counter() - began
-        return list(last.tokens[shown]), stats
+            return last
+
+        def show(step: Step) -> None:
+            if watch:
+                watch(self._pieces(start, step, shown))
+
+        return list(self._owner.run(run, show).tokens[shown]), stats
 
     def _pieces(self, start: Sequence[int], step: Step, shown: slice) -> list[Piece]:
         stream, mask = self._files.tokenizer.stream(start[: shown.start]), self._masking.mask

@@ -2,14 +2,11 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
-from ...backends.checkpoint import Progress, no_progress
 from ...refimpl.errors import Error
 from ..formats.tokenizer import Tokenizer
-from .engine import Engine
-from .llm import LLM
+from .llm import LLM, engine_of
 from .params import SamplingParams
 from .request import Request
 
@@ -22,13 +19,13 @@ class Turn(NamedTuple):
 class Conversation:
     """`ask` makes a request, the caller runs it or part of it, and `record` keeps what came of it."""
 
-    def __init__(
-        self, llm: LLM, params: SamplingParams, system: str | None, progress: Progress = no_progress
-    ) -> None:
+    def __init__(self, llm: LLM, params: SamplingParams, system: str | None) -> None:
         """It takes the model over: nothing else may use `llm`."""
         # Given spare sequences, the scheduler would save a long turn that was taken back, as if another
         # user might want it, and read the whole conversation into a new one.
-        self.engine, self._params = Engine(replace(llm._loaded, at_once=1), progress), params
+        self.engine = engine_of(llm)
+        self.engine.use_one_sequence()
+        self._params = params
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self.turns: list[Turn] = []
         self.forgotten = 0  # of the oldest turns, which no longer fit in the context
@@ -56,7 +53,7 @@ class Conversation:
             )
             ids = self._ids(self.turns[first:], question)
         self._asked = question, first
-        return self.engine.request(ids, self._params), first - self.forgotten
+        return self.engine.request(ids, self._params, reply=True), first - self.forgotten
 
     def record(self, request: Request, answer: str) -> None:
         """An answer that was stopped stays as far as it got. If it had not begun, the question goes too."""

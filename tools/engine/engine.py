@@ -1,24 +1,29 @@
-"""What `LLM`, the server and batch jobs share: make requests, submit them, and step. Internal."""
+"""What `LLM`, `chat`, the server and batch jobs all submit their requests to. Internal."""
 
-import logging
-import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
 from itertools import islice
+from queue import SimpleQueue
 from typing import Protocol, TypeVar
 
 from ...backends.checkpoint import Progress, no_progress
 from ...backends.contract import MAX_ROWS
-from ...refimpl.arithmetic import Floats
 from ...refimpl.errors import Error
-from ...refimpl.kv import chain
 from .loading import SEQUENCES, Loaded
+from .origin import LOCAL, Origin
+from .owner import Owner
 from .params import SamplingParams
 from .prompts import Prompt, Prompts
 from .request import Request
 from .results import Chunk
+from .scheduler import Scheduler
+from .scoring import Scorer
+from .stepper import Stepper, Submission
 
 JOBS_AHEAD = 2 * SEQUENCES  # so that a sequence that comes free always finds a request waiting
-_SCORING_SEQUENCE = SEQUENCES  # the scheduler has those below it
 
 
 class Job(Protocol):
@@ -29,16 +34,36 @@ class Job(Protocol):
 
 
 AnyJob = TypeVar("AnyJob", bound=Job)
+Result = TypeVar("Result")
 
 
 class Engine:
-    """Threads may share one. Whoever is waiting for a token runs the next step, for everyone."""
+    """Any thread may call it, and be interrupted anywhere: only its `Owner` loads and runs the models.
 
-    def __init__(self, loaded: Loaded, progress: Progress = no_progress) -> None:
-        self._loaded, self.files, self.context = loaded, loaded.files, loaded.target.plan.context
+    `progress` is called in the thread that waits.
+    """
+
+    def __init__(self, load: Callable[[Progress], Loaded], progress: Progress = no_progress) -> None:
+        self._owner = Owner()
+        self._progress = progress
+        self.loaded = self._owner.set_up(self, load, progress)
+        self.files = self.loaded.files
+        self.context = self.loaded.target.plan.context
         self.prompts = Prompts(self.files, self.context)
-        self.scheduler = loaded.scheduler(range(SEQUENCES), progress=progress)
-        self._stepping, self._scoring = threading.Lock(), threading.Lock()
+        self._stepper = Stepper(self.loaded, self._owner)
+
+    @property
+    def scheduler(self) -> Scheduler:
+        """Other threads may only count its requests."""
+        return self._stepper.scheduler
+
+    def use_one_sequence(self) -> None:
+        """Run one request at a time, each over the last one's prefix. Call this before any request."""
+        self._stepper = Stepper(replace(self.loaded, at_once=1), self._owner)
+
+    def close(self) -> None:
+        """End the open requests, save the dynamic n-gram cache, and wait until the thread has ended."""
+        self._owner.stop(self._stepper.close, patience=None)
 
     def request(
         self,
@@ -48,91 +73,116 @@ class Engine:
         *,
         stream: int = 0,
         score_prompt: bool = False,
+        reply: bool = False,
+        origin: Origin = LOCAL,
     ) -> Request:
-        """A checked request, not yet submitted. `ids` come from `prompts`."""
+        """Return a checked request, not yet submitted. `ids` come from `prompts`."""
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             raise Error(f"params must be a SamplingParams, not {type(params).__name__}")
         if not ids:
             raise Error("the prompt is empty, and this model has no BOS token to start from: give some text")
         self.prompts.check_length(ids)
-        self.prompts.checked(params.logit_bias or ())
+        biased, _ = params.bias_arrays
+        self.prompts.checked([biased.max(initial=0).item(), max(params.stop_token_ids, default=0)])
         expected = () if prediction is None else self.prompts.prediction_ids(prediction)
-        return Request(ids, params, self.files, self.context, expected, stream, score_prompt)
+        return Request(
+            ids,
+            params,
+            self.files,
+            self.context,
+            expected,
+            stream=stream,
+            score_prompt=score_prompt,
+            reply=reply,
+            origin=origin,
+        )
 
-    def submit(self, requests: Iterable[Request]) -> None:
-        """Does not wait for a step that is under way."""
-        self.scheduler.waiting.extend(requests)
+    def submit(
+        self, requests: Sequence[Request], notify: Callable[[], object], streaming: bool = False
+    ) -> None:
+        """Start the requests. The owner's thread calls `notify` when they are done, or have chunks."""
+        self._submit(Submission(requests, lambda done: notify(), streaming=streaming))
 
-    def step(self) -> None:
-        with self._stepping:
-            self._step()
-
-    def as_finished(self, jobs: Iterable[AnyJob]) -> Iterator[AnyJob]:
-        """Each job as it finishes. `jobs` is read only a little ahead. Closing the iterator cancels them."""
-        jobs = iter(jobs)
-        active: list[AnyJob] = []
-        try:
-            while True:
-                for job in islice(jobs, JOBS_AHEAD - len(active)):
-                    active.append(job)
-                    self.submit(job.requests)
-                if not active:
-                    return
-                with self._stepping:
-                    while (finished := _first_finished(active)) is None:
-                        self._step()
-                yield active.pop(finished)
-        finally:
-            for job in active:
-                for request in job.requests:
-                    request.cancel()
+    def complete(self, requests: Sequence[Request]) -> None:
+        """Run the requests until all are done. Leaving early cancels them."""
+        for _ in self._follow(requests, streaming=False):
+            pass
 
     def chunks(self, request: Request) -> Iterator[Chunk]:
-        """A submitted request's chunks. Closing the iterator cancels it."""
-        try:
-            while True:
-                with self._stepping:
-                    if not request.chunks and not request.done:
-                        self._step()
-                    done = request.done
+        """Run a request, from the first `next`, and yield its chunks. Closing the iterator cancels it."""
+        with closing(self._follow([request], streaming=True)) as news:
+            for _ in news:
                 while request.chunks:
                     yield request.chunks.popleft()
-                if done:
-                    break
-        finally:
-            request.cancel()
         if request.error:
             raise request.error
 
-    def logits(self, ids: Sequence[int], first: int) -> Iterator[Floats]:
-        """The logits from position `first` on, a step's rows at a time."""
-        self.prompts.check_length(ids)
-        model = self._loaded.target
-        with self._scoring:
-            if model.plan.reserved:  # a memory budget may have no room for what finished requests left
-                with self._stepping:
-                    self.scheduler.forget()
-            try:
-                for start in range(0, len(ids), MAX_ROWS):
-                    tokens = ids[start : start + MAX_ROWS]
-                    with self._stepping:
-                        outputs = model.step(chain(tokens, _SCORING_SEQUENCE, start + len(tokens) - first))
-                        model.cache.commit(_SCORING_SEQUENCE, range(len(tokens)))
-                        logits = outputs.logits.copy()
-                    yield logits
-            finally:
-                with self._stepping:
-                    model.cache.truncate(_SCORING_SEQUENCE, 0)
-
-    def _step(self) -> None:
-        self.scheduler.step()
+    def as_finished(self, jobs: Iterable[AnyJob]) -> Iterator[AnyJob]:
+        """Yield each job as it finishes. `jobs` is read a little ahead. Closing the iterator cancels them."""
+        jobs = iter(jobs)
+        active: dict[int, AnyJob] = {}
+        finished = SimpleQueue[int]()
         try:
-            if self._loaded.ngrams and self.scheduler.idle:
-                self._loaded.ngrams.save()
-        except Error as reason:  # the answer is worth more than the cache
-            logging.getLogger("tritspec").warning("%s", reason)
+            while True:
+                for job in islice(jobs, JOBS_AHEAD - len(active)):
+                    active[id(job)] = job
+                    self.submit(job.requests, partial(finished.put, id(job)))
+                if not active:
+                    return
+                job = active.pop(self._owner.wait(finished))
+                _raise_failure(job.requests)
+                yield job
+        finally:
+            self._cancel([request for job in active.values() for request in job.requests])
+
+    def scored(self, use: Callable[[Scorer, Progress], Result]) -> Result:
+        """Have the owner's thread call `use` with a function that yields a text's logits."""
+        return self._owner.run(partial(use, self._stepper.logits), self._progress)
+
+    def _submit(self, submission: Submission) -> None:
+        self._owner.post(partial(self._stepper.take, submission))
+
+    def _follow(self, requests: Sequence[Request], streaming: bool) -> Generator[None, None, None]:
+        """Submit the requests, and yield whenever they have news."""
+        news = SimpleQueue[bool]()
+        reading = deque(request for request in requests if len(request.prompt) > MAX_ROWS)
+        watched = bool(reading) and self._progress is not no_progress
+        try:
+            self._submit(
+                Submission(requests, news.put, streaming=streaming, watched=watched, paced=streaming)
+            )
+            done = False
+            while not done:
+                done = self._owner.wait(news, self._resume)
+                self._show_reading(reading)
+                yield
+        finally:
+            self._cancel(requests)
+        _raise_failure(requests)
+
+    def _show_reading(self, reading: deque[Request]) -> None:
+        """Report how much of the oldest long prompt has been read, and drop those that have been."""
+        while reading:
+            total = reading[0].stats.prompt_tokens
+            read = total if reading[0].done else min(reading[0].read, total)
+            self._progress("Reading the prompt", read, total)
+            if read < total:
+                return
+            reading.popleft()
+
+    def _resume(self) -> None:
+        if not self._stepper.stepping:
+            with suppress(Error):  # the owner has stopped
+                self._owner.post(self._stepper.resume)
+
+    def _cancel(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            request.cancel()
+        self._resume()  # so that they give up their sequences
 
 
-def _first_finished(jobs: Sequence[Job]) -> int | None:
-    return next((i for i, job in enumerate(jobs) if all(request.done for request in job.requests)), None)
+def _raise_failure(requests: Iterable[Request]) -> None:
+    for request in requests:
+        if request.failure:
+            raise request.failure

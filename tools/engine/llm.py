@@ -1,6 +1,8 @@
 """The Python interface."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
 
 import numpy as np
 
@@ -9,7 +11,7 @@ from ...refimpl.arithmetic import Floats
 from ...refimpl.errors import Error
 from . import scoring
 from .engine import Engine
-from .loading import Location, load
+from .loading import Loaded, Location, load
 from .params import SamplingParams, require_whole
 from .prompts import Messages, Prompt
 from .request import Request
@@ -36,56 +38,80 @@ class LLM:
         ngram_dynamic: Location | None = None,
         memory_budget: int | str | None = None,
         *,
+        revision: str | None = None,
+        pre_tokenizer: str | None = None,
         progress: Progress = no_progress,
     ) -> None:
-        self._loaded = load(
-            model,
-            quant,
-            backend,
-            threads,
-            context,
-            draft,
-            draft_model,
-            ngram_static,
-            ngram_dynamic,
-            progress,
-            inputs,
-            memory_budget,
-        )
-        self._files, self._model, self._progress = self._loaded.files, self._loaded.target, progress
-        self._engine = Engine(self._loaded, progress)
-        self._prompts, self._scheduler = self._engine.prompts, self._engine.scheduler
+        def load_models(report: Progress) -> Loaded:
+            return load(
+                model,
+                quant=quant,
+                inputs=inputs,
+                backend_name=backend,
+                threads=threads,
+                context=context,
+                draft=draft,
+                draft_model=draft_model,
+                ngram_static=ngram_static,
+                ngram_dynamic=ngram_dynamic,
+                memory_budget=memory_budget,
+                revision=revision,
+                pre_tokenizer=pre_tokenizer,
+                progress=report,
+            )
+
+        self._open_engine: Engine | None = Engine(load_models, progress)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the open requests, save the dynamic n-gram cache, and free the model."""
+        if self._open_engine:
+            self._open_engine.close()
+            self._open_engine = None
+
+    @property
+    def _engine(self) -> Engine:
+        if not (engine := self._open_engine):
+            raise Error("the model has been closed: load it again")
+        return engine
 
     @property
     def context(self) -> int:
         """The most tokens that a prompt and its output can have together."""
-        return self._model.plan.context
+        return self._engine.context
 
     @property
     def has_chat_template(self) -> bool:
-        return self._files.chat_template is not None
+        return self._engine.files.chat_template is not None
 
     def tokenize(self, text: str) -> list[int]:
-        """The ids that `generate` would use: after BOS if the model has one, and with control tokens."""
-        if not isinstance(text, str):
-            raise Error(f"text must be a string, not {type(text).__name__}")
-        return self._files.tokenizer.encode(text)
+        """Return the ids that `generate` would use: after BOS if the model has one, with control tokens."""
+        _require_text(text)
+        return self._engine.files.tokenizer.encode(text)
 
     def detokenize(self, ids: Iterable[int]) -> str:
-        tokens = self._prompts.checked(ids)
-        return self._files.tokenizer.decode(tokens[tokens[:1] == [self._files.tokenizer.bos] :])
+        tokens = self._engine.prompts.checked(ids)
+        tokenizer = self._engine.files.tokenizer
+        starts_with_bos = tokens[:1] == [tokenizer.bos]
+        return tokenizer.decode(tokens[1:] if starts_with_bos else tokens)
 
     def generate(
         self, prompt: Prompt, params: SamplingParams | None = None, prediction: Prompt | None = None
     ) -> Completion:
         """Continue a text or a list of ids, with no chat template."""
-        return self._complete([self._engine.request(self._prompts.ids(prompt), params, prediction)])[0]
+        return self._complete(self._engine.request(self._engine.prompts.ids(prompt), params, prediction))
 
     def chat(
         self, messages: Messages, params: SamplingParams | None = None, prediction: Prompt | None = None
     ) -> Completion:
         """Answer a conversation, through the model's chat template."""
-        return self._complete([self._engine.request(self._prompts.chat_ids(messages), params, prediction)])[0]
+        ids = self._engine.prompts.chat_ids(messages)
+        return self._complete(self._engine.request(ids, params, prediction, reply=_opens_reply(messages)))
 
     def stream(
         self,
@@ -93,10 +119,8 @@ class LLM:
         params: SamplingParams | None = None,
         prediction: Prompt | None = None,
     ) -> Iterator[Chunk]:
-        """Chunks, as their tokens are committed. Closing the iterator cancels the request."""
-        return self._stream(
-            self._engine.request(self._prompts.any_ids(prompt_or_messages), params, prediction)
-        )
+        """Yield chunks as their tokens are committed. Closing the iterator cancels the request."""
+        return self._engine.chunks(self._request(prompt_or_messages, params, prediction))
 
     def generate_many(
         self,
@@ -104,47 +128,98 @@ class LLM:
         params: SamplingParams | Sequence[SamplingParams] | None = None,
     ) -> list[Completion]:
         """Run the prompts side by side. Each gets exactly the completion that it would get alone."""
-        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
-            raise Error("generate_many takes a list of prompts; for one prompt, use generate")
-        ids = [self._prompts.any_ids(prompt) for prompt in prompts]
-        each = params if isinstance(params, Sequence) else [params] * len(ids)
-        if len(each) != len(ids):
-            raise Error(f"there are {len(ids)} prompts but {len(each)} SamplingParams: give one, or one each")
-        return self._complete([self._engine.request(*pair) for pair in zip(ids, each, strict=True)])
+        rows = _rows("prompts", prompts)
+        one_for_all = params is None or isinstance(params, SamplingParams)
+        each: list[Any] = [params] * len(rows) if one_for_all else _rows("params", params)
+        if len(each) != len(rows):
+            raise Error(
+                f"there are {len(rows)} prompts but {len(each)} SamplingParams: give one, or one each"
+            )
+        requests = []
+        for index, (prompt, its_params) in enumerate(zip(rows, each, strict=True)):
+            with _naming_row(index):
+                requests.append(self._request(prompt, its_params))
+        self._engine.complete(requests)
+        completions = []
+        for index, request in enumerate(requests):
+            with _naming_row(index):
+                completions.append(_completion_of(request))
+        return completions
 
     def logits(self, ids: Sequence[int]) -> Floats:
-        """float32 [len(ids), vocabulary]: row i scores the token after ids[i]."""
-        tokens = self._prompts.checked(ids)
-        logits, done = np.empty((len(tokens), self._model.config.vocabulary), np.float32), 0
-        for block in self._engine.logits(tokens, 0):
-            logits[done : done + len(block)] = block
-            done += len(block)
+        """Return float32 [len(ids), vocabulary], in which row i scores the token after ids[i]."""
+        tokens = self._engine.prompts.checked(ids)
+        self._engine.prompts.check_length(tokens)
+        logits = np.empty((len(tokens), self._engine.files.checkpoint.config.vocabulary), np.float32)
+
+        def fill(score: scoring.Scorer, _: Progress) -> None:
+            done = 0
+            for block in score(tokens, 0):
+                logits[done : done + len(block)] = block
+                done += len(block)
+
+        self._engine.scored(fill)
         return logits
 
     def perplexity(self, text: str, window: int = 512, chunks: int | None = None) -> scoring.Perplexity:
-        """Over whole windows of the text, or the first `chunks` of them, as llama.cpp measures it."""
+        """Measure whole windows of the text, or the first `chunks` of them, as llama.cpp does."""
+        _require_text(text)
         require_whole("the window", window, 4, self.context)
         if chunks is not None:
             require_whole("chunks", chunks, 1)
-        tokenizer = self._files.tokenizer
+        tokenizer = self._engine.files.tokenizer
         ids = tokenizer.encode(text, parse_special=False)
-        return scoring.perplexity(self._engine.logits, ids, window, chunks, tokenizer.bos, self._progress)
+        return self._engine.scored(
+            lambda score, progress: scoring.perplexity(score, ids, window, chunks, tokenizer.bos, progress)
+        )
 
-    def _stream(self, request: Request) -> Iterator[Chunk]:
-        """A generator, so that a stream which is never read is never submitted."""
-        self._engine.submit([request])
-        yield from self._engine.chunks(request)
+    def _request(
+        self, given: Any, params: SamplingParams | None, prediction: Prompt | None = None
+    ) -> Request:
+        ids = self._engine.prompts.any_ids(given)
+        return self._engine.request(ids, params, prediction, reply=_opens_reply(given))
 
-    def _complete(self, requests: Sequence[Request]) -> list[Completion]:
-        try:
-            self._engine.submit(requests)
-            chunks = (chunk for request in requests for chunk in self._engine.chunks(request))
-            return [chunk.completion for chunk in chunks if chunk.completion]
-        finally:
-            for request in requests:
-                request.cancel()
+    def _complete(self, request: Request) -> Completion:
+        self._engine.complete([request])
+        return _completion_of(request)
 
 
 def engine_of(llm: LLM) -> Engine:
-    """The internal interface, for the server and batch jobs."""
+    """Return the internal interface, for `chat`, the server and batch jobs."""
     return llm._engine
+
+
+def _completion_of(request: Request) -> Completion:
+    if request.error:
+        raise request.error
+    assert request.completion
+    return request.completion
+
+
+def _opens_reply(given: Any) -> bool:
+    last = given[-1] if isinstance(given, Sequence) and given else None
+    return isinstance(last, Mapping) and last["role"] != "assistant"
+
+
+def _require_text(text: object) -> None:
+    if not isinstance(text, str):
+        raise Error(f"text must be a string, not {type(text).__name__}")
+
+
+def _rows(name: str, given: object) -> list[Any]:
+    """List one of `generate_many`'s arguments. A table or a dict would iterate over its column names."""
+    kind = type(given).__name__
+    if isinstance(given, Mapping) or hasattr(given, "columns") or hasattr(given, "column_names"):
+        raise Error(f"generate_many takes a list of {name}, not a {kind}: give one column, or its values")
+    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+        raise Error(f"generate_many takes a list of {name}, not a {kind}; for one prompt, use generate")
+    return list(given)
+
+
+@contextmanager
+def _naming_row(index: int) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        error.args = (f"prompts[{index}]: {error}",)
+        raise

@@ -15,7 +15,6 @@ from ...backends.registry import get_backend, load_models, streamer_of
 from ...refimpl.decoder import DecoderConfig
 from ...refimpl.errors import Error
 from ...refimpl.memory import StreamedCosts
-from ...refimpl.sampling import sample
 from ..formats.model import ModelFiles, open_model
 from .budget import fit_to_budget
 from .drafting.adapld import taps
@@ -50,12 +49,12 @@ class Loaded:
             self, settings=settings, ngrams=NgramStore(self.backend, self.files.tokenizer, self.ngram_static)
         )
 
-    def scheduler(self, sequences: Sequence[int], progress: Progress = no_progress) -> Scheduler:
+    def scheduler(self, sequences: Sequence[int]) -> Scheduler:
         speculator = Speculator(self.settings, self.target, self.ngrams, self.draft_model)
         if self.target.plan.reserved:
             speculator.costs = StreamedCosts(lambda: self.target.waited)
-        draw = self.backend.kernels.get("sample", sample)
-        return Scheduler(self.target, speculator, sequences[: self.at_once], progress, draw)
+        draw = self.backend.all_kernels["sample"]
+        return Scheduler(self.target, speculator, sequences[: self.at_once], draw)
 
 
 def kv_bytes(config: DecoderConfig) -> int:
@@ -88,6 +87,8 @@ def load(
     progress: Progress = no_progress,
     inputs: str = "int8",
     memory_budget: int | str | None = None,
+    revision: str | None = None,
+    pre_tokenizer: str | None = None,
 ) -> Loaded:
     # Whatever can be refused is refused before the download, or at least before the repacking.
     require_location("model", model)
@@ -97,7 +98,7 @@ def load(
     backend, threads = get_backend(backend_name), threads or default_threads()
     budget = None if memory_budget is None else (streamer_of(backend), budget_bytes(memory_budget))
 
-    files = open_model(model, quant, progress, inputs)
+    files = open_model(model, quant, progress, inputs, revision=revision, pre_tokenizer=pre_tokenizer)
     config = files.checkpoint.config
     settings = settings_for(draft, draft_model is not None, files.checkpoint.weight_count)
     chosen_context, context = context, context or min(config.context, MAX_CONTEXT)
@@ -108,7 +109,7 @@ def load(
 
     draft_path = None
     if draft_model is not None and "model" in settings.sources:
-        drafter = open_model(draft_model, progress=progress)
+        drafter = open_model(draft_model, progress=progress, pre_tokenizer=pre_tokenizer)
         if drafter.tokenizer.fingerprint != files.tokenizer.fingerprint:
             raise Error(
                 f"the draft model {draft_model} has another tokenizer than {model}: use one of its family"

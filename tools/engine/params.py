@@ -1,11 +1,18 @@
 """How to choose tokens, and when to stop."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from numbers import Integral, Real
 
+import numpy as np
+
+from ...refimpl.arithmetic import Floats, Integers
 from ...refimpl.errors import Error
+
+MAX_TOKEN_ID = 2**31 - 1
+MAX_BIAS = 1e30
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,9 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] | None = None  # -inf bans a token
     logprobs: int | None = None  # report each token's log probability, and this many of the likeliest
+    _: KW_ONLY
+    min_tokens: int = 0  # before which only the limit on length ends the output
+    stop_token_ids: Sequence[int] = ()  # further end tokens, which `ignore_eos` does not ignore
 
     def __post_init__(self) -> None:
         for name in "max_tokens", "logprobs":
@@ -33,6 +43,7 @@ class SamplingParams:
         if self.seed is not None:
             require_whole("seed", self.seed, -(2**63), 2**64 - 1)
         require_whole("top_k", self.top_k, 0)
+        require_whole("min_tokens", self.min_tokens, 0)
         _require_number("temperature", self.temperature, 0, 1e6)
         _require_number("top_p", self.top_p, 0, 1)
         _require_number("min_p", self.min_p, 0, 1)
@@ -47,16 +58,41 @@ class SamplingParams:
             )
         object.__setattr__(self, "stop", tuple(stop))
 
-        if not isinstance(self.logit_bias, Mapping | None):
-            raise Error(f"logit_bias must map token ids to numbers, not be {self.logit_bias!r:.80}")
-        for token, bias in (self.logit_bias or {}).items():
-            require_whole("a token id in logit_bias", token, 0)
-            _require_number(f"the logit_bias of token {token}", bias, -math.inf, 1e30)
+        ends = () if self.stop_token_ids is None else self.stop_token_ids
+        if isinstance(ends, str | bytes | Mapping) or not isinstance(ends, Iterable):
+            raise Error(f"stop_token_ids must be a list of token ids, not {ends!r:.80}")
+        object.__setattr__(self, "stop_token_ids", tuple(ends))
+        _require_ids("stop_token_ids", self.stop_token_ids)
+
+        if self.logit_bias is not None:
+            _require_biases(self.logit_bias)
+            object.__setattr__(self, "logit_bias", dict(self.logit_bias))  # the caller may change theirs
 
     @property
-    def changes_logits(self) -> bool:
-        penalties = self.repetition_penalty != 1, self.presence_penalty, self.frequency_penalty
-        return bool(self.logit_bias) or any(penalties)
+    def penalizes(self) -> bool:
+        return any((self.repetition_penalty != 1, self.presence_penalty, self.frequency_penalty))
+
+    @cached_property
+    def bias_arrays(self) -> tuple[Integers, Floats]:
+        """The ids and the amounts of `logit_bias`, made once for every token of every sample."""
+        biases = self.logit_bias or {}
+        return np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float32)
+
+
+def _require_ids(name: str, tokens: Sequence[int]) -> None:
+    """Check plain integers by their extremes, since a list may name the whole vocabulary."""
+    plain = set(map(type, tokens)) == {int}
+    for token in (min(tokens), max(tokens)) if plain else tokens:
+        require_whole(f"a token id in {name}", token, 0, MAX_TOKEN_ID)
+
+
+def _require_biases(biases: Mapping[int, float]) -> None:
+    if not isinstance(biases, Mapping):
+        raise Error(f"logit_bias must map token ids to numbers, not be {biases!r:.80}")
+    _require_ids("logit_bias", list(biases))
+    for token, bias in biases.items():
+        if type(bias) not in (int, float) or not -MAX_BIAS <= bias <= MAX_BIAS:  # the usual case is quick
+            _require_number(f"the logit_bias of token {token}", bias, -math.inf, MAX_BIAS)
 
 
 def require_whole(name: str, value: object, low: int, high: int | None = None) -> None:

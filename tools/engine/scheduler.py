@@ -1,10 +1,10 @@
 """The one generation loop. Each step gathers rows from every running request, and runs the model once."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ...backends.checkpoint import Progress, no_progress
 from ...backends.contract import MAX_ROWS, Model, Outputs
 from ...refimpl.arithmetic import Floats
 from ...refimpl.kv import Row, chain
@@ -12,6 +12,8 @@ from ...refimpl.sampling import sample
 from ...refimpl.tree import Tree, accepted_path, merge
 from .drafting.drafter import Verified
 from .drafting.speculator import Speculator
+from .fairness import TimeShares
+from .origin import Origin
 from .sequences import Sequences
 
 PROMPT_ROWS_WHILE_DECODING = 32  # so that a long prompt does not hold up the answers that are flowing
@@ -25,6 +27,7 @@ class _Feed:
     known: list[int]
     tree: Tree | None
     scored: int = 0  # how many of the known tokens need logits: all or none
+    seconds: float = 0.0  # that settling it took: sampling, scoring and the drafters' learning
 
     def rows(self) -> list[Row]:
         rows = chain(self.known, self.sequence, logits=self.scored)
@@ -35,18 +38,19 @@ class _Feed:
 
 
 class Scheduler:
-    """Not thread-safe. It may be given only some of a model's sequences, and leaves the others alone."""
+    """One thread may use it. Given only some of a model's sequences, it leaves the others alone."""
 
     def __init__(
         self,
         model: Model,
         speculator: Speculator,
         sequences: Sequence[int],
-        progress: Progress = no_progress,
         sample: Callable[..., int] = sample,
     ) -> None:
         self._sample = sample
-        self.model, self.speculator, self._progress = model, speculator, progress
+        self.model = model
+        self.speculator = speculator
+        self._shares = TimeShares()
         self._sequences = Sequences(model, speculator, sequences)
         self.waiting, self.running = self._sequences.waiting, self._sequences.running
 
@@ -55,7 +59,7 @@ class Scheduler:
         return not self.running and not self.waiting
 
     def step(self) -> None:
-        """Every running request that has read its prompt gains at least one token."""
+        """Run the model once. A step that fails ends the requests that were running, and raises."""
         start = time.perf_counter()
         try:
             self._sequences.retire()
@@ -66,32 +70,41 @@ class Scheduler:
             rows = [row for feed in feeds for row in feed.rows()]
             planned = time.perf_counter()
             outputs = self.model.step(rows)
-            self.speculator.costs.observe(len(rows), time.perf_counter() - planned)
-            decoding = {feed.sequence for feed in feeds if self.running[feed.sequence].stats.generated_tokens}
+            stepped = time.perf_counter()
+            self.speculator.costs.observe(len(rows), stepped - planned)
+            fed = {feed.sequence for feed in feeds}
+            decoding = {s for s, request in self.running.items() if request.stats.generated_tokens}
             drafting = planned - start + self._settle(feeds, outputs)
-        except BaseException:
-            self._sequences.abandon()
+            if len({request.origin for request in self.running.values()}) > 1:
+                self._charge(feeds, stepped - start)
+            for sequence, request in self.running.items():
+                if sequence in decoding:
+                    request.stats.decode_seconds += time.perf_counter() - start
+                    request.stats.decode_steps += sequence in fed
+                    request.stats.draft_seconds += drafting
+                else:
+                    request.stats.prefill_seconds += time.perf_counter() - start
+            self._sequences.retire()
+        except BaseException as failure:
+            self._sequences.abandon(failure)
             raise
-
-        for sequence, request in self.running.items():
-            if sequence in decoding:
-                request.stats.decode_seconds += time.perf_counter() - start
-                request.stats.decode_steps += 1
-                request.stats.draft_seconds += drafting
-            else:
-                request.stats.prefill_seconds += time.perf_counter() - start
-        self._sequences.retire()
 
     def forget(self) -> None:
         """Drop what finished requests left in the cache."""
         self._sequences.forget()
 
     def _gather(self) -> list[_Feed]:
-        unread = {s: request.tokens[self.model.cache.length(s) :] for s, request in self.running.items()}
+        due = self._shares.due(request.origin for request in self.running.values())
+        unread = {
+            sequence: request.tokens[self.model.cache.length(sequence) :]
+            for sequence, request in self.running.items()
+            if request.origin in due
+        }
         decoding = [sequence for sequence, tokens in unread.items() if len(tokens) == 1]
         reading = {sequence: len(tokens) for sequence, tokens in unread.items() if len(tokens) > 1}
+        flowing = decoding or len(unread) < len(self.running)
         feeds = []
-        for sequence, rows in share_rows(reading, PROMPT_ROWS_WHILE_DECODING if decoding else MAX_ROWS):
+        for sequence, rows in share_rows(reading, PROMPT_ROWS_WHILE_DECODING if flowing else MAX_ROWS):
             tokens = unread[sequence]
             known, root = (
                 (tokens[:rows], None) if rows < len(tokens) else (tokens[:-1], merge(tokens[-1], []))
@@ -100,11 +113,22 @@ class Scheduler:
         trees = self.speculator.plan(decoding, other_rows=sum(len(feed.rows()) for feed in feeds))
         return feeds + [_Feed(sequence, [], tree) for sequence, tree in trees.items()]
 
+    def _charge(self, feeds: Sequence[_Feed], seconds: float) -> None:
+        """Divide among the origins, by their rows, what a step took beyond the time of one row."""
+        one_row = self.speculator.costs.seconds(1)
+        rows = [len(feed.rows()) for feed in feeds]
+        per_row = max(0.0, seconds - one_row) / sum(rows)
+        used: dict[Origin, float] = defaultdict(float)
+        for feed, count in zip(feeds, rows, strict=True):
+            used[self.running[feed.sequence].origin] += count * per_row + feed.seconds
+        self._shares.charge(used, one_row)
+
     def _settle(self, feeds: Sequence[_Feed], outputs: Outputs) -> float:
         """Emit tokens and commit each sequence's path. Returns the seconds that drafters took to catch up."""
         first_row = first_output = 0
         drafting = 0.0
         for feed in feeds:
+            began = time.perf_counter()
             request, nodes = self.running[feed.sequence], len(feed.tree.tokens) if feed.tree else 0
             position, before = self.model.cache.length(feed.sequence), len(request.tokens)
             for row in range(feed.scored):
@@ -124,9 +148,10 @@ class Scheduler:
             start = time.perf_counter()
             step = Verified(position, kept, feed.tree, path, request.tokens[before:], own)
             self.speculator.observe(feed.sequence, step)
-            drafting += time.perf_counter() - start
-            if feed.known and len(request.prompt) > MAX_ROWS:
-                self._progress("Reading the prompt", position + len(kept), len(request.prompt))
+            end = time.perf_counter()
+            drafting += end - start
+            feed.seconds = end - began
+            request.read = position + len(kept)
         return drafting
 
     def _verify(self, sequence: int, tree: Tree, logits: Floats) -> list[int]:

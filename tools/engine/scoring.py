@@ -22,6 +22,7 @@ class Perplexity(NamedTuple):
     standard_error: float
     tokens: int  # that were scored
     chunks: int
+    text_tokens: int  # of the whole text
 
 
 def log_softmax(logits: Floats) -> NDArray[np.float64]:
@@ -64,4 +65,5 @@ def perplexity(
         ]
         progress("Scoring", chunk + 1, chunks)
     value = float(np.exp(np.mean(losses)))
-    return Perplexity(value, value * float(np.std(losses)) / math.sqrt(len(losses)), len(losses), chunks)
+    error = value * float(np.std(losses)) / math.sqrt(len(losses))
+    return Perplexity(value, error, len(losses), chunks, len(ids))

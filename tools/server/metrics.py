@@ -40,7 +40,7 @@ class Metrics:
             lambda: len(scheduler.running)
         )
         gauge("requests_waiting", "Requests in the queue").set_function(
-            lambda: sum(not request.done for request in scheduler.waiting.copy())
+            lambda: sum(not request.done for request in scheduler.waiting)
         )
         self.refusals = counter("refusals", "Error responses, by HTTP status", "status")
         self._ended = counter("requests", "Requests that have ended, one for each choice", "outcome")
@@ -58,7 +58,7 @@ class Metrics:
 
     def _count(self, request: Request) -> None:
         stats, completion = request.stats, request.completion
-        outcome = completion.finish_reason if completion else "error" if request.error else "cancelled"
+        outcome = completion.finish_reason if completion else "error" if request.error or request.failure else "cancelled"
         self._ended.labels(outcome).inc()
         if completion or stats.prefill_seconds:
             for field, counter in self._sums.items():

@@ -49,7 +49,6 @@ def serve(
 
     class Server(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-            stepper.start()
             await super().startup(sockets)
             ready()
 

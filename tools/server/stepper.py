@@ -1,8 +1,7 @@
-"""The thread that steps the engine, and the calls that wait for it in the event loop."""
+"""The calls that wait in the event loop for the engine."""
 
 import asyncio
 import logging
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,20 +15,16 @@ class Stepper:
 
     def __init__(self, engine: Engine, queue: int) -> None:
         self._engine, self._limit = engine, SEQUENCES + queue
-        self._calls: dict[Call, asyncio.Event] = {}
-        self._work, self._closed = threading.Event(), False
-        self._thread = threading.Thread(target=self._run, name="tritspec steps", daemon=True)
-
-    def start(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._thread.start()
+        self._calls: set[Call] = set()
+        self._closed = False
 
     async def close(self) -> None:
-        """End every call, and wait for the step that is under way."""
-        self._fail_all(_shutting_down())
+        """End every call, and wait for the engine to stop."""
         self._closed = True
-        self._work.set()
-        await asyncio.to_thread(self._thread.join)
+        for call in self._calls:
+            for request in call.requests:
+                request.fail(_shutting_down())
+        await asyncio.to_thread(self._engine.close)
 
     def check_room(self) -> None:
         """A call with many choices is let in whole, or it might never be."""
@@ -42,38 +37,16 @@ class Stepper:
     def running(self, call: Call) -> Iterator[asyncio.Event]:
         """Submit the call, and cancel what is left of it on leaving. The event is set when it has news."""
         self.check_room()
-        self._calls[call] = news = asyncio.Event()
+        news, loop = asyncio.Event(), asyncio.get_running_loop()
+        self._calls.add(call)
         try:
-            self._engine.submit(call.requests)
-            self._work.set()
+            self._engine.submit(call.requests, lambda: loop.call_soon_threadsafe(news.set), call.stream)
             yield news
         finally:
             call.cancel()
-            del self._calls[call]
-
-    def _run(self) -> None:
-        while self._work.wait():
-            self._work.clear()
-            closed = self._closed
-            while not self._engine.scheduler.idle:  # cancelled requests leave the scheduler in a step too
-                self._step()
-            if closed:
-                return
-
-    def _step(self) -> None:
-        try:
-            self._engine.step()
-        except Exception:  # such as a lack of memory. The scheduler has rolled the step back.
-            logging.getLogger("tritspec").exception("a step failed")
-            self._fail_all(ApiError("a step of the model failed: see the server's log", 500))
-        for call, news in self._calls.copy().items():
-            if call.done or (call.stream and any(request.chunks for request in call.requests)):
-                self._loop.call_soon_threadsafe(news.set)
-
-    def _fail_all(self, error: ApiError) -> None:
-        for call in self._calls.copy():
-            for request in call.requests:
-                request.fail(error)
+            self._calls.remove(call)
+            if failure := next((request.failure for request in call.requests if request.failure), None):
+                logging.getLogger("tritspec").error("a step failed", exc_info=failure)
 
 
 def _shutting_down() -> ApiError:

@@ -8,7 +8,7 @@
 `prepare` only checks and tokenizes: it submits nothing, and any thread may call it. A `Call` has one engine
 request for each choice. `Engine.as_finished` takes any objects that have `requests`, reads only a little
 ahead, and gives back one with no requests at once. A caller with a loop of its own uses `Engine.submit`,
-`Engine.step`, `Call.done` and, to stream, `Call.events`.
+`Call.done` and, to stream, `Call.events`.
 
 An `ApiError` is a `tritspec.Error` with a `status` and a `body` in OpenAI's shape. `parse_json` raises one
 for bytes that are not a JSON object.

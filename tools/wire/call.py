@@ -67,6 +67,8 @@ class Call:
 
     def _check(self, done: bool) -> None:
         for request in self.requests:
+            if request.failure:
+                raise ApiError("a step of the model failed: see the server's log", 500)
             if error := request.error:
                 raise ApiError(str(error), error.status if isinstance(error, ApiError) else 400)
         if done and not all(request.completion for request in self.requests):

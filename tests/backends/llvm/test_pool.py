@@ -2,7 +2,6 @@ import ctypes
 import gc
 import multiprocessing
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -11,6 +10,7 @@ import time
 import numpy as np
 import pytest
 
+from tritspec.backends.cancellation import Cancellation, Cancelled
 from tritspec.backends.llvm.jit import best_target
 from tritspec.backends.llvm.kernel import Call, Int, LongPointer, count
 from tritspec.backends.llvm.pool import Pool
@@ -51,13 +51,13 @@ def test_every_item_runs_once_and_after_the_phase_before(threads):
         assert relay(pool, items) == [40] * items
 
 
-@posix_only
-def test_ctrl_c_abandons_a_long_run_and_the_pool_still_works():
+def test_a_cancellation_abandons_a_long_run_and_the_pool_still_works():
     pool, visits = Pool(best_target(), 2), np.zeros(100_000, np.int64)
     program = Program(pool.target, [Phase([Call(emit_dawdle, visits, 100_000)], count(len(visits)))])
-    threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
-    with pytest.raises(KeyboardInterrupt):
-        pool.run(program, long=True)
+    cancellation = Cancellation()
+    threading.Timer(0.1, cancellation.set).start()
+    with pytest.raises(Cancelled), cancellation.applied():
+        pool.run(program)
     assert 0 < np.count_nonzero(visits) < len(visits) / 2
     assert relay(pool, 5) == [40] * 5
 

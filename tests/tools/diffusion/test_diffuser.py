@@ -51,7 +51,7 @@ def test_the_sparse_path_runs_while_the_dense_one_does(folders, monkeypatch):
     sparse, dense, run = threading.Event(), threading.Event(), ModelPredictor._run
 
     def meeting(predictor, model, sequence, question):
-        if threading.current_thread() is not threading.main_thread():
+        if threading.current_thread().name.startswith("tritspec-sparse"):
             sparse.set()
             assert dense.wait(30)
         elif model.cache.length(sequence):

@@ -34,11 +34,15 @@ def start(model, params=PARAMS, system=None, **arguments):
 def say(engine, conversation, question, steps=None):
     """Run a turn, or only some steps of it."""
     request, _ = conversation.ask(question)
-    engine.submit([request])
-    if steps is not None:
+
+    def begin(_):
+        engine.scheduler.waiting.append(request)
         for _ in range(steps):
-            engine.step()
+            engine.scheduler.step()
         request.cancel()
+
+    if steps is not None:
+        engine._owner.run(begin)
     conversation.record(request, "".join(chunk.text for chunk in engine.chunks(request)))
     return request
 

@@ -7,6 +7,7 @@ import tiny_models
 
 from tritspec import LLM, Error, SamplingParams
 from tritspec.refimpl.sampling import penalize
+from tritspec.tools.engine.llm import engine_of
 from tritspec.tools.engine.scoring import log_softmax
 from tritspec.tools.engine.stops import StopFilter
 
@@ -100,7 +101,7 @@ def test_a_later_request_reads_only_what_is_new(tiny):
         (PROMPTS[3][:9], 8),
     ]:
         completion = llm.generate(prompt, PARAMS)
-        fresh._scheduler.forget()
+        engine_of(fresh).scheduler.forget()
         assert (completion.stats.cached_tokens, completion.tokens) == (
             cached,
             fresh.generate(prompt, PARAMS).tokens,
@@ -113,13 +114,13 @@ def test_an_abandoned_stream_frees_its_place(llm):
         next(stream)
         stream.close()
     llm.generate("hello", SamplingParams(1))
-    assert llm._scheduler.idle
+    assert engine_of(llm).scheduler.idle
 
 
 @pytest.mark.parametrize("failing_step", [0, 1, 4])
 def test_the_model_is_usable_after_ctrl_c(tiny, llm, monkeypatch, failing_step):
     interrupted = LLM(tiny, draft_model=tiny)
-    settle, calls = interrupted._scheduler._verify, iter(range(100))
+    settle, calls = engine_of(interrupted).scheduler._verify, iter(range(100))
 
     def verify(*arguments):
         path = settle(*arguments)
@@ -127,7 +128,7 @@ def test_the_model_is_usable_after_ctrl_c(tiny, llm, monkeypatch, failing_step):
             raise KeyboardInterrupt
         return path
 
-    monkeypatch.setattr(interrupted._scheduler, "_verify", verify)
+    monkeypatch.setattr(engine_of(interrupted).scheduler, "_verify", verify)
     longer = replace(PARAMS, max_tokens=100)
     with pytest.raises(KeyboardInterrupt):
         interrupted.generate(PROMPTS[3], longer)

@@ -16,6 +16,7 @@ from tritspec.refimpl.acceptance import Guess
 from tritspec.tools.bench.replay import FixedCosts
 from tritspec.tools.engine.drafting.drafter import Drafter
 from tritspec.tools.engine.drafting.settings import MODES
+from tritspec.tools.engine.llm import engine_of
 
 VOCABULARY = len(tiny_models.TOKENS)
 PROMPT = [20, 21, 22, 23, 24] * 4
@@ -66,7 +67,7 @@ def plain(tiny):
 @pytest.fixture(scope="module")
 def scripted(tiny):
     llm = LLM(tiny, draft="none", context=80)
-    speculator = llm._scheduler.speculator
+    speculator = engine_of(llm).scheduler.speculator
 
     def script(answer, kind, size):
         speculator.settings = replace(speculator.settings, fixed_size=size)
@@ -90,7 +91,7 @@ def outcome(completion):
 
 def eager(llm, size=6):
     """A tiny model's step costs no more than Python does, so the planner has to be told to draft."""
-    speculator = llm._scheduler.speculator
+    speculator = engine_of(llm).scheduler.speculator
     speculator.settings = replace(speculator.settings, fixed_size=size)
     speculator.costs, speculator.draft_costs = FixedCosts(1, 0.01), FixedCosts(1e-6, 1e-6)
     return llm
@@ -108,7 +109,7 @@ def test_scripted_drafters_change_nothing(plain, scripted, kind, params, size):
 @pytest.mark.parametrize(("kind", "steps", "accepted"), [("perfect", 15, 44), ("wrong", 59, 0)])
 def test_the_scripts_do_what_they_say(plain, scripted, kind, steps, accepted):
     llm = scripted(plain.generate(PROMPT, GREEDY).tokens, kind, size=3)
-    llm._scheduler.forget()
+    engine_of(llm).scheduler.forget()
     stats = llm.generate(PROMPT, GREEDY).stats
     assert (stats.decode_steps, stats.accepted) == (steps, accepted)
     assert stats.drafted >= 44

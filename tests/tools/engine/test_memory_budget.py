@@ -13,6 +13,7 @@ from tritspec.backends.budget import budget_bytes
 from tritspec.refimpl.memory import StreamedCosts
 from tritspec.tools.bench import memory
 from tritspec.tools.conform.check import assert_same_bits
+from tritspec.tools.engine.llm import engine_of
 
 TOKENS = np.random.default_rng(0).integers(3, len(tiny_models.TOKENS), size=1024).tolist()
 
@@ -47,7 +48,7 @@ def test_the_context_is_the_longest_that_the_budget_holds(model):
     assert LLM(model, memory_budget=budget).context == 448
     assert LLM(model, memory_budget=budget_bytes(budget) - 1000).context == 384
     ample = LLM(model, memory_budget="1GiB")
-    assert (ample.context, ample._loaded.at_once) == (1024, 16)
+    assert (ample.context, engine_of(ample).loaded.at_once) == (1024, 16)
 
 
 @pytest.mark.parametrize("with_draft_model", [False, True])
@@ -56,16 +57,22 @@ def test_requests_share_steps_and_wait_for_room(model, with_draft_model):
     llm = make(context=640, memory_budget=least(partial(make, context=832)))  # a few pages to spare
     sizes = [1, 60, 62, 3, 630, 65, 129, 300, 2, 2, 2, 2, 193, 65, 65, 129]
     prompts = [TOKENS[start : start + size] for start, size in enumerate(sizes)]
-    params, step, together = SamplingParams(max_tokens=6, ignore_eos=True), llm._model.step, []
-    llm._model.step = lambda rows: together.append(len({row.sequence for row in rows})) or step(rows)
+    params, step, together = (
+        SamplingParams(max_tokens=6, ignore_eos=True),
+        engine_of(llm).loaded.target.step,
+        [],
+    )
+    engine_of(llm).loaded.target.step = lambda rows: (
+        together.append(len({row.sequence for row in rows})) or step(rows)
+    )
     got, expected = (each.generate_many(prompts, params) for each in (llm, make()))
     assert [one.tokens for one in got] == [one.tokens for one in expected]
-    assert 1 < max(together) <= llm._loaded.at_once < 16
+    assert 1 < max(together) <= engine_of(llm).loaded.at_once < 16
 
 
 def test_the_planner_hears_how_long_the_disk_took(model):
     llm = LLM(model, memory_budget="1GB")
-    costs, llm._model.waited = llm._scheduler.speculator.costs, 0.99
+    costs, engine_of(llm).loaded.target.waited = engine_of(llm).scheduler.speculator.costs, 0.99
     assert isinstance(costs, StreamedCosts)
     for _ in range(10):
         costs.observe(1, 1.0)

@@ -26,18 +26,22 @@ def alone(tiny):
     return LLM(tiny, draft="none", threads=1)
 
 
+class ByHand:
+    """A model's scheduler, which the test steps in its own thread."""
+
+    def __init__(self, llm):
+        self.request = engine_of(llm).request
+        self.scheduler = engine_of(llm).scheduler
+        self.step = self.scheduler.step
+
+
 @pytest.fixture
-def engine(alone):
-    engine = engine_of(alone)
-    engine.scheduler.forget()
-    yield engine
-    for request in *engine.scheduler.waiting, *engine.scheduler.running.values():
-        request.cancel()
-    engine.step()
+def engine(tiny):
+    return ByHand(LLM(tiny, draft="none", threads=1))
 
 
 def submit(engine, ids, params, **options):
-    engine.submit([request := engine.request(ids, params, **options)])
+    engine.scheduler.waiting.append(request := engine.request(ids, params, **options))
     return request
 
 
@@ -89,7 +93,8 @@ def test_requests_wait_for_a_running_prefix_only_if_that_is_quicker(engine):
     assert list(engine.scheduler.running.values()) == lengthy
 
 
-def test_conversations_with_one_system_prompt_keep_their_own_caches(alone, engine):
+def test_conversations_with_one_system_prompt_keep_their_own_caches(tiny):
+    alone = LLM(tiny, draft="none", threads=1)
     histories = [text(0, 20) + text(user, 60) for user in (1, 2, 3)]
     answers = [alone.generate(history, SHORT).tokens for history in histories]
     for history, answer in zip(histories, answers, strict=True):
@@ -102,7 +107,7 @@ def test_answers_that_outgrow_the_cache_take_turns_and_lose_nothing(tiny, alone,
     )  # room for one context
     monkeypatch.setattr("tritspec.tools.engine.sequences.HEADROOM", 4)
     monkeypatch.setattr("tritspec.tools.engine.drafting.settings.ADAPLD_PAYS_FROM", 0)
-    engine, params = engine_of(LLM(tiny, draft_model=tiny, threads=1)), replace(LONG, max_tokens=110)
+    engine, params = ByHand(LLM(tiny, draft_model=tiny, threads=1)), replace(LONG, max_tokens=110)
     engine.scheduler.speculator.settings = replace(engine.scheduler.speculator.settings, fixed_size=5)
     requests = [submit(engine, text(i, 20), params, score_prompt=True) for i in range(4)]
 

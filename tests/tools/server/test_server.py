@@ -246,8 +246,8 @@ def test_a_port_in_use_or_an_empty_key_is_named_before_any_model_loads(server, f
         app(["serve", "-m", "/no/model", "--port", str(server.port), *flags], standalone_mode=False)
 
 
-def test_a_step_that_fails_ends_its_calls_with_500_and_the_next_call_works(alone, monkeypatch):
-    engine = engine_of(alone)
+def test_a_step_that_fails_ends_its_calls_with_500_and_the_next_call_works(model, monkeypatch):
+    engine = engine_of(LLM(model))
     stepper = Stepper(engine, queue=0)
 
     async def ask():
@@ -257,7 +257,6 @@ def test_a_step_that_fails_ends_its_calls_with_500_and_the_next_call_works(alone
             return call.response()
 
     async def main():
-        stepper.start()
         monkeypatch.setattr(engine.scheduler.model, "_step", Mock(side_effect=MemoryError))
         (failure,) = await asyncio.gather(ask(), return_exceptions=True)
         monkeypatch.undo()

@@ -1,6 +1,7 @@
 """Bodies in and bodies out, with no HTTP."""
 
 import json
+from queue import SimpleQueue
 from types import SimpleNamespace
 
 import numpy as np
@@ -91,9 +92,10 @@ def test_offsets_point_into_the_text_whole_or_streamed(llm):
     assert choice["logprobs"]["text_offset"] == [0, 1, 1, 2, 6, 16, 18]
 
     streamed, pieces, last = call(llm, COMPLETIONS, **fields), [], False
-    engine_of(llm).submit(streamed.requests)
+    news = SimpleQueue()
+    engine_of(llm).submit(streamed.requests, lambda: news.put(None), streaming=True)
     while not last:
-        engine_of(llm).step()
+        news.get()
         events, last = streamed.events()
         pieces += [event["choices"][0] for event in events]
     assert "".join(piece["text"] for piece in pieces) == choice["text"]

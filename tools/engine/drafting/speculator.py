@@ -16,7 +16,8 @@ from .drafter import Drafter, Verified
 from .lookup import LookupDrafter
 from .model import ModelDrafter
 from .ngram import NgramDrafter
-from .recycled import RecycledDrafter, Table
+from .recycled import RecycledDrafter
+from .scopes import Scopes
 from .session import Session
 from .settings import DraftSettings
 
@@ -27,29 +28,30 @@ class Speculator:
     def __init__(
         self, settings: DraftSettings, target: Model, ngrams: NgramStore | None, draft_model: Model | None
     ) -> None:
-        self.settings, self._target, self._ngrams, self._draft_model = settings, target, ngrams, draft_model
+        self.settings = settings
+        self._target = target
+        self._draft_model = draft_model
         self.costs, self.draft_costs = StepCosts(), StepCosts()
         self._sessions: dict[int, Session] = {}
-        self._recycled: Table = {}
+        self._scopes = Scopes(ngrams)
         self._states: dict[int, States] = defaultdict(lambda: States(target.config.width))
-        # Guesses fare worse when tokens are sampled, so greedy requests have weights of their own.
-        self._weights: dict[bool, Weights] = defaultdict(settings.priors)
 
     def drafters(self, sequence: int, request: Request) -> list[Drafter]:
         sources, prompt, vocabulary = self.settings.sources, request.prompt, self._target.config.vocabulary
+        learnt = self._scopes.of(request.origin, self.settings)
         drafters: list[Drafter] = []
         if sources and request.prediction:
             drafters.append(LookupDrafter.of_prediction(request.prediction))
         if "lookup" in sources:
             drafters.append(LookupDrafter.of_history(request.tokens))
-        if "ngram" in sources and self._ngrams:
-            drafters.append(NgramDrafter(self._ngrams, prompt, vocabulary))
+        if "ngram" in sources and learnt.ngrams:
+            drafters.append(NgramDrafter(learnt.ngrams, prompt, vocabulary))
         if "adapld" in sources:
             # Beside other drafters, a pass through the head costs more than its branches bring.
             states, recompute = self._states[sequence], len(sources) == 1
             drafters.append(AdaPLDDrafter(self._target, states, prompt, self.settings.adapld, recompute))
         if "recycled" in sources:
-            drafters.append(RecycledDrafter(self._recycled, prompt))
+            drafters.append(RecycledDrafter(learnt.recycled, prompt))
         if "model" in sources and self._draft_model:
             drafters.append(
                 ModelDrafter(self._draft_model, self.draft_costs, sequence, request.tokens, vocabulary)
@@ -57,7 +59,7 @@ class Speculator:
         return drafters
 
     def start(self, sequence: int, request: Request) -> None:
-        weights = self._weights[request.params.temperature == 0]
+        weights = self._scopes.of(request.origin, self.settings).weights[request.params.temperature == 0]
         self._sessions[sequence] = Session(request, self.drafters(sequence, request), weights)
 
     def truncate(self, sequence: int, length: int) -> None:
@@ -116,12 +118,14 @@ class Speculator:
     def learn(self, guesses: list[Guess], truth: int, weights: Weights) -> None:
         learn(guesses, truth, weights)
 
-    def abandon(self, sequence: int, request: Request) -> None:
-        """A step was interrupted, so the drafters may be anywhere. The request goes on without them."""
-        self.truncate(sequence, 0)
-        self._sessions[sequence] = Session(request, [], {})
+    def abandon(self, sequence: int) -> None:
+        """Drop the drafters of a step that failed, without learning from them."""
+        self._sessions.pop(sequence, None)
+        if self._draft_model:
+            self._draft_model.cache.rollback(sequence)
 
     def finish(self, sequence: int) -> None:
         if session := self._sessions.pop(sequence, None):
             for drafter in session.drafters:
                 drafter.finish()
+        self._scopes.trim()
