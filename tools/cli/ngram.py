@@ -1,5 +1,6 @@
 """`tritspec ngram`: build, merge, convert and measure n-gram caches."""
 
+import logging
 from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
@@ -18,31 +19,41 @@ class Format(StrEnum):
     LLAMA_CPP = "llama.cpp"
 
 
-Text = Annotated[Path, Option("-f", "--file", help="A text file of any size, or a pipe.")]
-To = Annotated[Format, Option(help="The format to write.")]
+Texts = Annotated[
+    list[Path],
+    Option("-f", "--file", help="A text file of any size, a pipe, or - for standard input. May be repeated."),
+]
+To = Annotated[Format, Option(case_sensitive=False, help="The format to write.")]
 Owner = Annotated[
-    str | None, Option("-m", "--model", help="Names the tokenizer, which llama.cpp's files do not record.")
+    str | None,
+    Option("-m", "--model", "-hf", help="Names the tokenizer, which llama.cpp's files do not record."),
 ]
 
 
 @app.command()
 def build(
-    file: Text,
+    files: Texts,
     output: Annotated[Path, Option("-o", "--output", "-lcs", "--lookup-cache-static", help="The new cache.")],
     model: options.Model = options.DEFAULT_MODEL,
     to: To = Format.OURS,
+    force: options.Force = False,
     json: options.Json = False,
 ) -> None:
     """Count what follows each two tokens of a text, for use as a static cache."""
+    from ...backends.files import check_writable
     from ..engine.ngram_build import static_pairs, write_sum
     from ..formats.model import open_tokenizer
-    from ..formats.ngram_corpus import read_tokens
+    from ..formats.ngram_corpus import read_tokens, text_source
     from ..formats.ngram_file import Stamp
 
+    inputs = [text_source(file) for file in files]
+    check_writable(output)
     with ProgressBars() as progress:
         tokenizer = open_tokenizer(model, progress)
-        pairs = static_pairs(read_tokens(file, tokenizer, progress))
-        sizes = write_sum(output, pairs, Stamp.of(tokenizer), to is Format.LLAMA_CPP)
+        pairs = (block for file in files for block in static_pairs(read_tokens(file, tokenizer, progress)))
+        sizes = write_sum(
+            output, pairs, Stamp.of(tokenizer), to is Format.LLAMA_CPP, inputs=inputs, force=force
+        )
     (print_json if json else print_fields)(sizes)
 
 
@@ -52,10 +63,11 @@ def merge(
     output: Annotated[Path, Option("-o", "--output", help="The new cache. It may be one of those merged.")],
     model: Owner = None,
     to: To = Format.OURS,
+    force: options.Force = False,
     json: options.Json = False,
 ) -> None:
     """Add up the counts of several caches."""
-    _write_sum(caches, output, model, to, json)
+    _write_sum(caches, output, model, to, force, json)
 
 
 @app.command()
@@ -63,16 +75,19 @@ def convert(
     cache: Annotated[Path, Argument(help="A cache in either format.")],
     output: Annotated[Path, Argument(help="The new cache.")],
     model: Owner = None,
-    to: Annotated[Format | None, Option(help="The format to write. By default, the other one.")] = None,
+    to: Annotated[
+        Format | None, Option(case_sensitive=False, help="The format to write. By default, the other one.")
+    ] = None,
+    force: options.Force = False,
     json: options.Json = False,
 ) -> None:
     """Turn llama.cpp's cache file into ours, or ours into llama.cpp's."""
-    _write_sum([cache], output, model, to, json)
+    _write_sum([cache], output, model, to, force, json)
 
 
 @app.command()
 def stats(
-    file: Text,
+    files: Texts,
     model: options.Model = options.DEFAULT_MODEL,
     context: Annotated[
         int, Option("-c", "--ctx-size", "--context", min=1, help="Tokens of each replayed request.")
@@ -93,12 +108,24 @@ def stats(
     from ..engine.ngram_stats import replay_text
     from ..engine.ngram_store import NgramStore
     from ..formats.model import open_tokenizer
-    from ..formats.ngram_corpus import read_tokens
+    from ..formats.ngram import CacheFile
+    from ..formats.ngram_corpus import read_tokens, text_source
+    from ..formats.ngram_file import Stamp
 
+    for file in files:
+        text_source(file)
     with ProgressBars() as progress:
         tokenizer = open_tokenizer(model, progress)
-        store = NgramStore(get_backend(backend), tokenizer, static, dynamic)
-        result = replay_text(store.caches, read_tokens(file, tokenizer, progress), context, limit)
+        caches = NgramStore(get_backend(backend), tokenizer, static).caches
+        if dynamic and dynamic.expanduser().exists():
+            for pairs in CacheFile(dynamic.expanduser(), Stamp.of(tokenizer)).blocks():
+                caches.add(pairs)
+        elif dynamic:  # as for `generate`, which would create it
+            logging.getLogger("tritspec").warning(
+                "%s does not exist: the dynamic cache starts empty", dynamic
+            )
+        pieces = (piece for file in files for piece in read_tokens(file, tokenizer, progress))
+        result = replay_text(caches, pieces, context, limit)
     if json:
         print_json(asdict(result))
         return
@@ -109,7 +136,9 @@ def stats(
     print_fields(fields)
 
 
-def _write_sum(caches: list[Path], output: Path, model: str | None, to: Format | None, json: bool) -> None:
+def _write_sum(
+    caches: list[Path], output: Path, model: str | None, to: Format | None, force: bool, json: bool
+) -> None:
     from ..engine.ngram_build import write_sum
     from ..formats.model import open_tokenizer
     from ..formats.ngram import CacheFile
@@ -120,5 +149,8 @@ def _write_sum(caches: list[Path], output: Path, model: str | None, to: Format |
     first = CacheFile(caches[0], stamp)
     stamp, llama_cpp = first.stamp, to is Format.LLAMA_CPP if to else not first.llama_cpp
     del first  # Windows cannot replace a file that is mapped
+    for path in caches[1:]:
+        CacheFile(path, stamp)  # refuses a missing or foreign file before the work
     blocks = (block for path in caches for block in CacheFile(path, stamp).blocks())
-    (print_json if json else print_fields)(write_sum(output, blocks, stamp, llama_cpp))
+    sizes = write_sum(output, blocks, stamp, llama_cpp, inputs=caches, force=force)
+    (print_json if json else print_fields)(sizes)

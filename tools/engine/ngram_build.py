@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -34,12 +35,12 @@ def write_sum(
     stamp: Stamp,
     llama_cpp: bool = False,
     *,
-    inputs: Sequence[Path] = (),
+    inputs: Sequence[Path | int] = (),
     force: bool = False,
 ) -> dict[str, int]:
     """Write the cache that holds the sum of some pairs, which may come in any order. Returns its sizes.
 
-    `inputs` are the files that the pairs come from. If the output is one of them, `blocks` must not open it
+    `inputs` are the files or descriptors that the pairs come from. If the output is one of them, `blocks` must not open it
     before it is iterated, which happens under the output's lock.
     """
     sizes = {"keys": 0, "pairs": 0}
@@ -61,13 +62,13 @@ def write_sum(
         return sizes | {"bytes": path.stat().st_size}
 
 
-def _is_replaceable(path: Path, stamp: Stamp, inputs: Sequence[Path]) -> bool:
+def _is_replaceable(path: Path, stamp: Stamp, inputs: Sequence[Path | int]) -> bool:
     """Whether a file is a sound cache whose counts can be built again, or go into the one that replaces it.
 
     Neither format records how a cache was made, but its keys show it: a corpus is counted at one order, and
     requests at every order.
     """
-    is_input = any(source.exists() and source.samefile(path) for source in inputs)
+    is_input = any(os.path.samestat(os.stat(source), path.stat()) for source in inputs)
     try:
         return all(
             is_input or (orders(block) == STATIC_ORDER).all() for block in CacheFile(path, stamp).blocks()

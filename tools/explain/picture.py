@@ -22,6 +22,8 @@ CSS: dict[Ink, str] = {
     "bad": "fill:#c9252d",
     "mark": "fill:#0860ca",
 }
+# This also tells our pictures from other SVG files, which `--svg` must not replace.
+STYLE = f"<style>{''.join(f'.{ink}{{{rule}}}' for ink, rule in CSS.items())}</style>"
 
 
 class Span(NamedTuple):
@@ -109,7 +111,7 @@ class Picture:
         parts = [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}"'
             f' viewBox="0 0 {width} {height}" font-family="{FONTS}" font-size="{FONT_SIZE}">',
-            f"<style>{''.join(f'.{ink}{{{rule}}}' for ink, rule in CSS.items())}</style>",
+            STYLE,
             '<rect width="100%" height="100%" rx="6" fill="#f6f8fa"/>',
         ]
         for row, line in enumerate(self.lines):

@@ -10,6 +10,7 @@ from .picture import clip
 
 WORD_COLUMNS = 10
 MAX_WORDS = 200
+MAX_CHARACTERS = 20_000
 MAX_NUMBER = 1_000_000
 
 
@@ -20,7 +21,7 @@ class Vocabulary:
         self.words: list[str] = []
 
     def read(self, text: str, name: str, least: int = 0, most: int = MAX_WORDS) -> list[int]:
-        words = text.split()
+        words = bounded(text, name).split()
         if not least <= len(words) <= most:
             raise Error(f"{name} needs {least} to {most} words, with spaces between them, not {len(words)}")
         self.words = list(dict.fromkeys([*self.words, *words]))
@@ -33,8 +34,15 @@ class Vocabulary:
         return " ".join(map(self.show, tokens))
 
 
+def bounded(text: str, name: str) -> str:
+    """Return the text, unless it is too long to be worth splitting."""
+    if len(text) > MAX_CHARACTERS:
+        raise Error(f"{name} has {len(text):,} characters, over the limit of {MAX_CHARACTERS:,}: give less")
+    return text
+
+
 def read_numbers(text: str, name: str, most: int) -> Floats:
-    words = text.replace(",", " ").split()
+    words = bounded(text, name).replace(",", " ").split()
     if not 1 <= len(words) <= most:
         raise Error(f"{name} needs 1 to {most} numbers, with spaces between them, not {len(words)}")
     return np.array([_number(word) for word in words], np.float32)

@@ -7,7 +7,7 @@ import numpy as np
 from ...refimpl.errors import Error
 from ...refimpl.kv import KVCache, Place, Row, chain
 from ...refimpl.tree import accepted_path, merge
-from .reading import Vocabulary
+from .reading import Vocabulary, bounded
 
 PROMPT = "the black cat"
 DRAFTS = ("sat on the mat", "sat by the door", "ran away")
@@ -19,6 +19,7 @@ class Step:
     """The prompt is committed but for its last word, which is the root of the drafts' tree."""
 
     def __init__(self, drafts: Sequence[str], prompt: str | None, truth: str | None) -> None:
+        bounded(" ".join(drafts), "the list of drafts")
         if truth is None:
             truth = drafts[-1] if drafts else TRUTH
         self.words = words = Vocabulary()

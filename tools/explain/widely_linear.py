@@ -9,7 +9,7 @@ from ...refimpl.arithmetic import Bytes, Floats
 from ...refimpl.errors import Error
 from ...refimpl.widely_linear import PARTS, from_signs, round_phases, to_real, to_signs, to_widely_linear
 from .picture import Cell, Picture, Span
-from .reading import read_numbers
+from .reading import bounded, read_numbers
 
 EXAMPLE = """ 0.9 -0.4  0.2 -0.7  0.1  1.2;  -0.3  0.8 -1.1  0.5 -0.9  0.3;   0.6  0.1 -0.5 -1.3  0.7 -0.2;
               1.0 -0.8  0.6  0.3 -1.2  0.6;  -0.1  0.5  0.9 -0.6  0.2 -0.4;  -0.7  1.1 -0.2  0.8  0.6 -1.0"""
@@ -54,7 +54,9 @@ def explain(matrix: str | None = None, stages: int = 4) -> Picture:
 
 
 def _read_matrix(text: str) -> Floats:
-    rows = [read_numbers(row, "a row", MAX_SIDE) for row in text.split(";") if row.strip()]
+    rows = [
+        read_numbers(row, "a row", MAX_SIDE) for row in bounded(text, "the matrix").split(";") if row.strip()
+    ]
     sides = range(2, MAX_SIDE + 1, 2)
     if len(rows) not in sides or len(rows[0]) not in sides or len({len(row) for row in rows}) > 1:
         raise Error(f'the matrix needs even sides, of {MAX_SIDE} at most, and equal rows: try "1 -2; 2 1"')

@@ -13,6 +13,15 @@ PIECE = 2**16  # the most characters that are encoded at once
 _LAST_WORD_END = re.compile(r".*[^\W_](?=[ \n])", re.DOTALL)  # where pre-tokenizers split anyway
 
 
+def text_source(path: Path) -> Path | int:
+    """Return the path, or standard input's descriptor for `-`. A path that does not exist is refused."""
+    if str(path) == "-":
+        return 0
+    with reading(path):
+        path.stat()
+    return path
+
+
 def read_tokens(path: Path, tokenizer: Tokenizer, progress: Progress = no_progress) -> Iterator[list[int]]:
     """The ids of the whole text, unless it has PIECE characters in a row in which no word ends."""
     before = ""
@@ -36,7 +45,8 @@ def _pieces(texts: Iterator[str]) -> Iterator[str]:
 
 
 def _blocks(path: Path, progress: Progress) -> Iterator[bytes]:
-    with reading(path), path.open("rb") as file:
+    source = text_source(path)
+    with reading(path), open(source, "rb", closefd=source is path) as file:
         size = os.fstat(file.fileno()).st_size  # zero for a pipe
         while block := file.read(PIECE):
             yield block
