@@ -5,6 +5,7 @@ place only of a file that can be made again.
 """
 
 import os
+import shutil
 import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -115,7 +116,44 @@ def locked(path: Path) -> Iterator[None]:
                 lock.unlink()
 
 
-def require_vacant(path: Path) -> None:
+def check_folder(path: Path, size: int = 0) -> None:
+    """Refuse, before any work is done, a path at which `new_folder` could not put `size` bytes."""
+    _require_vacant(path)
+    with writing(path), scratch_folder(_nearest_existing(path), "probe") as scratch:
+        free = shutil.disk_usage(scratch).free
+    if free < size:
+        raise Error(
+            f"{path} needs {size / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free: name another disk"
+        )
+
+
+@contextmanager
+def new_folder(path: Path, inputs: Iterable[Input] = (), *, last: str = "") -> Iterator[Path]:
+    """Yield a folder whose contents appear at `path` only if the block finishes. Nothing is ever replaced.
+
+    An empty folder at `path` is filled, and so keeps its mode, its owner and the shells that are in it. The
+    file named `last` is moved in after the others, so that readers can take it as the sign of a whole folder.
+    """
+    _require_vacant(path)
+    path = path.resolve()
+    with writing(path):
+        home = _nearest_existing(path)
+        with scratch_folder(home, path.name) as scratch:
+            partial = scratch / "new.part"
+            partial.mkdir()
+            allowed = _allowed(inputs, partial.stat().st_gid)
+            yield partial
+            _seal(partial, allowed)
+            if home == path:
+                _move_contents(partial, path, last)
+            else:
+                _require_vacant(path)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                partial.rename(path)
+        _sync_names(path if home == path else path.parent)
+
+
+def _require_vacant(path: Path) -> None:
     """Refuse a path that is neither new nor an empty folder."""
     with writing(path):
         remove_leftovers(path)
@@ -126,30 +164,9 @@ def require_vacant(path: Path) -> None:
             raise Error(f"{path} already exists: name a new folder, or remove that one")
 
 
-@contextmanager
-def new_folder(path: Path, inputs: Iterable[Input] = (), *, last: str = "") -> Iterator[Path]:
-    """Yield a folder whose contents appear at `path` only if the block finishes. Nothing is ever replaced.
-
-    An empty folder at `path` is filled, and so keeps its mode, its owner and the shells that are in it. The
-    file named `last` is moved in after the others, so that readers can take it as the sign of a whole folder.
-    """
-    require_vacant(path)
+def _nearest_existing(path: Path) -> Path:
     path = path.resolve()
-    with writing(path):
-        home = next(folder for folder in (path, *path.parents) if folder.exists())
-        with scratch_folder(home, path.name) as scratch:
-            partial = scratch / "new.part"
-            partial.mkdir()
-            allowed = _allowed(inputs, partial.stat().st_gid)
-            yield partial
-            _seal(partial, allowed)
-            if home == path:
-                _move_contents(partial, path, last)
-            else:
-                require_vacant(path)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                partial.rename(path)
-        _sync_names(path if home == path else path.parent)
+    return next(folder for folder in (path, *path.parents) if folder.exists())
 
 
 def _target(path: Path) -> Path:

@@ -40,8 +40,8 @@ def write_sum(
 ) -> dict[str, int]:
     """Write the cache that holds the sum of some pairs, which may come in any order. Returns its sizes.
 
-    `inputs` are the files or descriptors that the pairs come from. If the output is one of them, `blocks` must not open it
-    before it is iterated, which happens under the output's lock.
+    `inputs` are the files or descriptors that the pairs come from. If the output is one of them, `blocks`
+    must not open it before it is iterated, which happens under the output's lock.
     """
     sizes = {"keys": 0, "pairs": 0}
 

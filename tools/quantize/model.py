@@ -1,9 +1,7 @@
 """From one model folder to another."""
 
-import json
 import math
-import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,13 +15,13 @@ from ...refimpl.arithmetic import Floats
 from ...refimpl.decoder import decoder
 from ...refimpl.errors import Error
 from ...refimpl.weights import Layout, LowBit, dequantize
-from ..formats import hub
 from ..formats.checkpoint import SAFETENSORS, file_name, is_projection
 from ..formats.model import ModelFiles, open_model
 from ..formats.quantized import QUANTS, Quantized, plane_shape, stored_arrays
-from ..formats.safetensors import INDEX, SINGLE, shard_names, write_safetensors
+from ..formats.safetensors import SINGLE, write_safetensors
 from ..formats.text import read_json
 from .calibration import CalibrationOps
+from .folder import CONFIG, companion_files, copy_files, source_folder, source_weights, write_config
 from .rounding import rotate, round_matrix
 
 WINDOW = 256  # tokens of calibration text that attend to each other
@@ -44,8 +42,10 @@ def open_source(model: str, quant: str, progress: Progress = no_progress) -> Mod
     if quant not in QUANTS:
         raise Error(f"unknown quant {quant!r}: choose ternary1 to ternary3, or complex1 to complex8")
     files = open_model(model, "none", progress)
-    if not files.path.is_dir() or read_json(files.path / "config.json").get("quantization_config"):
-        raise Error(f"{model} is a GGUF file or is quantised already: give the original's safetensors")
+    if files.path.is_file() and files.path.suffix != ".safetensors":
+        raise Error(f"{model} is a GGUF file: give the original's safetensors")
+    if read_json(source_folder(files) / CONFIG).get("quantization_config"):
+        raise Error(f"{model} is quantised already: give the original's safetensors")
     for name, tensor in files.checkpoint.tensors.items():
         if is_projection(name):
             plane_shape(QUANTS[quant], file_name(name, SAFETENSORS), tensor.shape)
@@ -66,10 +66,36 @@ def calibration_windows(files: ModelFiles, text: str, tokens: int) -> list[list[
     return [files.tokenizer.with_bos(ids[start : start + window])[:window] for start in starts]
 
 
+def least_size(files: ModelFiles, quant: str) -> int:
+    """Return how many bytes the quantised weights take, not counting their scales."""
+    layout = QUANTS[quant]
+    bits = layout.planes * (1 / layout.parts**2 if layout.kind == "complex" else 8 / 5)
+    dense_bits = 16  # float32 stays float32, so this is a lower bound
+    sizes = (
+        math.prod(tensor.shape) * (bits if is_projection(name) else dense_bits)
+        for name, tensor in files.checkpoint.tensors.items()
+    )
+    return int(sum(sizes) / 8)
+
+
 def write_quantized(
-    files: ModelFiles, quant: str, output: Path, windows: list[list[int]], progress: Progress = no_progress
+    files: ModelFiles,
+    quant: str,
+    output: Path,
+    windows: list[list[int]],
+    progress: Progress = no_progress,
+    *,
+    inputs: Sequence[Path] = (),
+    approve: Callable[[Path], None] = lambda folder: None,
 ) -> Written:
-    """`output` appears only once it is whole. Without calibration windows there is no error feedback."""
+    """Write the quantised model. Without calibration windows there is no error feedback.
+
+    `output` appears only once it is whole and `approve` has seen it without raising. It is no more open than
+    the model's files and the other `inputs`.
+    """
+    source = source_folder(files)
+    carried = companion_files(source)
+    weight_paths = source_weights(files)
     layout, tensors = QUANTS[quant], files.checkpoint.tensors
     projections = {name: tensor for name, tensor in tensors.items() if is_projection(name)}
     kept = {name: tensor for name, tensor in tensors.items() if name not in projections}
@@ -86,7 +112,9 @@ def write_quantized(
         progress(f"Rounding to {quant}", len(arrays) // 2, len(projections))
         return matrix
 
-    with new_folder(output) as folder, np.errstate(all="ignore"):
+    sources = [source, source / CONFIG, *carried, *weight_paths, *inputs]
+    with new_folder(output, sources, last=CONFIG) as folder, np.errstate(all="ignore"):
+        copy_files(carried, source, folder)
         stored = Quantized(quant, _rotation_helps(projections, layout))
         if windows:
             rotated = stored.configure(files.checkpoint.config)
@@ -99,15 +127,14 @@ def write_quantized(
         for name, tensor in kept.items():
             arrays[file_name(name, SAFETENSORS)] = np.asarray(tensor.read(0, tensor.shape[0]))
         write_safetensors(folder / SINGLE, arrays)
-        config = read_json(files.path / "config.json") | {"quantization_config": stored.settings()}
-        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
-        for name in (*hub.REQUIRED, *hub.OPTIONAL):
-            if name != INDEX and (files.path / name).is_file():
-                (folder / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(files.path / name, folder / name)
+        arrays.clear()  # `approve` loads the model
+        write_config(source, folder, stored)
+        approve(folder)
 
     weights = sum(math.prod(tensor.shape) for tensor in projections.values())
-    return Written(stored.rotated, sum(map(len, windows)), _size(files.path), _size(output), bits / weights)
+    before = sum(path.stat().st_size for path in weight_paths)
+    after = (output / SINGLE).stat().st_size
+    return Written(stored.rotated, sum(map(len, windows)), before, after, bits / weights)
 
 
 def _rotation_helps(projections: Mapping[str, StoredTensor], layout: Layout) -> bool:
@@ -119,7 +146,3 @@ def _rotation_helps(projections: Mapping[str, StoredTensor], layout: Layout) -> 
     first_layer = [tensor for name, tensor in projections.items() if name.startswith("0.")]
     samples = [dequantize(tensor.read(0, min(SAMPLE_ROWS, tensor.shape[0]))) for tensor in first_layer]
     return sum(error(rotate(sample)) for sample in samples) < sum(map(error, samples))
-
-
-def _size(folder: Path) -> int:
-    return sum((folder / name).stat().st_size for name in shard_names(folder))

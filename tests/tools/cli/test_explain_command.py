@@ -64,3 +64,25 @@ def test_a_pipe_or_a_link_is_never_replaced(run, tmp_path):
     assert pipe.is_fifo()
     assert link.is_symlink()
     assert (tmp_path / "tree.svg").read_bytes().startswith(b"<svg")
+
+
+@pytest.mark.parametrize(
+    "theirs", ["my notes", '<svg xmlns="http://www.w3.org/2000/svg"><circle r="9"/></svg>']
+)
+def test_only_our_own_picture_is_replaced_without_force(run, tmp_path, theirs):
+    path = tmp_path / "picture.svg"
+    path.write_text(theirs)
+    with pytest.raises(Error, match="--force"):
+        run("ngram", "--svg", path)
+    assert path.read_text() == theirs
+    run("ngram", "--svg", path, "--force")
+    run("tree", "--svg", path)
+    assert path.read_text("utf-8") == (PICTURES / "tree.svg").read_text("utf-8")
+    with pytest.raises(Error, match="add --svg"):
+        run("tree", "--force")
+
+
+@pytest.mark.parametrize("topic", TOPICS)
+def test_a_huge_text_is_refused_before_it_is_split(run, topic):
+    with pytest.raises(Error, match="20,001 characters, over the limit of 20,000"):
+        run(topic, "1;" * 10_000 + "1")

@@ -1,11 +1,16 @@
 import json
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from tiny_models import write_gguf
 from typer.testing import CliRunner
 
+from tritspec.backends.registry import get_backend
 from tritspec.refimpl.errors import Error
-from tritspec.tools.cli.ngram import app
+from tritspec.tools.cli.ngram import app, merge
+from tritspec.tools.engine.ngram_store import NgramStore
+from tritspec.tools.formats.model import open_tokenizer
 from tritspec.tools.formats.ngram import CacheFile
 
 
@@ -50,6 +55,10 @@ def test_stats_counts_drafts_and_writes_nothing(tmp_path, backend):
         ("build -m m.gguf -f nothing -o a", "nothing does not exist"),
         ("build -m m.gguf -f empty -o a", "no n-grams"),
         ("stats -m m.gguf -f text", "smaller --ctx-size"),
+        ("build -m absent.gguf -f text -o absent/a", "cannot write absent/a"),
+        ("build -m absent.gguf -f text -f nothing -o a", "nothing does not exist"),
+        ("build -m m.gguf -f text -o m.gguf", "--force"),
+        ("build -m m.gguf -f text -o . --force", "is a folder"),
         ("merge empty -o a", "it is empty"),
         ("convert text a -m m.gguf", "another kind of file"),
     ],
@@ -60,3 +69,59 @@ def test_a_mistake_changes_no_file(tmp_path, line, message):
     with pytest.raises(Error, match=message):
         run(line)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def counts(path):
+    return CacheFile(path, None).table().pairs()[:, -1].tolist()
+
+
+@pytest.mark.parametrize("to", ["tritspec", "LLAMA.cpp"])
+@pytest.mark.parametrize("command", ["build -f text -o", "merge built -o", "convert built"])
+def test_a_built_cache_is_replaced_and_a_learned_one_needs_force(tmp_path, to, command):
+    store = NgramStore(get_backend("numpy"), open_tokenizer("m.gguf"), dynamic="learned")
+    store.start([5, 6, 7]).finish()
+    store.save()
+    run("build -m m.gguf -f text -o built")
+    run(f"convert built again --to {to}")
+    run(f"convert learned learned --to {to}")
+    before = (tmp_path / "learned").read_bytes()
+
+    run(f"{command} again -m m.gguf")
+    with pytest.raises(Error, match=r"learned exists .* --force"):
+        run(f"{command} learned -m m.gguf")
+    assert (tmp_path / "learned").read_bytes() == before
+    run(f"{command} learned -m m.gguf --force")
+    assert (tmp_path / "learned").read_bytes() == (tmp_path / "again").read_bytes()
+
+
+def test_merges_into_one_file_at_once_lose_no_count(tmp_path):
+    for name in "ab":
+        run(f"build -m m.gguf -f text -o {name}")
+    total = tmp_path / "a"
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda _: merge([total, tmp_path / "b"], total), range(8)))
+    assert counts(total) == [9 * count for count in counts(tmp_path / "b")]
+    assert sorted(os.listdir()) == ["a", "b", "m.gguf", "text"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
+def test_a_private_text_makes_private_caches(tmp_path):
+    run("build -m m.gguf -f text -o open")
+    (tmp_path / "text").chmod(0o600)
+    run("build -m m.gguf -f text -o a")
+    run("convert a b")
+    run("merge open b -o open")
+    assert {os.stat(name).st_mode & 0o777 for name in ("a", "b", "open")} == {0o600}
+
+
+def test_every_text_is_counted_and_a_dash_is_standard_input(tmp_path):
+    run("build -m m.gguf -f text -o once")
+    saved = os.dup(0)
+    try:
+        with open("text") as text:
+            os.dup2(text.fileno(), 0)
+        run("build -m m.gguf -f text -f - -o twice")
+    finally:
+        os.dup2(saved, 0)
+        os.close(saved)
+    assert counts(tmp_path / "twice") == [2 * count for count in counts(tmp_path / "once")]

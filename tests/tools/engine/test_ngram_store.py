@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from tritspec.backends.ngram_table import Table, combine
 from tritspec.backends.registry import get_backend
 from tritspec.refimpl.errors import Error
 from tritspec.refimpl.ngram import CONTEXT, DYNAMIC, STATIC, Drafted
@@ -89,6 +90,9 @@ def test_a_file_that_appeared_meanwhile_is_not_overwritten(backend, path):
     with pytest.raises(Error, match="not a usable n-gram cache"):
         store.save()
     assert path.read_text() == "my notes"
+    path.unlink()
+    store.save()
+    assert CacheFile(path, STAMP).table().pairs().tolist() == [[1, -1, -1, -1, 2, 1]]
 
 
 def test_a_missing_file_or_folder_is_reported_at_the_start(backend, path):
@@ -106,3 +110,51 @@ def test_the_dynamic_cache_stays_bounded_and_keeps_what_recurs(backend, monkeypa
         sizes.append(store.caches.size())
     assert 1000 < max(sizes) <= 1000 + 4 * 23
     assert store.start([1, 2]).draft(1)[0][:3] == (3, DYNAMIC, 2)
+
+
+def test_scopes_share_the_static_cache_and_nothing_that_they_learn(backend, path, monkeypatch):
+    write_sum(path, static_pairs([[7, 8, 9] * 3]), STAMP)
+    root = NgramStore(backend, tokenizer(), static=path)
+    monkeypatch.delattr(Table, "pairs")  # a scope must not read the table again
+    mine = root.for_scope()
+    for _ in range(2):
+        mine.start([1, 2, 3, 4]).finish()
+    theirs = mine.for_scope()
+    assert [store.size() for store in (root, mine, theirs)] == [0, 6, 0]
+    assert [len(store.start([1, 2, 3]).draft(1)) for store in (root, mine, theirs)] == [0, 1, 0]
+    assert theirs.start([7, 8]).draft(1) == [Drafted(9, STATIC, 2, 3, 3)]
+
+
+def test_a_dynamic_file_serves_every_scope(backend, path):
+    store = NgramStore(backend, tokenizer(), dynamic=path)
+    assert store.for_scope() is store
+
+
+def test_the_file_gets_the_counts_that_the_backend_made(backend, path):
+    store = NgramStore(backend, tokenizer(), dynamic=path)
+    rng = np.random.default_rng(0)
+    for length in range(30):
+        session = store.start(rng.integers(5, size=length).tolist())
+        session.extend(rng.integers(5, size=length % 3).tolist())
+        session.finish()
+        if length % 7 == 0:
+            store.save()
+    store.save()
+    assert CacheFile(path, STAMP).table().pairs().tolist() == combine(store.caches.pairs()).tolist()
+
+
+def test_a_static_file_is_not_written_when_it_is_named_as_the_dynamic_one_too(backend, path, caplog):
+    write_sum(path, static_pairs([[1, 2, 3]]), STAMP)
+    before = path.read_bytes()
+    store = NgramStore(backend, tokenizer(), path, path)
+    store.start([4, 5]).finish()
+    store.save()
+    assert path.read_bytes() == before
+    assert "is only read" in caplog.text
+
+
+def test_a_static_file_can_be_built_again_while_it_is_mapped(backend, path):
+    write_sum(path, static_pairs([list(range(100)) * 2]), STAMP)
+    store = NgramStore(backend, tokenizer(), static=path)
+    write_sum(path, static_pairs([[1, 2, 3]]), STAMP)
+    assert store.start([97, 98]).draft(1) == [Drafted(99, STATIC, 2, 2, 2)]

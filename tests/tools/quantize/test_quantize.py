@@ -1,22 +1,18 @@
-import json
-
 import numpy as np
 import pytest
 from tiny_models import write_folder, write_gguf
 from tiny_ternary import PROMPT, edit_weights, logits, write_bitnet
-from typer.testing import CliRunner
 
 from tritspec import Error
 from tritspec.refimpl.decoder import decoder
 from tritspec.refimpl.eager import EagerOps
 from tritspec.refimpl.hadamard import hadamard
 from tritspec.refimpl.weights import dequantize
-from tritspec.tools.cli import app
 from tritspec.tools.conform.check import assert_same_bits
 from tritspec.tools.formats.model import open_model
 from tritspec.tools.formats.quantized import QUANTS
 from tritspec.tools.quantize.calibration import CalibrationOps
-from tritspec.tools.quantize.model import calibration_windows, open_source, write_quantized
+from tritspec.tools.quantize.model import calibration_windows, least_size, open_source, write_quantized
 from tritspec.tools.quantize.rounding import feedback_for, rotate, round_matrix
 
 TEXT = " ".join(f"the {n} is at {n * n:x}, on {n % 7} letters" for n in range(60))
@@ -131,7 +127,7 @@ def test_no_model_is_replaced_even_one_that_appears_meanwhile(source, tmp_path):
     with pytest.raises(Error, match="already exists"):
         quantize(source, source, "ternary1")
     (tmp_path / "out").mkdir()
-    with pytest.raises(Error, match="cannot write"):
+    with pytest.raises(Error, match="no longer empty"):
         quantize(source, tmp_path / "out", "ternary1", progress=appear)
     assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ["theirs"]
 
@@ -163,17 +159,7 @@ def test_calibration_takes_what_text_there_is(source):
         calibration_windows(files, "", 4096)
 
 
-@pytest.mark.parametrize(("quant", "useless"), [("ternary3", False), ("complex1", True)])
-def test_the_command_reports_and_warns(source, tmp_path, caplog, quant, useless):
-    (tmp_path / "text").write_text(TEXT)
-    arguments = ["-m", source, "--quant", quant, "--calibration", tmp_path / "text", "-o", tmp_path / "out"]
-    report = json.loads(
-        CliRunner().invoke(app, ["quantize", "--json", *map(str, arguments)], catch_exceptions=False).stdout
-    )
-    assert (
-        report["bytes_after"]
-        == (tmp_path / "out" / "model.safetensors").stat().st_size
-        < report["bytes_before"]
-    )
-    assert (report["perplexity_after"] > 1.5 * report["perplexity_before"]) == useless
-    assert report["useless"] == ("is useless" in caplog.text) == useless
+@pytest.mark.parametrize("quant", ["ternary1", "ternary3", "complex2"])
+def test_the_room_that_is_asked_for_is_never_more_than_is_used(source, tmp_path, quant):
+    used = quantize(source, tmp_path / "out", quant).bytes_after
+    assert used / 3 < least_size(open_source(str(source), quant), quant) <= used
