@@ -27,7 +27,7 @@ from ..formats.ngram_file import Stamp
 
 DYNAMIC_LIMIT = 1_000_000  # pairs
 LEAST_PAUSE = 3.0  # seconds between two saves in the background
-PAUSE_FACTOR = 10  # a pause also lasts this many times as long as the save before it took
+PAUSE_FACTOR = 10  # a pause also lasts this many times the CPU time of the save before it
 _POLL = 0.05  # seconds between two looks at whether the program has ended
 _BATCH = 2**18  # about how many tokens are counted at once
 
@@ -46,11 +46,26 @@ class DynamicFile:
         self._forget()
         _files.add(self)
 
+    def _forget(self) -> None:
+        """Start with nothing to save. A forked child does so, because its parent saves what is queued."""
+        self._sequences: deque[Sequence[int]] = deque()
+        self._unsaved = _NO_PAIRS  # counted, and not yet written
+        self._saving = threading.Lock()
+        self._starting = threading.Lock()
+        self._hurry = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._next_save = 0.0
+        self._last_failure = ""
+
     def load(self) -> list[Pairs]:
         """Return the file's pairs, once this process's counts are in it, and find if it is writable."""
         for other in list(_files):
-            if os.path.realpath(other.path) == os.path.realpath(self.path):
-                other.save_or_warn()
+            if other is not self and os.path.realpath(other.path) == os.path.realpath(self.path):
+                # On this thread, Ctrl-C could cut the save short and lose or double its counts.
+                saver = threading.Thread(target=other.save_or_warn)
+                with suppress(RuntimeError):  # no thread can start
+                    saver.start()
+                    saver.join()
         blocks = self._read()
         try:
             check_writable(self.path)
@@ -101,17 +116,6 @@ class DynamicFile:
                 _log.warning("%s", reason)
             self._last_failure = str(reason)
 
-    def _forget(self) -> None:
-        """Start with nothing to save. A forked child does so, because its parent saves what is queued."""
-        self._sequences: deque[Sequence[int]] = deque()
-        self._unsaved = _NO_PAIRS  # counted, and not yet written
-        self._saving = threading.Lock()
-        self._starting = threading.Lock()
-        self._hurry = threading.Event()
-        self._thread: threading.Thread | None = None
-        self._next_save = 0.0
-        self._last_failure = ""
-
     def _save_until_idle(self) -> None:
         try:
             while self._sequences:
@@ -127,7 +131,7 @@ class DynamicFile:
 
     def _save(self) -> None:
         with self._saving:
-            start = time.monotonic()
+            start = time.thread_time()  # which leaves out the wait for the lock
             self._count_sequences()
             if not len(self._unsaved):
                 return
@@ -135,8 +139,8 @@ class DynamicFile:
                 with writing(self.path), locked(self.path):
                     self._add_to_file()
             finally:
-                end = time.monotonic()
-                self._next_save = end + max(LEAST_PAUSE, PAUSE_FACTOR * (end - start))
+                work = time.thread_time() - start
+                self._next_save = time.monotonic() + max(LEAST_PAUSE, PAUSE_FACTOR * work)
 
     def _count_sequences(self) -> None:
         """Move the sequences that are queued so far into the unsaved pairs."""
