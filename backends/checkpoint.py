@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -83,16 +84,18 @@ class Checkpoint:
 
 
 def weights_digest(checkpoint: Checkpoint) -> str:
-    """Hash the configuration and the weights, in the formats in which they will run: 32 hexadecimal digits.
+    """Hash the configuration, and the weights in the formats in which they will run.
 
-    The place and the times of a model's files play no part. A tensor that does not come straight from a
-    file is read and hashed in full.
+    Batch jobs store the result, so later releases must compute the same one. The place and the times of a
+    model's files play no part. A tensor that does not come straight from a file is read and hashed in full.
     """
     tensors = [
-        (name, tensor.shape, _settings(tensor.format), _rows_digest(tensor))
+        (name, tensor.shape, format_key(tensor.format), _rows_digest(tensor))
         for name, tensor in sorted(checkpoint.tensors.items())
     ]
-    return digest(_settings(checkpoint.config), tensors)
+    # The last bit of a float64 power depends on the platform.
+    frequencies = np.array(checkpoint.config.rope_frequencies, np.float32).tolist()
+    return digest(_fields_key(replace(checkpoint.config, rope_frequencies=tuple(frequencies))), tensors)
 
 
 def digest(*parts: object) -> str:
@@ -100,12 +103,16 @@ def digest(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())
 
 
-def _settings(value: DecoderConfig | Format) -> object:
+@cache
+def format_key(format: Format) -> str:
+    """Spell a format for a digest."""
+    return format.name if isinstance(format, np.dtype) else _fields_key(format)
+
+
+def _fields_key(settings: DecoderConfig | Layout) -> str:
     """Leave out the fields at their defaults, so that a field added in a later release changes no digest."""
-    if isinstance(value, np.dtype):
-        return value.name
-    values = vars(value)
-    return {field.name: values[field.name] for field in fields(value) if values[field.name] != field.default}
+    pairs = [(field, getattr(settings, field.name)) for field in fields(settings)]
+    return " ".join(f"{field.name}={value}" for field, value in pairs if value != field.default)
 
 
 def _rows_digest(tensor: StoredTensor) -> str:

@@ -9,8 +9,9 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
+from ..cache import CODE_SOURCE, Entry
+from ..checkpoint import digest
 from .arm import arm_features
-from .cache import Entry, digest, source_digest
 from .kernel import Call, Emitter, address, build
 from .targets import TARGETS, Target
 
@@ -101,8 +102,7 @@ def _load(target: Target, emitter: Emitter, constants: Sequence[tuple[str, Hasha
     host = (llvm.get_process_triple(), "" if _is_arm() else host_cpu(), features)
     identity = digest(host, target, emitter.__module__, emitter.__name__, constants)
     name = f"{emitter.__name__.removeprefix('_emit_')}_{identity}"
-    source = source_digest("backends/llvm/*.py", "refimpl/*.py")
-    entry = Entry(f"code/{name}", digest(identity, llvm.llvm_version_info, source))
+    entry = Entry("code", name, digest(identity, llvm.llvm_version_info, CODE_SOURCE))
 
     code = entry.read()
     if code is None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...refimpl.errors import Error
 from ...refimpl.memory import frame_size, keeping_order, kept_chunks, least_budget
-from ..checkpoint import Progress, no_progress
+from ..checkpoint import Checkpoint, Progress, no_progress
 from ..contract import Model, ModelPlan
 from .arena import allocate, release, reserve
 from .kv import PAGE, pages_for
@@ -43,8 +43,8 @@ def load_within(
 class _Outline:
     """A model's graph, recorded before any weight is read."""
 
-    def __init__(self, target: Target, plan: ModelPlan, threads: int) -> None:
-        image = self.image = Image(plan.checkpoint, target.panel)
+    def __init__(self, target: Target, plan: ModelPlan, threads: int, beside: Sequence[Checkpoint]) -> None:
+        image = self.image = Image(plan.checkpoint, target.panel, beside)
         weights = image.weights(reserve(image.size))  # never touched, so it costs nothing
         self._matrices, self.vectors = {}, {}
         for name, weight in weights.items():
@@ -76,7 +76,8 @@ class _Needs:
     """What some models hold, whatever their budget."""
 
     def __init__(self, target: Target, plans: Sequence[ModelPlan], threads: int) -> None:
-        self.models = [_Outline(target, plan, threads) for plan in plans]
+        checkpoints = [plan.checkpoint for plan in plans]
+        self.models = [_Outline(target, plan, threads, checkpoints) for plan in plans]
         self._fixed = allocate(*(model.recording.buffers() for model in self.models))
         uses = []
         for model in self.models:
@@ -92,7 +93,7 @@ class _Needs:
 
 
 class _Memory:
-    """The books of one budget."""
+    """Divides the budget between KV pages and resident weights."""
 
     def __init__(self, budget: int, needs: _Needs, streams: Sequence[Stream]) -> None:
         self.needs, self.streams, self._budget = needs, streams, budget

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 
@@ -12,19 +12,12 @@ from numpy.typing import NDArray
 
 from ...refimpl.arithmetic import Floats
 from ...refimpl.errors import Error
-from ..checkpoint import Checkpoint, Progress, StoredTensor
+from ..cache import WEIGHT_SOURCE, Entry
+from ..checkpoint import Checkpoint, Progress, StoredTensor, digest, format_key
 from .arena import aligned, reserve
-from .cache import Entry, digest, source_digest
 from .weights import Packed, pack, packed_shape
 
 PIECE = 1 << 20  # weights that a thread converts at once; its temporary arrays then stay in the CPU's cache
-
-# Everything that decides the bytes: the readers of model files, the quantisers and the packing.
-_SOURCES = (
-    "tools/formats/*.py",
-    *(f"refimpl/{name}.py" for name in ("weights", "packing", "ternary", "widely_linear")),
-    *(f"backends/llvm/{name}.py" for name in ("weights", "packing", "repack")),
-)
 
 Weights = dict[str, Packed | Floats]
 
@@ -32,20 +25,27 @@ Weights = dict[str, Packed | Floats]
 class Image:
     """All of a model's packed weights, end to end."""
 
-    def __init__(self, checkpoint: Checkpoint, panel: int) -> None:
-        self.checkpoint, self._panel = checkpoint, panel
+    def __init__(self, checkpoint: Checkpoint, panel: int, beside: Sequence[Checkpoint] = ()) -> None:
+        """`beside` are the models that are loaded with this one, whose cached weights it must not evict."""
+        self.checkpoint = checkpoint
+        self._panel = panel
+        self._beside = [other for other in beside if other is not checkpoint]
         self._shapes = {name: _shape_in_bytes(tensor, panel) for name, tensor in checkpoint.tensors.items()}
-        self.offsets, self.size = dict[str, int](), 0
+        self.offsets: dict[str, int] = {}
+        self.size = 0
         for name, shape in self._shapes.items():
             self.offsets[name] = self.size
             self.size += aligned(math.prod(shape))
 
     @cached_property
     def entry(self) -> Entry | None:
-        if not self.checkpoint.fingerprint:
+        """The image's place in the cache, unless the checkpoint has no fingerprint."""
+        if not (fingerprint := self.checkpoint.fingerprint):
             return None
-        identity = digest(self.checkpoint.fingerprint, self._panel)
-        return Entry(f"weights/{identity}", digest(identity, self._shapes, source_digest(*_SOURCES)))
+        name = digest(fingerprint, self._panel)
+        formats = [format_key(tensor.format) for tensor in self.checkpoint.tensors.values()]
+        beside = [digest(other.fingerprint, self._panel) for other in self._beside]
+        return Entry("weights", name, digest(name, self._shapes, formats, WEIGHT_SOURCE), beside)
 
     def weights(self, memory: NDArray[np.uint8]) -> Weights:
         """Views of `memory`, which stands for the whole image."""
@@ -82,15 +82,22 @@ class Image:
                 f"rows {start} to {stop} of weight {name}, which is {tensor.shape}, came as {rows.shape}"
             )
         if _is_matrix(tensor):
-            part = pack(rows, self._panel).panels.reshape(-1)
+            packed = pack(rows, self._panel)
+            if format_key(packed.format) != format_key(tensor.format):
+                raise Error(f"weight {name} came as {packed.format}, and not in its format {tensor.format}")
+            part = packed.panels.reshape(-1)
         else:
             part = np.ascontiguousarray(np.asarray(rows), np.float32).view(np.uint8)
         size = math.prod(self._shapes[name])
         return np.pad(part, (0, aligned(size) - size)) if stop == tensor.shape[0] else part
 
 
-def load_weights(checkpoint: Checkpoint, panel: int, threads: int, progress: Progress) -> Weights:
-    image, total = Image(checkpoint, panel), psutil.virtual_memory().total
+def load_weights(
+    checkpoint: Checkpoint, panel: int, threads: int, progress: Progress, beside: Sequence[Checkpoint] = ()
+) -> Weights:
+    """Read a model's packed weights from the cache, or make them and store them there."""
+    image = Image(checkpoint, panel, beside)
+    total = psutil.virtual_memory().total
     if image.size > total:
         raise Error(
             f"the weights need {image.size / 1e9:.1f} GB of this machine's {total / 1e9:.1f}: "

@@ -1,6 +1,6 @@
 """A step whose matrices come a chunk at a time, from memory or through two slots (spec MEMORY-5).
 
-The graph is recorded against addresses that hold nothing. Each product is then split by panels, and its
+Weight pointers are placeholders until their chunk is read. Each product is split by panels, and its
 calls are pointed at wherever their panels are. A panel's outputs depend on no other panel, so no bit changes.
 """
 

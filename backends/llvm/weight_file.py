@@ -6,14 +6,15 @@ import sys
 import tempfile
 import threading
 import weakref
+from contextlib import ExitStack
 from io import BufferedRandom, BufferedReader
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...refimpl.errors import Error
+from ..cache import cache_folder, cannot_write, make_cache_folder
 from ..checkpoint import Progress
-from .cache import cache_folder, cannot_write, make_cache_folder
 from .repack import Image
 
 MOST_CONVERTERS = 4  # malloc keeps some of what each thread has used
@@ -21,7 +22,7 @@ CONVERSION_BYTES = 32  # of temporary arrays, at most, for each weight of a piec
 
 
 class WeightFile:
-    """It stays open, so the cache may be deleted or rebuilt under a running model."""
+    """Reads parts of an image from disk. The file stays open, so evicting or replacing it harms no model."""
 
     def __init__(self, image: Image, threads: int, budget: int, progress: Progress) -> None:
         tensors = image.checkpoint.tensors
@@ -34,7 +35,9 @@ class WeightFile:
         except OSError as error:
             raise Error(cannot_write(error, "and a memory budget streams the weights from there")) from error
         weakref.finalize(self, self._file.close)
-        self._start, self._stamp, self._seeking = self._file.tell(), self._current_stamp(), threading.Lock()
+        self._start = self._file.tell()
+        self._stamp = self._current_stamp()
+        self._seeking = threading.Lock()
 
     def fileno(self) -> int:
         return self._file.fileno()
@@ -60,18 +63,18 @@ class WeightFile:
 
 
 def _open(image: Image, threads: int, progress: Progress) -> BufferedReader | BufferedRandom:
-    """A file that stands at the start of the image."""
-    if image.entry is None:
-        # Not the system's temporary folder, which is often in memory.
-        nameless = tempfile.TemporaryFile(dir=make_cache_folder())  # noqa: SIM115
+    """Open a file that holds the image, at the image's start."""
+    if entry := image.entry:
+        if file := entry.open(image.size):
+            return file
+        entry.store(image.make(threads, progress), image.size)
+        if file := entry.open(image.size):
+            return file
+    # The image may not be cached, or another process evicted it at once. The system's temporary folder will
+    # not do, since it is often in memory.
+    with ExitStack() as unless_whole:
+        nameless = unless_whole.enter_context(tempfile.TemporaryFile(dir=make_cache_folder()))
         nameless.writelines(image.make(threads, progress))
         nameless.seek(0)
-        return nameless
-    if file := image.entry.open(image.size):
-        return file
-    image.entry.store(image.make(threads, progress))
-    if file := image.entry.open(image.size):
-        return file
-    raise Error(
-        f"{image.entry.path} did not read back as it was written: set TRITSPEC_CACHE to another folder"
-    )
+        unless_whole.pop_all()
+    return nameless

@@ -1,7 +1,5 @@
 """tritspec info"""
 
-from pathlib import Path
-
 from ...refimpl.errors import Error
 from . import options
 from .terminal import print_fields, print_json
@@ -13,8 +11,8 @@ def info(json: options.Json = False, backend: options.Backend = None) -> None:
 
     from huggingface_hub.constants import HF_HUB_CACHE
 
+    from ...backends.cache import LIMITS, cache_folder, size_limit, stored_entries
     from ...backends.cpu import cpu_name, default_threads
-    from ...backends.llvm.cache import cache_folder
     from ...backends.registry import backend_names, get_backend
 
     def status(name: str) -> str:
@@ -24,7 +22,7 @@ def info(json: options.Json = False, backend: options.Backend = None) -> None:
             return str(reason).removeprefix(f"backend {name} ")
         return "available"
 
-    chosen, folder = get_backend(backend), cache_folder()
+    chosen = get_backend(backend)
     fields = {
         "version": version("tritspec"),
         "cpu": cpu_name(),
@@ -33,8 +31,13 @@ def info(json: options.Json = False, backend: options.Backend = None) -> None:
         "kernels": list(chosen.kernels),
     }
     backends = {name: status(name) for name in backend_names()}
-    folders = {"code": folder / "code", "weights": folder / "weights"}
-    caches = {name: {"path": str(path), "bytes": _size(path)} for name, path in folders.items()}
+    caches: dict[str, dict[str, object]] = {}
+    cache_lines: dict[str, str] = {}
+    for kind in LIMITS:
+        path = cache_folder() / kind
+        size = sum(entry.size for entry in stored_entries(kind))
+        caches[kind] = {"path": str(path), "bytes": size, "limit": size_limit(kind)}
+        cache_lines[f"{kind} cache"] = f"{path} ({size / 1e6:,.1f} of {size_limit(kind) / 1e6:,.0f} MB)"
     if json:
         print_json({**fields, "backends": backends, "caches": caches, "downloads": HF_HUB_CACHE})
         return
@@ -42,13 +45,6 @@ def info(json: options.Json = False, backend: options.Backend = None) -> None:
         fields
         | {"kernels": ", ".join(chosen.kernels) or "the reference's"}
         | {f"  {name}": state for name, state in backends.items()}
-        | {f"{name} cache": f"{path} ({_size(path) / 1e6:,.1f} MB)" for name, path in folders.items()}
+        | cache_lines
         | {"downloads": HF_HUB_CACHE}
     )
-
-
-def _size(folder: Path) -> int:
-    try:
-        return sum(path.stat().st_size for path in folder.iterdir())
-    except OSError:
-        return 0

@@ -12,8 +12,9 @@ from ...refimpl.errors import Error
 from ...refimpl.ternary import round_absmean
 from ...refimpl.weights import LowBit, one_scale, ternary_layout, whole_row
 from .encodings import trits_of
+from .inventory import Inventory
 from .settings import Settings
-from .tensors import FileTensor, Inventory, half_split, naming, read_bytes, read_floats, stored_tensor
+from .tensors import FileTensor, half_split, naming, read_bytes, read_floats, stored_tensor
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class BitNet:
         return read
 
 
-def i2_s_matrix(tensor: FileTensor, interleaved_head: int) -> StoredTensor:
+def i2_s_matrix(tensor: FileTensor) -> StoredTensor:
     """bitnet.cpp's type: blocks of 128 run across the rows, high bits first, and the scale comes last."""
 
     def read() -> tuple[Bytes, np.float32]:
@@ -71,8 +72,10 @@ def i2_s_matrix(tensor: FileTensor, interleaved_head: int) -> StoredTensor:
             if len(blocks) % 32:
                 raise Error("it is not whole I2_S blocks")
             trits = trits_of(np.hstack([blocks.reshape(-1, 32) >> shift & 3 for shift in (6, 4, 2, 0)]))
-        trits, scale = trits.reshape(tensor.shape), _finite(tensor, trailer.view("<f4")[0])
-        return half_split(trits, interleaved_head) if interleaved_head else trits, scale
+        trits = trits.reshape(tensor.shape)
+        if tensor.interleaved_head:
+            trits = half_split(trits, tensor.interleaved_head)
+        return trits, _finite(tensor, trailer.view("<f4")[0])
 
     return _per_tensor(tensor.shape, read)
 

@@ -1,23 +1,25 @@
 """Match a file's tensors to the weights that the decoder names."""
 
-import hashlib
-from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import xxhash
-
-from ...backends.checkpoint import Checkpoint, IdentifiedRead, StoredTensor, digest
+from ...backends.checkpoint import (
+    Checkpoint,
+    IdentifiedRead,
+    Progress,
+    StoredTensor,
+    digest,
+    format_key,
+    no_progress,
+)
 from ...refimpl.decoder import DecoderConfig, weight_shapes
 from ...refimpl.errors import Error
-from .bitnet import i2_s_matrix
-from .config import ATTENTION, MLP, Quantization, config_from_gguf
-from .tensors import FileTensor, Inventory, check_extents, damaged, read_floats, stored_tensor
-from .ternary import as_fairy2i, as_ternary, exact_ternary_group
+from .config import ATTENTION, MAX_VOCABULARY, MLP, Quantization
+from .conversion import converted
+from .inventory import Inventory
+from .tensors import FileTensor, content_digest
 
 # Our name for each weight, then its names in the first two of these. LLaDA's safetensors have their own.
 SAFETENSORS, GGUF, LLADA = range(3)
@@ -53,7 +55,6 @@ LLADA_NAMES = {
     "output_norm": "ln_f",
     "head": "ff_out",
 }
-ROTATED = (".query", ".key", ".query_bias", ".key_bias")
 
 
 def checkpoint_from_safetensors(
@@ -63,63 +64,89 @@ def checkpoint_from_safetensors(
     quant: str | None,
     quantization: Quantization | None = None,
     naming: int = SAFETENSORS,
+    *,
+    progress: Progress = no_progress,
 ) -> Checkpoint:
-    # Old Llama checkpoints carry a copy of RoPE's table, which transformers ignores too.
-    found = by_name([tensor for tensor in tensors if not tensor.name.endswith(".rotary_emb.inv_freq")])
-    if file_name("head", naming) in found:  # as in transformers, a stored head outranks the config
-        config = replace(config, tied_head=False)
+    """Match the tensors as transformers does. Dense matrices become q8_0, unless `quant` says otherwise."""
     if quantization and quant == "fairy2i":
         raise Error(f"{folder} is quantised already: leave out --quant, or give Fairy2i's master weights")
-    files = Inventory(folder, found)
+    files = Inventory(folder, tensors)
+    config, table = match_tables(files, config, file_name("embedding", naming), file_name("head", naming))
+    # transformers fills a missing bias with zeros, which conversions from Qwen2 to Llama rely on.
+    stored = stored_biases(files, config.layers, naming)
+    config = replace(config, biases=tuple(role for role in config.biases if role in stored))
 
-    def weight(name: str, shape: tuple[int, ...]) -> StoredTensor:
-        stored_name = file_name(name, naming)
+    plain: dict[str, FileTensor] = {}
+    packed: dict[str, StoredTensor] = {}
+    for name, shape in weight_shapes(config).items():
+        stored_name = table if name == "embedding" else file_name(name, naming)
         if quantization and is_projection(name):
-            return quantization.matrix(files, stored_name, shape)
-        if quantization and name.endswith("_bias"):
-            return quantization.bias(files, stored_name, shape)
-        return converted(name, files.take(stored_name, shape), quant, default="q8_0")
-
-    weights = {name: weight(name, shape) for name, shape in weight_shapes(config).items()}
+            packed[name] = quantization.matrix(files, stored_name, shape)
+        elif quantization and name.endswith("_bias"):
+            packed[name] = quantization.bias(files, stored_name, shape)
+        else:
+            plain[name] = files.take(stored_name, shape)
     files.refuse_leftovers()
-    return identified(config, weights, tensors, quantization)
+    weights = packed | converted(plain, quant, "q8_0", progress)
+    return identified(config, weights, tensors, progress, astuple(quantization) if quantization else ())
 
 
-def checkpoint_from_gguf(
-    path: Path, metadata: Mapping[str, Any], tensors: list[FileTensor], quant: str | None
+def match_tables(
+    files: Inventory, config: DecoderConfig, embedding: str, head: str
+) -> tuple[DecoderConfig, str]:
+    """Correct a configuration by the embedding and the head that are stored, and name the embedding's tensor.
+
+    As in transformers, two stored tables outrank `tie_word_embeddings`, and a tied table may have either
+    name. The vocabulary is the table's rows, since resizing it often leaves config.json behind.
+    """
+    if not files.find(head):
+        if files.find(embedding) and not config.tied_head:
+            raise Error(
+                f"{files.path} lacks the tensor {head!r}: save the model with its head,"
+                " or tie the embeddings in config.json if they are the head"
+            )
+    elif files.find(embedding):
+        config = replace(config, tied_head=False)
+    elif config.tied_head:
+        embedding = head
+    shape = files.take(embedding).shape
+    if len(shape) == 2 and 0 < shape[0] <= MAX_VOCABULARY:
+        config = replace(config, vocabulary=shape[0])
+    return config, embedding
+
+
+def stored_biases(files: Inventory, layers: int, container: int) -> tuple[str, ...]:
+    """List the projections that have a bias in any layer."""
+
+    def has_bias(role: str) -> bool:
+        return any(files.find(file_name(f"{layer}.{role}_bias", container)) for layer in range(layers))
+
+    return tuple(filter(has_bias, ATTENTION + MLP))
+
+
+def identified(
+    config: DecoderConfig,
+    weights: Mapping[str, StoredTensor],
+    tensors: list[FileTensor],
+    progress: Progress,
+    settings: tuple[object, ...] = (),
 ) -> Checkpoint:
-    embeddings = (tensor for tensor in tensors if tensor.name == file_name("embedding", GGUF))
-    rows = next((tensor.shape[0] for tensor in embeddings if tensor.shape), 1)  # if absent, `take` says so
-    config = config_from_gguf(path, metadata, rows)
-    found = by_name(tensors)
-    config = replace(
-        config,
-        tied_head=file_name("head", GGUF) not in found,
-        biases=tuple(name for name in ATTENTION + MLP if file_name(f"0.{name}_bias", GGUF) in found),
-    )
-    files = Inventory(path, found)
-    if "rope_freqs.weight" in found:
-        config = _slow_rope(config, files.take("rope_freqs.weight", (config.head_dim // 2,)))
-    matched = {
-        name: files.take(file_name(name, GGUF), shape) for name, shape in weight_shapes(config).items()
-    }
-    files.refuse_leftovers()
+    """Make a checkpoint whose weights know which files they come from, so that backends may cache them.
 
-    matrices = [tensor for tensor in matched.values() if len(tensor.shape) == 2]
-    [(kind, _)] = Counter(tensor.kind for tensor in matrices).most_common(1)
-    if quant not in (None, "none", kind.lower()) and not any(tensor.encoding.is_dense for tensor in matrices):
-        raise Error(f"{path} is already {kind}: leave out --quant, or convert an F16 file to {quant}")
+    `settings` holds whatever decides how the files are decoded, besides each weight's name and format.
+    """
 
-    def weight(name: str, tensor: FileTensor) -> StoredTensor:
-        interleaved = metadata["general.architecture"] in ("llama", "llada") and name.endswith(ROTATED)
-        head = config.head_dim if interleaved else 0
-        if tensor.kind == "I2_S" and len(tensor.shape) == 2:
-            return i2_s_matrix(tensor, head)
-        # bitnet.cpp's files keep a float16 head, which would be over half of the bytes of each step.
-        return converted(name, tensor, quant, "q8_0" if kind == "I2_S" else None, head)
+    @cache
+    def source() -> str:
+        return digest(content_digest(tensors, progress), settings)
 
-    weights = {name: weight(name, tensor) for name, tensor in matched.items()}
-    return identified(config, weights, tensors)
+    def rows_digest(name: str) -> str:
+        return f"{source()} {name} {weights[name].shape} {format_key(weights[name].format)}"
+
+    def with_identity(name: str) -> StoredTensor:
+        return replace(weights[name], read=IdentifiedRead(weights[name].read, partial(rows_digest, name)))
+
+    return Checkpoint(config, {name: with_identity(name) for name in weight_shapes(config)})
 
 
 def file_name(name: str, container: int) -> str:
@@ -132,54 +159,3 @@ def file_name(name: str, container: int) -> str:
 
 def is_projection(name: str) -> bool:
     return name.rpartition(".")[2] in ATTENTION + MLP
-
-
-def converted(
-    name: str, tensor: FileTensor, quant: str | None, default: str | None, interleaved_head: int = 0
-) -> StoredTensor:
-    """What `quant` makes of a tensor. Only dense matrices change."""
-    read_as = partial(stored_tensor, tensor, interleaved_head=interleaved_head)
-    if quant == "none" or len(tensor.shape) == 1 or not tensor.encoding.is_dense:
-        return read_as(None)
-    if quant == "fairy2i":
-        stays_real = name == "embedding" or any(size % 2 for size in tensor.shape)
-        return read_as("q8_0") if stays_real else as_fairy2i(read_as(None))
-    if quant is None and (group := exact_ternary_group(tensor)):
-        return as_ternary(read_as(None), group)
-    return read_as(quant or default)
-
-
-def by_name(tensors: list[FileTensor]) -> dict[str, FileTensor]:
-    check_extents(tensors)
-    found: dict[str, FileTensor] = {}
-    for tensor in tensors:
-        if found.setdefault(tensor.name, tensor) is not tensor:
-            raise damaged(tensor.path, f"{tensor.name!r:.100} appears twice")
-    return found
-
-
-def _slow_rope(config: DecoderConfig, tensor: FileTensor) -> DecoderConfig:
-    """GGUF holds Llama 3's scaling as a divisor for each frequency."""
-    divisors = read_floats(tensor)
-    if divisors.min() <= 0:
-        raise damaged(tensor.path, f"{tensor.name!r} is not positive")
-    return replace(config, rope_frequencies=tuple(np.divide(config.rope_frequencies, divisors).tolist()))
-
-
-def identified(
-    config: DecoderConfig, weights: Mapping[str, StoredTensor], tensors: list[FileTensor], *settings: object
-) -> Checkpoint:
-    @cache
-    def files() -> list[str]:
-        def content(path: Path) -> str:
-            with path.open("rb") as file:
-                return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
-
-        return sorted(map(content, {tensor.path for tensor in tensors}))
-
-    def read(name: str) -> IdentifiedRead:
-        return IdentifiedRead(
-            weights[name].read, lambda: digest(files(), name, weights[name].format, settings)
-        )
-
-    return Checkpoint(config, {name: replace(weight, read=read(name)) for name, weight in weights.items()})

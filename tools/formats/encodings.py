@@ -44,6 +44,11 @@ def _floats(name: str, size: int) -> Encoding:
     return Encoding(name, 1, size, lambda raw: raw.view(_float_type(name)))
 
 
+def _round_doubles(raw: Raw) -> Matrix:
+    with np.errstate(over="ignore"):  # the reader refuses an infinity
+        return raw.view(np.float64).astype(np.float32)
+
+
 def _blocks(name: str, codes: Callable[[Blocks], Raw], **fields: str) -> Encoding:
     """`fields` are a block's parts in file order, and `codes` unpacks them as they are stored."""
     layout, block = LAYOUTS[name], np.dtype(list(fields.items()))
@@ -148,6 +153,7 @@ def _q1(blocks: Blocks) -> Raw:
 
 # An `offset` is added to a weight, and a `minimum` is subtracted.
 ENCODINGS = {
+    "F64": Encoding("float32", 1, 8, _round_doubles),
     "F32": _floats("float32", 4),
     "F16": _floats("float16", 2),
     "BF16": _floats("bfloat16", 2),

@@ -1,6 +1,5 @@
 """The GGUF container, versions 2 and 3: its metadata and where its tensors lie."""
 
-import mmap
 import re
 import struct
 from dataclasses import replace
@@ -9,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ...refimpl.errors import Error
-from .tensors import FileTensor, cut_short, damaged, foreign
+from .pinned import PinnedFile, cut_short
+from .tensors import FileTensor, damaged, foreign
 
 # The types that we cannot decode are here so that an error can name them.
 TENSOR_TYPES = {
@@ -26,6 +26,8 @@ STRING, ARRAY = 8, 9
 MAX_ENTRIES = 2**16  # keys, or tensors
 MAX_ITEMS = 2**22  # of all arrays together
 MAX_HEADER_BYTES = 2**28
+
+READ_AHEAD = 2**18  # a header does not say how long it is
 
 PART_SUFFIX = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 
@@ -52,11 +54,10 @@ def read_gguf(path: Path) -> tuple[dict[str, Any], list[FileTensor]]:
 
 
 def _read_part(path: Path) -> tuple[dict[str, Any], list[FileTensor]]:
-    with path.open("rb") as file:
-        if file.read(4) != b"GGUF":
-            raise foreign(path, "GGUF")
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return _Parser(path, data).header()
+    file = PinnedFile(path)
+    if file.read(0, min(file.size, 4)).tobytes() != b"GGUF":
+        raise foreign(path, "GGUF")
+    return _Parser(file).header()
 
 
 def _tell_q2_0_apart(tensors: list[FileTensor]) -> list[FileTensor]:
@@ -68,10 +69,11 @@ def _tell_q2_0_apart(tensors: list[FileTensor]) -> list[FileTensor]:
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self.path, self.data = path, data
+    def __init__(self, file: PinnedFile) -> None:
+        self.file = file
+        self.path = file.path
+        self.data = bytearray()  # as much of the file as has been read
         self.position = 4  # after the magic
-        self.limit = min(len(data), MAX_HEADER_BYTES)
         self.items = 0
 
     def header(self) -> tuple[dict[str, Any], list[FileTensor]]:
@@ -91,7 +93,7 @@ class _Parser:
             raise damaged(self.path, f"its alignment is {alignment!r:.20}")
         start = self.position + -self.position % alignment
         tensors = [
-            FileTensor(name, self.path, start + offset, shape, kind) for name, offset, shape, kind in entries
+            FileTensor(name, self.file, start + offset, shape, kind) for name, offset, shape, kind in entries
         ]
         return metadata, _tell_q2_0_apart(tensors)
 
@@ -122,24 +124,34 @@ class _Parser:
     def numbers(self, codes: str) -> tuple[Any, ...]:
         start = self.position
         self.position += struct.calcsize(f"<{codes}")
-        if self.position > self.limit:
-            raise self.overrun(self.position)
+        if self.position > len(self.data):
+            self.read_to(self.position)
         return struct.unpack_from(f"<{codes}", self.data, start)
 
     def strings(self, count: int) -> list[str]:
         """One tight loop, since a vocabulary and its merges are several hundred thousand strings."""
-        data, end, limit, length_at = self.data, self.position, self.limit, struct.Struct("<Q").unpack_from
+        data = self.data
+        limit = len(data)
+        end = self.position
+        length_at = struct.Struct("<Q").unpack_from
         strings = []
         for _ in range(count):
             start = end + 8
-            end = start + length_at(data, end)[0] if start <= limit else start
+            if start > limit:
+                limit = self.read_to(start)
+            end = start + length_at(data, end)[0]
             if end > limit:
-                raise self.overrun(end)
+                limit = self.read_to(end)
             strings.append(data[start:end].decode(errors="replace"))
         self.position = end
         return strings
 
-    def overrun(self, end: int) -> Error:
+    def read_to(self, end: int) -> int:
+        """Read the file up to `end` or a little further, and return how much of it has been read."""
         if end > MAX_HEADER_BYTES:
-            return damaged(self.path, f"it claims a header of {end} bytes")
-        return cut_short(self.path, end)
+            raise damaged(self.path, f"it claims a header of {end} bytes")
+        if end > self.file.size:
+            raise cut_short(self.path, end, self.file.size)
+        stop = min(end + READ_AHEAD, self.file.size, MAX_HEADER_BYTES)
+        self.data += self.file.read(len(self.data), stop - len(self.data)).data
+        return stop

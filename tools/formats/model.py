@@ -10,7 +10,7 @@ from ...refimpl.errors import Error
 from ...refimpl.weights import QUANTIZERS
 from . import DEFAULT_MODEL, hub
 from .chat import ChatTemplate, template_from_folder, template_from_gguf
-from .checkpoint import LLADA, SAFETENSORS, checkpoint_from_gguf, checkpoint_from_safetensors
+from .checkpoint import LLADA, SAFETENSORS, checkpoint_from_safetensors
 from .config import config_from_json, quantization_from_json, require_kind
 from .digest import hash_json, tokenizer_content
 from .generation import (
@@ -21,6 +21,7 @@ from .generation import (
     stated_end_tokens,
 )
 from .gguf import part_names, read_gguf
+from .gguf_checkpoint import checkpoint_from_gguf
 from .masking import Masking, masking_from_gguf, masking_from_json
 from .roberta import roberta_checkpoint
 from .safetensors import read_safetensors

@@ -13,8 +13,9 @@ from ...refimpl.hadamard import POINTS
 from ...refimpl.packing import pack_base3, unpack_base3
 from ...refimpl.weights import Layout, LowBit, Plane, complex_layout, ternary_layout
 from ...refimpl.widely_linear import from_signs, to_signs
+from .inventory import Inventory
 from .settings import Settings
-from .tensors import Inventory, naming, read_bytes, read_floats, stored_tensor
+from .tensors import naming, read_bytes, read_floats, stored_tensor
 
 METHOD, VERSION = "tritspec", 1
 QUANTS = {

@@ -3,11 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ...backends.checkpoint import Checkpoint, StoredTensor
+from ...backends.checkpoint import Checkpoint, Progress, no_progress
 from ...refimpl.decoder import DecoderConfig, weight_shapes
-from .checkpoint import by_name, converted, identified
+from .checkpoint import identified, match_tables
 from .config import UNUSED_POSITIONS
-from .tensors import FileTensor, Inventory, damaged, stored_tensor
+from .conversion import converted
+from .inventory import Inventory
+from .tensors import FileTensor, damaged, stored_tensor
 
 _EMBEDDINGS, _LAYER = "roberta.embeddings", "roberta.encoder.layer.{}"
 NAMES = {
@@ -25,39 +27,42 @@ NAMES = {
     "output_norm": "lm_head.layer_norm",
     "head": "lm_head.decoder",
 }
-# A classifier's first layer, and the integers 0, 1, 2 and so on.
-UNUSED = ("roberta.pooler.", f"{_EMBEDDINGS}.position_ids")
 HEAD_BIASES = ("lm_head.decoder.bias", "lm_head.bias")  # transformers ties them, and saves one or both
 
 
 def roberta_checkpoint(
-    folder: Path, config: DecoderConfig, tensors: list[FileTensor], quant: str | None
+    folder: Path,
+    config: DecoderConfig,
+    tensors: list[FileTensor],
+    quant: str | None,
+    *,
+    progress: Progress = no_progress,
 ) -> Checkpoint:
-    found = by_name([tensor for tensor in tensors if not tensor.name.startswith(UNUSED)])
-    if f"{NAMES['head']}.weight" in found:
-        config = replace(config, tied_head=False)
-    files = Inventory(folder, found)
+    files = Inventory(folder, tensors)
+    config, words = match_tables(files, config, f"{NAMES['embedding']}.weight", f"{NAMES['head']}.weight")
 
-    def weight(name: str, shape: tuple[int, ...]) -> StoredTensor:
+    def match(name: str, shape: tuple[int, ...]) -> FileTensor:
+        if name == "embedding":
+            return files.take(words, shape)
         if name == "embedding_bias":  # every token is of the first type
             types = files.take(f"{_EMBEDDINGS}.token_type_embeddings.weight")
             if types.shape[1:] != shape or not types.shape[0]:
-                raise damaged(types.path, f"{types.name!r} has the shape {types.shape}")
-            return stored_tensor(replace(types, shape=shape))
+                raise damaged(types.path, f"{types.name!r:.100} has the shape {types.shape}")
+            return replace(types, shape=shape)
         if name == "positions":
             rows = config.context + UNUSED_POSITIONS
             table = files.take(f"{_EMBEDDINGS}.position_embeddings.weight", (rows, config.width))
-            start = table.offset + UNUSED_POSITIONS * table.row_bytes
-            return stored_tensor(replace(table, offset=start, shape=shape))
+            return table.rows(UNUSED_POSITIONS, rows)
         if name == "head_bias":
-            stored = [bias for bias in HEAD_BIASES if bias in found] or [HEAD_BIASES[-1]]
+            stored = [bias for bias in HEAD_BIASES if files.find(bias)] or [HEAD_BIASES[-1]]
             first, *_ = (files.take(bias, shape) for bias in stored)
-            return stored_tensor(first)
+            return first
         layer, _, role = name.rpartition(".")
         stem = NAMES[role.removesuffix("_bias")].format(layer)
-        tensor = files.take(f"{stem}.{'bias' if role.endswith('_bias') else 'weight'}", shape)
-        return converted(name, tensor, quant, default="q8_0")
+        return files.take(f"{stem}.{'bias' if role.endswith('_bias') else 'weight'}", shape)
 
-    weights = {name: weight(name, shape) for name, shape in weight_shapes(config).items()}
+    matched = {name: match(name, shape) for name, shape in weight_shapes(config).items()}
     files.refuse_leftovers()
-    return identified(config, weights, tensors)
+    positions = stored_tensor(matched.pop("positions"))  # a table that is only looked up stays dense
+    weights = {"positions": positions} | converted(matched, quant, "q8_0", progress)
+    return identified(config, weights, tensors, progress)

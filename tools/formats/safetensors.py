@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from ...backends.files import replacing
 from ...refimpl.errors import Error
 from .encodings import ENCODINGS
-from .tensors import FileTensor, cut_short, damaged, foreign
+from .pinned import PinnedFile
+from .tensors import FileTensor, damaged, foreign, pickled
 from .text import read_json
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -79,10 +80,7 @@ def _no_weights(folder: Path) -> Error:
     if others := [file for file in files if file.suffix in (".safetensors", ".gguf") and file.is_file()]:
         return Error(f"{folder / SINGLE} is missing: name the file to run, such as {others[0]}")
     if pickles := [file for file in files if file.suffix in PICKLES and file.name != "training_args.bin"]:
-        return Error(
-            f"{pickles[0]} holds pickled weights, which can run code and are never read:"
-            " save the model as safetensors, with transformers' save_pretrained"
-        )
+        return pickled(pickles[0])
     return Error(f"{folder / SINGLE} is missing: download the model's safetensors")
 
 
@@ -93,27 +91,28 @@ def _is_shard_name(name: Any) -> bool:
 def _read_shard(path: Path) -> list[FileTensor]:
     if not path.is_file():
         raise Error(f"{path} is missing: put all of the model's safetensors in one folder")
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        if not 0 < length <= MAX_HEADER_BYTES or file.peek(1)[:1] not in (b"{", b""):
-            raise foreign(path, "safetensors")
-        header = file.read(length)
-    if len(header) < length:
-        raise cut_short(path, 8 + length)
+    file = PinnedFile(path)
+    start = file.read(0, min(file.size, 64)).tobytes()
+    length = int.from_bytes(start[:8], "little")
+    if not 0 < length <= MAX_HEADER_BYTES or start[8:].lstrip()[:1] not in (b"{", b""):
+        raise foreign(path, "safetensors")
+    header = file.read(8, length).tobytes()
     try:
         entries = json.loads(header)
     except (ValueError, RecursionError) as error:
         raise damaged(path, "its header is not JSON") from error
+    if not isinstance(entries, dict):
+        raise foreign(path, "safetensors")
     entries.pop("__metadata__", None)
-    return [_tensor(path, 8 + length, name, entry) for name, entry in entries.items()]
+    return [_tensor(file, 8 + length, name, entry) for name, entry in entries.items()]
 
 
-def _tensor(path: Path, data_start: int, name: str, entry: Any) -> FileTensor:
+def _tensor(file: PinnedFile, data_start: int, name: str, entry: Any) -> FileTensor:
     match entry:
         case {"dtype": str(kind), "shape": [*shape], "data_offsets": [start, end]} if len(shape) <= 8 and all(
             type(number) is int and 0 <= number < 2**63 for number in (*shape, start, end)
         ):
-            tensor = FileTensor(name, path, data_start + start, tuple(shape), kind)
+            tensor = FileTensor(name, file, data_start + start, tuple(shape), kind)
             if kind not in ENCODINGS or tensor.end == data_start + end:
                 return tensor
-    raise damaged(path, f"the entry for {name!r:.100} is not valid")
+    raise damaged(file.path, f"the entry for {name!r:.100} is not valid")

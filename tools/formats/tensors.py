@@ -1,33 +1,43 @@
 """Tensors as they lie in a file, whichever the container, and how their rows are read."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...backends.checkpoint import StoredTensor
+from ...backends.checkpoint import Progress, StoredTensor, digest, no_progress
 from ...refimpl.arithmetic import Element, Floats
 from ...refimpl.errors import Error
 from ...refimpl.packing import Raw
 from ...refimpl.weights import LAYOUTS, QUANTIZERS, Dense, LowBit, Matrix, dequantize
 from .encodings import ENCODINGS, Encoding
+from .pinned import PinnedFile, cut_short
+
+# torch.save writes a zip archive with a pickle in it, or in its older format a bare pickle of protocol 2.
+PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02")
 
 
 @dataclass(frozen=True)
 class FileTensor:
     name: str  # the file's name for it
-    path: Path
+    file: PinnedFile
     offset: int
     shape: tuple[int, ...]  # outermost first
     kind: str  # a key of ENCODINGS, if we can read it
+    interleaved_head: int = 0  # the size of a head whose RoPE pairs are stored side by side, or 0
 
     def __str__(self) -> str:
         return f"tensor {self.name!r:.100} of {self.path}"
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
 
     @property
     def encoding(self) -> Encoding:
@@ -49,32 +59,11 @@ class FileTensor:
     def end(self) -> int:
         return self.offset + math.prod(self.shape[:1]) * self.row_bytes + self.encoding.trailer
 
-
-class Inventory:
-    """A model's tensors by name, and which of them have found their place."""
-
-    def __init__(self, path: Path, found: Mapping[str, FileTensor]) -> None:
-        self._path, self._found, self._taken = path, found, set[str]()
-
-    def take(self, name: str, shape: tuple[int, ...] | None = None, kind: str | None = None) -> FileTensor:
-        if (tensor := self._found.get(name)) is None:
-            raise Error(f"{self._path} lacks the tensor {name!r}: use a whole model of a supported family")
-        if shape not in (None, tensor.shape):
-            raise Error(
-                f"{tensor} has shape {tensor.shape}, not the configuration's {shape}: download it again"
-            )
-        if kind not in (None, tensor.kind):
-            raise Error(f"{tensor} is {tensor.kind}, not the configuration's {kind}: download it again")
-        self._taken.add(name)
-        return tensor
-
-    def refuse_leftovers(self) -> None:
-        """One would mean arithmetic that we do not do."""
-        for name, tensor in self._found.items():
-            if name not in self._taken:
-                raise Error(
-                    f"{tensor} has no place in this architecture: use a plain model of a supported family"
-                )
+    def rows(self, start: int, stop: int) -> "FileTensor":
+        """Return some of the rows as a tensor of their own."""
+        return replace(
+            self, offset=self.offset + start * self.row_bytes, shape=(stop - start, *self.shape[1:])
+        )
 
 
 def damaged(path: Path, reason: str) -> Error:
@@ -90,9 +79,11 @@ def naming(tensor: FileTensor) -> Iterator[None]:
         raise damaged(tensor.path, f"{tensor.name!r:.100}: {error}") from error
 
 
-def cut_short(path: Path, expected: int) -> Error:
-    size = path.stat().st_size
-    return Error(f"{path} is cut short: expected at least {expected} bytes, found {size}; download it again")
+def pickled(path: Path) -> Error:
+    return Error(
+        f"{path} holds pickled weights, which can run code and are never read:"
+        " save the model as safetensors, with transformers' save_pretrained"
+    )
 
 
 def foreign(path: Path, container: str) -> Error:
@@ -105,26 +96,26 @@ def foreign(path: Path, container: str) -> Error:
         return Error(f"{path} is a Git LFS pointer: run `git lfs pull` to fetch the weights")
     if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
         return Error(f"{path} is a web page, not a {container} file: download the file that it links to")
+    if start.startswith(PICKLE_STARTS):
+        return pickled(path)
     return Error(f"{path} is not a {container} file: give a .gguf file or a folder of safetensors")
 
 
 def check_extents(tensors: Collection[FileTensor]) -> None:
     """Refuse a type that we cannot decode, tensors that overlap, and a file that ends before they do."""
     for tensor in sorted(tensors, key=lambda tensor: tensor.end, reverse=True):
-        if tensor.end > tensor.path.stat().st_size:
-            raise cut_short(tensor.path, tensor.end)
+        if tensor.end > tensor.file.size:
+            raise cut_short(tensor.path, tensor.end, tensor.file.size)
     in_order = sorted(tensors, key=lambda tensor: (tensor.path, tensor.offset, tensor.end))
     for tensor, after in pairwise(in_order):
         if tensor.path == after.path and tensor.end > after.offset:
             raise damaged(tensor.path, f"{tensor.name!r:.100} overlaps {after.name!r:.100}")
 
 
-def stored_tensor(tensor: FileTensor, quant: str | None = None, interleaved_head: int = 0) -> StoredTensor:
-    """Vectors read as float32, and `quant` converts a dense matrix.
-
-    `interleaved_head` is the size of a head whose RoPE pairs are stored side by side, or 0.
-    """
-    encoding, is_vector = tensor.encoding, len(tensor.shape) == 1
+def stored_tensor(tensor: FileTensor, quant: str | None = None) -> StoredTensor:
+    """Wrap a tensor for a backend. A vector is read as float32, and `quant` converts a dense matrix."""
+    encoding = tensor.encoding
+    is_vector = len(tensor.shape) == 1
     if encoding.numbers == "uint8" or (is_vector and not encoding.is_dense):
         raise Error(f"{tensor} is {tensor.kind}, which has no meaning there: check the model's configuration")
     if is_vector or not encoding.is_dense:
@@ -132,10 +123,7 @@ def stored_tensor(tensor: FileTensor, quant: str | None = None, interleaved_head
 
     def read(start: int, stop: int) -> Matrix:
         stop = min(stop, tensor.shape[0])
-        if interleaved_head:
-            raw = _read_half_split(tensor, start, stop, interleaved_head)
-        else:
-            raw = read_rows(tensor, start, stop)
+        raw = (_read_half_split if tensor.interleaved_head else _read_rows)(tensor, start, stop)
         with naming(tensor):
             rows = encoding.decode(raw)
         if not _is_finite(rows):
@@ -143,11 +131,7 @@ def stored_tensor(tensor: FileTensor, quant: str | None = None, interleaved_head
         if isinstance(rows, LowBit):
             return rows
         if quant:
-            with np.errstate(over="ignore"):
-                quantized = QUANTIZERS[quant](rows.astype(np.float32, copy=False))
-            if not _is_finite(quantized):
-                raise Error(f"{tensor} holds a weight too large for {quant}: use --quant none")
-            return quantized
+            return QUANTIZERS[quant](rows.astype(np.float32, copy=False))
         return rows[:, 0].astype(np.float32) if is_vector else rows
 
     if is_vector:
@@ -159,17 +143,21 @@ def read_floats(tensor: FileTensor) -> Floats:
     return dequantize(stored_tensor(tensor).read(0, tensor.shape[0])).reshape(tensor.shape)
 
 
-def read_bytes(tensor: FileTensor, start: int = 0, size: int | None = None) -> Raw:
-    """A plain read, so that threads share no state and none of the file stays resident."""
-    raw = np.empty(tensor.end - tensor.offset if size is None else size, np.uint8)
-    try:
-        with tensor.path.open("rb") as file:
-            file.seek(tensor.offset + start)
-            if file.readinto(raw.data) < raw.size:
-                raise cut_short(tensor.path, tensor.end)
-    except OSError as error:
-        raise Error(f"cannot read {tensor}: {error.strerror}") from error
-    return raw
+def read_bytes(tensor: FileTensor) -> Raw:
+    return tensor.file.read(tensor.offset, tensor.end - tensor.offset)
+
+
+def read_magnitudes(dense: FileTensor, start: int, stop: int) -> NDArray[np.unsignedinteger[Any]]:
+    """Read a dense matrix's rows as bits without the sign, which sort as the magnitudes do."""
+    width = dense.encoding.block_bytes
+    bits: NDArray[np.unsignedinteger[Any]] = _read_rows(dense, start, stop).view(f"u{width}")
+    return bits & bits.dtype.type(2 ** (8 * width - 1) - 1)
+
+
+def content_digest(tensors: Iterable[FileTensor], progress: Progress = no_progress) -> str:
+    """Hash the content of the files that hold these tensors, whatever their names."""
+    files = dict.fromkeys(tensor.file for tensor in tensors)
+    return digest(sorted(file.digest(progress) for file in files))
 
 
 def half_split(rows: NDArray[Element], head_dim: int) -> NDArray[Element]:
@@ -177,14 +165,16 @@ def half_split(rows: NDArray[Element], head_dim: int) -> NDArray[Element]:
     return rows.reshape(-1, head_dim // 2, 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
 
 
-def read_rows(tensor: FileTensor, start: int, stop: int) -> Raw:
+def _read_rows(tensor: FileTensor, start: int, stop: int) -> Raw:
     size = tensor.row_bytes
-    return read_bytes(tensor, start * size, (stop - start) * size).reshape(stop - start, size)
+    return tensor.file.read(tensor.offset + start * size, (stop - start) * size).reshape(stop - start, size)
 
 
-def _read_half_split(tensor: FileTensor, start: int, stop: int, head_dim: int) -> Raw:
-    first, last = start - start % head_dim, stop + -stop % head_dim
-    return half_split(read_rows(tensor, first, last), head_dim)[start - first : stop - first]
+def _read_half_split(tensor: FileTensor, start: int, stop: int) -> Raw:
+    head_dim = tensor.interleaved_head
+    first = start - start % head_dim
+    last = stop + -stop % head_dim
+    return half_split(_read_rows(tensor, first, last), head_dim)[start - first : stop - first]
 
 
 def _is_finite(matrix: Matrix) -> bool:

@@ -21,7 +21,7 @@ from ...refimpl.weights import (
     whole_row,
 )
 from ...refimpl.widely_linear import PARTS, round_phases, to_widely_linear
-from .tensors import FileTensor, read_rows
+from .tensors import FileTensor, read_magnitudes
 
 GROUPS = (32, 64, 128, 256)
 FAIRY2I_STAGES = 2
@@ -30,9 +30,10 @@ ROWS_AT_ONCE = 256
 
 def exact_ternary_group(dense: FileTensor) -> int | None:
     """The widest group in which all weights but 0 have one size. An ordinary matrix fails in one row."""
-    groups, outputs, width = list(GROUPS), dense.shape[0], dense.encoding.block_bytes
+    groups = list(GROUPS)
+    outputs = dense.shape[0]
     for start, stop in pairwise([0, *range(1, outputs, ROWS_AT_ONCE), outputs]):
-        sizes = read_rows(dense, start, stop).view(f"u{width}") << 1  # the bits, without the sign
+        sizes = read_magnitudes(dense, start, stop)
         while groups and not _has_one_size(split(sizes, groups[-1])):
             groups.pop()
         if not groups:

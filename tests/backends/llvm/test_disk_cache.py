@@ -1,4 +1,3 @@
-import os
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -7,7 +6,8 @@ import pytest
 import tiny_models
 
 from tritspec import Error
-from tritspec.backends.llvm import cache, jit, rowwise
+from tritspec.backends import cache
+from tritspec.backends.llvm import jit, rowwise
 from tritspec.backends.llvm.arena import Buffer, allocate
 from tritspec.backends.llvm.repack import load_weights
 from tritspec.tools.formats.model import open_model
@@ -16,7 +16,7 @@ DAMAGE = {
     "empty": lambda data: b"",
     "cut": lambda data: data[: len(data) // 2],
     "longer": lambda data: data + b"x",
-    "one bit": lambda data: data[:100] + bytes([data[100] ^ 1]) + data[101:],
+    "one bit": lambda data: data[:30] + bytes([data[30] ^ 1]) + data[31:],
 }
 
 
@@ -47,7 +47,6 @@ def test_weights_are_repacked_once_and_again_when_the_model_changes(tmp_path):
     first, _ = weights(path)
     assert weights(path) == (first, False)
     tiny_models.write_folder(path, seed=1)
-    os.utime(path / "model.safetensors", (1, 1))
     changed, repacked = weights(path)
     assert repacked
     assert changed != first
@@ -58,6 +57,7 @@ def test_damaged_entries_are_reported_once_and_rebuilt(tiny, folder, caplog, dam
     expected, _ = weights(tiny)
     compile_anew()
     whole = {path: path.read_bytes() for path in folder.glob("*/*")}
+    assert {path.parent.name for path in whole} == {"weights", "code", "notes"}
     for path, data in whole.items():
         path.write_bytes(DAMAGE[damage](data))
     assert weights(tiny) == (expected, True)
@@ -72,7 +72,7 @@ def test_code_comes_from_the_disk_unless_the_source_or_the_cpu_differs(folder, m
     builds, build = [], jit.build
     monkeypatch.setattr(jit, "build", lambda *arguments: builds.append(1) or build(*arguments))
     assert (compile_anew(), compile_anew(), len(builds)) == ([[2] * 4], [[2] * 4], 1)
-    monkeypatch.setattr(jit, "source_digest", lambda *_: "edited")
+    monkeypatch.setattr(jit, "CODE_SOURCE", "edited")
     compile_anew()
     features = jit.host_features() | {"sha": not jit.host_features().get("sha")}
     monkeypatch.setattr(jit, "host_features", lambda: features)

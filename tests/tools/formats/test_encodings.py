@@ -42,4 +42,4 @@ def test_planes_have_the_parts_and_the_range_of_their_layout(kind):
 def test_type_numbers_are_the_gguf_packages():
     known = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
     assert all(known.get(number, name) == name for number, name in TENSOR_TYPES.items())
-    assert set(ENCODINGS) - set(KINDS) == {"TQ1_0", "TQ2_0", "Q1_0", "Q2_0", "PQ2_0", "I2_S", "U8"}
+    assert set(ENCODINGS) - set(KINDS) == {"F64", "TQ1_0", "TQ2_0", "Q1_0", "Q2_0", "PQ2_0", "I2_S", "U8"}

@@ -143,7 +143,7 @@ def test_a_gguf_type_that_cannot_be_read_is_named(tmp_path, number, message):
         (np.nan, "float32", "q8_0", "a NaN"),
         (-np.inf, "float16", "none", "an infinity"),
         (np.nan, "bfloat16", "none", "a NaN"),
-        (1e7, "float32", "q4_0", "too large for q4_0"),
+        (1e300, "float64", "q4_0", "an infinity"),
     ],
 )
 def test_a_bad_weight_is_refused_when_it_is_read(folder, value, dtype, quant, message):
@@ -172,7 +172,7 @@ def test_a_file_that_shrinks_or_goes_after_opening(folder):
     with pytest.raises(Error, match="cut short"):
         tensor.read(0, 96)
     path.unlink()
-    with pytest.raises(Error, match="cannot read tensor"):
+    with pytest.raises(Error, match=r"cannot read .*model\.safetensors"):
         tensor.read(0, 96)
 
 
