@@ -19,11 +19,11 @@ from weakref import WeakSet
 import numpy as np
 
 from ...backends.files import check_writable, locked, writing
-from ...backends.ngram_table import COUNT, PAIR_WORDS, Pairs, combine, counted, orders, sort_keys
+from ...backends.ngram_table import COUNT, PAIR_WORDS, Pairs, combine, counted, key_starts, orders, sort_keys
 from ...refimpl.errors import Error
 from ...refimpl.ngram import MAX_ORDER
 from ..formats.ngram import CacheFile, write_cache
-from ..formats.ngram_file import Stamp
+from ..formats.ngram_file import BLOCK, Stamp
 
 DYNAMIC_LIMIT = 1_000_000  # pairs
 LEAST_PAUSE = 3.0  # seconds between two saves in the background
@@ -164,7 +164,9 @@ class DynamicFile:
             stored = np.concatenate([_NO_PAIRS, *self._read()])
             if self.writable:
                 pairs = merged_within(stored, self._unsaved, DYNAMIC_LIMIT)
-                write_cache(self.path, [pairs], self._stamp, self._llama_cpp, private=True)
+                # Some NumPy calls keep the GIL, so each gets little to do.
+                blocks = np.split(pairs, key_starts(pairs)[BLOCK::BLOCK])
+                write_cache(self.path, blocks, self._stamp, self._llama_cpp, private=True)
         except Error:
             self._unsaved = merged_within(_NO_PAIRS, self._unsaved, DYNAMIC_LIMIT)  # failures may go on
             raise
