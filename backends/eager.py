@@ -1,5 +1,6 @@
 """A model that calls one kernel at a time: the `numpy` backend, and any backend with no loader of its own."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..refimpl.kv import KVCache, Row
 from ..refimpl.weights import LowBit, Matrix, Plane
 from .checkpoint import Progress, StoredTensor
 from .contract import TOP_K, Backend, Model, ModelPlan, Outputs
+from .validation import read_checked
 
 ROWS_AT_ONCE = 1024
 
@@ -22,11 +24,13 @@ class EagerModel(Model):
 
     def __init__(self, plan: ModelPlan, backend: Backend, progress: Progress) -> None:
         super().__init__(plan, KVCache(plan.context))
-        self._kernels = {**REFERENCE, **backend.kernels}
+        # The plan and the weights are checked as they load, so a step runs the bare formulas.
+        formulas = {name: inspect.unwrap(kernel) for name, kernel in REFERENCE.items()}
+        self._kernels = {**formulas, **backend.kernels}
         self._weights: dict[str, Any] = {}
         tensors = plan.checkpoint.tensors
         for done, (name, tensor) in enumerate(tensors.items(), 1):
-            self._weights[name] = _read_whole(tensor)
+            self._weights[name] = _read_whole(name, tensor)
             progress("Loading weights", done, len(tensors))
 
         if prepare := backend.prepare:
@@ -46,7 +50,7 @@ class EagerModel(Model):
 
     def _head(self, hidden: Floats) -> Outputs:
         with np.errstate(all="ignore"):
-            return self._outputs(head(self._ops([]), self.config, hidden))
+            return self._outputs(head(self._ops([]), self.config, np.asarray(hidden, np.float32)))
 
     def _embed(self, tokens: NDArray[np.int32]) -> Floats:
         return np.asarray(self._kernels["embed"](self._weights["embedding"], tokens))
@@ -58,12 +62,13 @@ class EagerModel(Model):
         return Outputs(logits, self._kernels["top_k"](logits, min(TOP_K, self.config.vocabulary)))
 
 
-def _read_whole(tensor: StoredTensor) -> Matrix:
+def _read_whole(name: str, tensor: StoredTensor) -> Matrix:
     outputs = tensor.shape[0]
     if tensor.whole:
-        return tensor.read(0, outputs)
+        return read_checked(name, tensor, 0, outputs)
     pieces = [
-        tensor.read(start, min(start + ROWS_AT_ONCE, outputs)) for start in range(0, outputs, ROWS_AT_ONCE)
+        read_checked(name, tensor, start, min(start + ROWS_AT_ONCE, outputs))
+        for start in range(0, outputs, ROWS_AT_ONCE)
     ]
     low_bit = [piece for piece in pieces if isinstance(piece, LowBit)]
     if not low_bit:

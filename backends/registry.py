@@ -3,11 +3,13 @@
 import logging
 from collections.abc import Sequence
 
+from ..refimpl.domain import check_integer
 from ..refimpl.errors import Error
 from .budget import budget_bytes, budget_text
 from .checkpoint import Progress, no_progress
 from .contract import Backend, Model, ModelPlan, Streamer
 from .eager import EagerModel
+from .validation import check_plan
 
 ENTRY_POINTS = "tritspec.backends"
 BUILT_IN = (
@@ -76,6 +78,9 @@ def load_models(
     memory_budget: int | str | None = None,
 ) -> list[Model]:
     """One model for each plan. Models that are loaded together share their threads, arena and budget."""
+    check_integer("threads", threads, 1)
+    for plan in plans:
+        check_plan(plan)
     if memory_budget is not None:
         budget, streamer = budget_bytes(memory_budget), streamer_of(backend)
         if budget < (least := streamer.least(plans, threads)):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .arithmetic import Floats, Halves, exp, sum_in_order, to_half
+from .domain import check_attention, checked
 
 
 class View(NamedTuple):
@@ -28,6 +29,7 @@ def score_scale(head_dim: int) -> np.float32:
     return np.float32(1 / np.sqrt(np.float32(head_dim)))
 
 
+@checked(check_attention)
 def attention(queries: Floats, keys: Halves, values: Halves, views: Sequence[View]) -> Floats:
     """softmax(q K^T / sqrt(head_dim)) V, for each row and head (spec ATTN-1).
 
@@ -41,7 +43,7 @@ def attention(queries: Floats, keys: Halves, values: Halves, views: Sequence[Vie
         _attend(query, keys[view.slots()].astype(np.float32), values[view.slots()].astype(np.float32))
         for query, view in zip(queries, views, strict=True)
     ]
-    return np.stack(rows).reshape(queries.shape)
+    return np.array(rows, np.float32).reshape(queries.shape)  # there may be no rows
 
 
 def _attend(query: Floats, keys: Floats, values: Floats) -> Floats:

@@ -22,7 +22,9 @@ class DecoderConfig:
     rope_frequencies: tuple[float, ...]  # [head_dim / 2], with any scaling applied
     tied_head: bool = False  # the output head is the embedding table
     head_norms: bool = False  # Qwen3 normalises each query and key head
-    biases: tuple[str, ...] = ()  # the projections that have one: "query", "key" and "value" in Qwen2
+    biases: tuple[
+        str, ...
+    ] = ()  # the projections, or "head", that have one: "query", "key", "value" in Qwen2
     squared_relu: bool = False  # BitNet's gate, in place of SiLU
     sub_norms: bool = False  # BitNet normalises the inputs of "output" and "down"
     input_norm_epsilon: float | None = None  # if set, every projection has a norm of its own
@@ -74,7 +76,8 @@ def head(ops: Ops[Tensor], config: DecoderConfig, hidden: Tensor) -> Tensor:
     if config.encoder:
         return encoder_head(ops, config, hidden)
     x = ops.rms_norm(hidden, "output_norm", config.norm_epsilon)
-    return ops.linear(x, "embedding" if config.tied_head else "head")
+    logits = ops.linear(x, "embedding" if config.tied_head else "head")
+    return ops.add_bias(logits, "head_bias") if "head" in config.biases else logits
 
 
 def _self_attention(ops: Ops[Tensor], config: DecoderConfig, layer: int, hidden: Tensor) -> Tensor:
@@ -127,7 +130,7 @@ def weight_shapes(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
         "up": (config.mlp_width, width),
         "down": (width, config.mlp_width),
     }
-    layer |= {f"{name}_bias": layer[name][:1] for name in config.biases}
+    layer |= {f"{name}_bias": layer[name][:1] for name in config.biases if name != "head"}
     if config.input_norm_epsilon is not None:
         layer |= {f"{name}_input_norm": shape[1:] for name, shape in layer.items() if len(shape) == 2}
     if config.sub_norms:
@@ -139,4 +142,5 @@ def weight_shapes(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
         **{f"{index}.{name}": shape for index in range(config.layers) for name, shape in layer.items()},
         "output_norm": (width,),
         **({} if config.tied_head else {"head": (config.vocabulary, width)}),
+        **({"head_bias": (config.vocabulary,)} if "head" in config.biases else {}),
     }

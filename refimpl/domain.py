@@ -1,15 +1,41 @@
-"""The arguments that each kernel is defined on (spec BACKEND-2). Anything else is an `Error`.
+"""The arguments that each kernel is defined on (spec BACKEND-7). Anything else is an `Error`.
 
 The reference and the built-in backends call the same checks, so they refuse the same arguments in the same
-words, and native code never sees a size or an index that it cannot trust.
+words, and native code never sees a size or an index that it cannot trust. `weight_domain` checks matrices.
 """
 
-from typing import Any
+import numbers
+from collections.abc import Callable, Sequence
+from functools import wraps
+from itertools import pairwise
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from .errors import Error
+
+MAX_GROUP = 2**17  # columns: a whole row, whose dot product still fits 32 bits
+MAX_VOCABULARY = 2**24
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Formula = Callable[Arguments, Result]
+
+
+def checked(check: Callable[..., None]) -> Callable[[Formula[Arguments, Result]], Formula[Arguments, Result]]:
+    """Make a formula call `check` on its arguments first. `inspect.unwrap` gives the bare formula back."""
+
+    def decorate(formula: Formula[Arguments, Result]) -> Formula[Arguments, Result]:
+        @wraps(formula)
+        def kernel(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+            check(*arguments, **keywords)
+            return formula(*arguments, **keywords)
+
+        return kernel
+
+    return decorate
 
 
 def check_array(name: str, array: Any, dtype: DTypeLike, *shape: int | None) -> None:
@@ -26,21 +52,125 @@ def check_array(name: str, array: Any, dtype: DTypeLike, *shape: int | None) -> 
     raise Error(f"{name} must be {np.dtype(dtype)} [{sizes}], not {described(array)}")
 
 
+def check_last_axis(name: str, array: Any, dtype: DTypeLike) -> None:
+    """Refuse anything but an array of this type with one or more axes."""
+    if not isinstance(array, np.ndarray) or array.dtype != dtype or array.ndim == 0:
+        raise Error(f"{name} must be {np.dtype(dtype)} [..., any], not {described(array)}")
+
+
 def described(value: Any) -> str:
-    """An array's type and shape, or any other value's class."""
+    """Name an array's type and shape, or any other value's class."""
     return f"{value.dtype} {list(value.shape)}" if isinstance(value, np.ndarray) else type(value).__name__
 
 
 def check_integer(name: str, value: Any, low: int, high: int | None = None) -> None:
     if not isinstance(value, int | np.integer) or value < low or (high is not None and value > high):
         bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
-        raise Error(f"{name} must be an integer {bounds}, not {value!r:.40}")
+        raise Error(f"{name} must be an integer {bounds}, not {_shown(value)}")
 
 
-def check_last_axis(name: str, array: Any, dtype: DTypeLike) -> None:
-    """Refuse anything but an array of this type with one or more axes."""
-    if not isinstance(array, np.ndarray) or array.dtype != dtype or array.ndim == 0:
-        raise Error(f"{name} must be {np.dtype(dtype)} [..., any], not {described(array)}")
+def check_setting(name: str, value: Any) -> None:
+    """Refuse anything but a number that is not negative, and is finite as a float32."""
+    if not isinstance(value, float | int | np.floating | np.integer) or not 0 <= value <= FLOAT32_MAX:
+        raise Error(f"{name} must be a finite float32 number of at least 0, not {_shown(value)}")
+
+
+def _shown(value: Any) -> str:
+    return f"{value!s:.40}" if isinstance(value, numbers.Number) else described(value)
+
+
+def check_rows(x: Any) -> None:
+    """Refuse anything but float32 [rows, columns]. There may be no rows, but there must be a column."""
+    check_array("x", x, np.float32, None, None)
+    check_integer("the width of x", x.shape[1], 1)
+
+
+def _check_multiple(name: str, whole: int, unit_name: str, unit: int) -> None:
+    if not 0 < unit <= whole or whole % unit:
+        raise Error(f"{name}, {whole}, must be a multiple of {unit_name}, {unit}")
+
+
+def check_quantize_inputs(x: Any, group: Any) -> None:
+    check_rows(x)
+    check_integer("group", group, 1, MAX_GROUP)
+
+
+def check_add(x: Any, y: Any) -> None:
+    check_rows(x)
+    is_bias = isinstance(y, np.ndarray) and y.ndim == 1
+    check_array("y", y, np.float32, *(x.shape[1:] if is_bias else x.shape))
+
+
+def check_rms_norm(x: Any, gain: Any, epsilon: Any) -> None:
+    check_rows(x)
+    check_array("gain", gain, np.float32, None)
+    _check_multiple("the width of x", x.shape[1], "the gain's", len(gain))
+    check_setting("epsilon", epsilon)
+
+
+def check_layer_norm(x: Any, gain: Any, bias: Any, epsilon: Any) -> None:
+    check_rows(x)
+    check_array("gain", gain, np.float32, x.shape[1])
+    check_array("bias", bias, np.float32, x.shape[1])
+    check_setting("epsilon", epsilon)
+
+
+def check_rope(x: Any, table: Any) -> None:
+    check_rows(x)
+    check_array("table", table, np.float32, len(x), 2, None)
+    _check_multiple("the width of x", x.shape[1], "the head size", 2 * table.shape[2])
+
+
+def check_gate(gate: Any, up: Any) -> None:
+    check_last_axis("gate", gate, np.float32)
+    check_array("up", up, np.float32, *gate.shape)
+
+
+def check_gelu(x: Any) -> None:
+    check_last_axis("x", x, np.float32)
+
+
+def check_attention(queries: Any, keys: Any, values: Any, views: Any) -> None:
+    check_array("keys", keys, np.float16, None, None, None)
+    check_array("values", values, np.float16, *keys.shape)
+    if not isinstance(views, Sequence):
+        raise Error(f"views must be a list with a View for each row, not {described(views)}")
+    check_array("queries", queries, np.float32, len(views), None)
+    slots, kv_heads, head_dim = keys.shape
+    _check_multiple("the width of queries", queries.shape[1], "kv_heads * head_dim", kv_heads * head_dim)
+    for view in views:
+        _check_view(view, slots)
+    if np.isinf(keys).any() or np.isinf(values).any():
+        raise Error("keys and values must not be infinite: round them with to_half, which clamps")
+
+
+def _check_view(view: Any, slots: int) -> None:
+    if not isinstance(getattr(view, "branch", None), Sequence):
+        raise Error(f"a view must be a View(prefix, branch) whose branch is a tuple, not {view!r:.60}")
+    check_integer("a view's prefix", view.prefix, 0 if view.branch else 1, slots)
+    for slot in view.branch:
+        check_integer("a slot of a view's branch", slot, view.prefix, slots - 1)
+    if any(slot >= following for slot, following in pairwise(view.branch)):
+        raise Error(f"the slots of a view's branch must rise, unlike {view.branch!r:.60}")
+
+
+def check_top_k(logits: Any, k: Any) -> None:
+    check_last_axis("logits", logits, np.float32)
+    check_integer("the number of logits", logits.shape[-1], 1, MAX_VOCABULARY)
+    check_integer("k", k, 1)
+
+
+def check_sample(
+    logits: Any, word: Any, temperature: Any = 0.0, top_k: Any = 0, top_p: Any = 1.0, min_p: Any = 0.0
+) -> None:
+    """The logits' values are left to `sample`, which needs their maximum in any case."""
+    check_array("logits", logits, np.float32, None)
+    check_integer("the number of logits", len(logits), 1, MAX_VOCABULARY)
+    check_integer("word", word, 0, 2**64 - 1)
+    check_setting("temperature", temperature)
+    check_integer("top_k", top_k, 0)
+    check_setting("top_p", top_p)
+    check_setting("min_p", min_p)
 
 
 def check_pack(trits: Any) -> None:

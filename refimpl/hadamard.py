@@ -3,11 +3,13 @@
 import numpy as np
 
 from .arithmetic import Floats
+from .domain import check_rows, checked
 
 POINTS = 64
 DISTANCES = (1, 2, 4, 8, 16, 32)
 
 
+@checked(check_rows)
 def hadamard(x: Floats) -> Floats:
     """The Walsh-Hadamard transform of each whole run of 64 columns, over 8 (spec HADAMARD-1).
 

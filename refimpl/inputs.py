@@ -3,10 +3,12 @@
 import numpy as np
 
 from .arithmetic import Bytes, Floats, split
+from .domain import check_quantize_inputs, checked
 
 SMALLEST_SCALE = 2.0**-126
 
 
+@checked(check_quantize_inputs)
 def quantize_inputs(x: Floats, group: int) -> tuple[Bytes, Floats]:
     """scale = max(absmax / 127, 2^-126) for each group, and code = rint(x / scale) (spec INPUT-1).
 

@@ -5,12 +5,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from .arithmetic import Floats, integer_dots, split, sum_in_order
+from .domain import check_add, checked
 from .inputs import quantize_inputs
 from .ternary import add_subtract
+from .weight_domain import check_linear
 from .weights import Dense, LowBit, Matrix
 from .widely_linear import PARTS
 
 
+@checked(check_linear)
 def linear(x: Floats, matrix: Matrix) -> Floats:
     """y = x W^T, for x: [rows, columns] and W: [outputs, columns] (spec LINEAR-1, LINEAR-2).
 
@@ -81,6 +84,7 @@ def _complex_terms(of_real: Iterator[Floats], of_imaginary: Iterator[Floats]) ->
         yield np.hstack(by_plane[index % PARTS])
 
 
+@checked(check_add)
 def add(x: Floats, y: Floats) -> Floats:
     """x + y, where y is a residual [rows, width] or a bias [width] (spec LINEAR-3).
 

@@ -3,12 +3,14 @@
 import numpy as np
 
 from .arithmetic import Floats, exp
+from .domain import check_gate, check_gelu, checked
 
 # The normal distribution's tail, from Abramowitz and Stegun's formula 26.2.17, times 1 / sqrt(2 pi).
 TAIL_SLOPE = 0.2316419
 TAIL_SERIES = (0.5307027145, -0.7265760135, 0.7107068705, -0.142248368, 0.127414796)  # highest power first
 
 
+@checked(check_gate)
 def silu_gate(gate: Floats, up: Floats) -> Floats:
     """SiLU(gate) * up, where SiLU(x) = x / (1 + e^-x) (spec MLP-1).
 
@@ -18,6 +20,7 @@ def silu_gate(gate: Floats, up: Floats) -> Floats:
     return gate / (np.float32(1) + exp(-gate)) * up
 
 
+@checked(check_gate)
 def relu2_gate(gate: Floats, up: Floats) -> Floats:
     """max(gate, 0)^2 * up: BitNet's squared ReLU (spec MLP-2).
 
@@ -28,6 +31,7 @@ def relu2_gate(gate: Floats, up: Floats) -> Floats:
     return np.asarray(positive * positive * up)
 
 
+@checked(check_gelu)
 def gelu(x: Floats) -> Floats:
     """x * P(Z < x), for a standard normal Z (spec MLP-3).
 

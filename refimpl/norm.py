@@ -3,8 +3,10 @@
 import numpy as np
 
 from .arithmetic import Floats, split, sum_strided
+from .domain import check_layer_norm, check_rms_norm, checked
 
 
+@checked(check_rms_norm)
 def rms_norm(x: Floats, gain: Floats, epsilon: float) -> Floats:
     """x / sqrt(mean(x^2) + epsilon) * gain, over each run of len(gain) columns (spec NORM-1).
 
@@ -19,6 +21,7 @@ def rms_norm(x: Floats, gain: Floats, epsilon: float) -> Floats:
     return np.asarray((runs * inverse_root[..., None]) * gain, np.float32).reshape(x.shape)
 
 
+@checked(check_layer_norm)
 def layer_norm(x: Floats, gain: Floats, bias: Floats, epsilon: float) -> Floats:
     """RMSNorm of each row less its mean, plus a bias (spec NORM-2).
 

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .arithmetic import Floats
+from .domain import check_rope, checked
 
 Frequencies = NDArray[np.float64]  # [head_dim / 2], in radians for each position
 
@@ -44,6 +45,7 @@ def rope_table(frequencies: Sequence[float], positions: Sequence[int]) -> Floats
     return np.stack([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
 
 
+@checked(check_rope)
 def rope(x: Floats, table: Floats) -> Floats:
     """In every head, rotate dimension i together with dimension i + head_dim / 2 (spec ROPE-4).
 
@@ -51,7 +53,8 @@ def rope(x: Floats, table: Floats) -> Floats:
     >>> rope(np.float32([[3, 4]]), quarter_turn).tolist()
     [[-4.0, 3.0]]
     """
-    heads = x.reshape(len(x), -1, 2, table.shape[-1])  # [rows, heads, 2, head_dim / 2]
+    pairs = table.shape[-1]
+    heads = x.reshape(len(x), x.shape[1] // (2 * pairs), 2, pairs)  # [rows, heads, 2, head_dim / 2]
     a, b = heads[:, :, 0], heads[:, :, 1]
     cos, sin = table[:, None, 0], table[:, None, 1]  # [rows, 1, head_dim / 2]
     return np.stack([a * cos - b * sin, a * sin + b * cos], axis=2).reshape(x.shape)

@@ -7,12 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .arithmetic import Floats, Integers, exp
+from .domain import check_sample, check_top_k, checked
 from .errors import Error
 
 WORD = 2**64
 WEIGHT_ONE = 2.0**38  # 2^24 tokens of this weight still sum exactly in int64
 
 
+@checked(check_top_k)
 def top_k(logits: Floats, k: int) -> NDArray[np.int32]:
     """The ids of each row's k highest logits, best first. Ties go to the lowest id (spec SAMPLE-1).
 
@@ -98,6 +100,7 @@ def random_word(seed: int, stream: int, position: int) -> int:
     return word
 
 
+@checked(check_sample)
 def sample(
     logits: Floats,
     word: int,
@@ -120,4 +123,4 @@ def sample(
         return int(np.argmax(logits))
     ids = candidates(logits, top_k, top_p, min_p)
     ends = np.cumsum(token_weights(logits[ids], temperature))
-    return int(ids[np.searchsorted(ends, word * int(ends[-1]) // WORD, side="right")])
+    return int(ids[np.searchsorted(ends, int(word) * int(ends[-1]) // WORD, side="right")])

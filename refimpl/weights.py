@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .arithmetic import Bytes, Floats, Halves, split, sum_in_order
+from .domain import checked
+from .weight_domain import check_embed
 from .widely_linear import PARTS, to_real
 
 
@@ -141,6 +143,7 @@ def dequantize(matrix: Matrix) -> Floats:
     return sum_in_order(values(plane) for plane in matrix.planes)
 
 
+@checked(check_embed)
 def embed(table: Matrix, tokens: NDArray[np.int32]) -> Floats:
     """Row `token` of the table, for each token: [tokens, columns] (spec WEIGHT-4).
 

@@ -14,8 +14,8 @@ from llvmlite import ir
 
 from ...refimpl import sampling
 from ...refimpl.arithmetic import Floats
-from ...refimpl.sampling import WEIGHT_ONE, WORD
-from ..arguments import floats, require
+from ...refimpl.domain import check_sample
+from ...refimpl.sampling import WEIGHT_ONE
 from .arena import aligned
 from .arithmetic import exp
 from .jit import bind
@@ -24,7 +24,6 @@ from .targets import Target
 from .vector import F32, F64, I32, I64, Pointer, Value, Variable
 
 BLOCK = 256  # logits
-MAX_VOCABULARY = 1 << 24
 NEARLY = 0.999  # `exp` may rise by a last bit where it should fall, so min-p looks a little past its edge
 
 # The words that describe one draw. TEMPERATURE, TOP_P and MIN_P are float64.
@@ -48,23 +47,19 @@ class Sampler:
         top_p: float = 1.0,
         min_p: float = 0.0,
     ) -> int:
+        check_sample(logits, word, temperature, top_k, top_p, min_p)
         if np.float32(temperature) == 0 or not math.isfinite(logits.max()):
             return sampling.sample(logits, word, temperature)
-        require(
-            0 < float(np.float32(temperature)) < math.inf, "the temperature must be finite, and not negative"
-        )
-        require(top_k >= 0 and 0 <= word < WORD, "top_k must not be negative, and the word must have 64 bits")
         with self._lock:
-            if logits.shape != self._logits.shape or logits.dtype != np.float32:
-                self._make_room(len(floats(logits, None)))
+            if logits.shape != self._logits.shape:
+                self._make_room(len(logits))
             self._logits[:] = logits
-            self._words[:TEMPERATURE] = word, top_k if top_k < len(logits) else 0
+            self._words[:TEMPERATURE] = int(word), int(top_k) if top_k < len(logits) else 0
             self._words.view(np.float64)[TEMPERATURE:TOKEN] = temperature, top_p, min_p
             self._run()
             return int(self._words[TOKEN])
 
     def _make_room(self, vocabulary: int) -> None:
-        require(vocabulary <= MAX_VOCABULARY, f"a row has at most {MAX_VOCABULARY} logits")
         padded = np.full(aligned(vocabulary, BLOCK), -np.inf, np.float32)
         blocks = len(padded) // BLOCK
         peaks, unranked = np.full((2, aligned(blocks, BLOCK)), -np.inf, np.float32)

@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...refimpl.arithmetic import Floats
-from ...refimpl.errors import Error
 from ...refimpl.weights import Layout
 from .kernel import BytePointer, Call, FloatPointer, Int, IntPointer, Kernel
 from .packing import MaskBlock
@@ -16,8 +15,6 @@ from .weights import CHUNK, Block, Packed, line_reader, load_floats, unpack_quad
 
 def embed(table: Packed, tokens: NDArray[np.int32], out: Floats) -> Call:
     """One item for each token."""
-    if isinstance(table.format, Layout) and table.format.kind == "complex":
-        raise Error("an embedding table cannot be complex: keep it real")
     arguments = table.panels, table.panels.shape[1], table.shape[1], tokens, out
     return Call(_emit_embed, *arguments, format=table.format)
 

@@ -6,6 +6,7 @@ are fixed when it is compiled. Threads share the work by running the function on
 """
 
 import inspect
+import math
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
@@ -50,6 +51,11 @@ class Call:
 
 def count(number: int) -> Count:
     return np.array([number], np.int64)
+
+
+def as_rows(array: Array) -> Array:
+    """Join the leading axes, as contiguous [rows, width]. A contiguous array is not copied."""
+    return np.ascontiguousarray(array).reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
 def address(array: Array) -> int:

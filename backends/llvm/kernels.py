@@ -3,36 +3,28 @@
 Each takes an optional `out`, so that a test can put guard bytes around it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ...refimpl.arithmetic import Bytes, Floats, Halves
+from ...refimpl import domain
+from ...refimpl.arithmetic import Bytes, Floats, Halves, split
 from ...refimpl.attention import View
+from ...refimpl.errors import Error
 from ...refimpl.kv import Place
-from ...refimpl.weights import Layout, Matrix
-from ..arguments import (
-    floats,
-    for_add,
-    for_attention,
-    for_embed,
-    for_gate,
-    for_layer_norm,
-    for_rms_norm,
-    for_rope,
-    require,
-)
+from ...refimpl.weight_domain import check_table, check_tokens
+from ...refimpl.weights import Layout, Matrix, ternary_layout, whole_row
 from . import attention, embed, inputs, kv, linear, rowwise, sampling, trits
 from .arena import allocate
 from .draw import Sampler
-from .kernel import Array, Call, count
+from .kernel import Array, Call, as_rows, count
 from .pool import Pool
 from .program import Phase, Program
 from .targets import Target
-from .weights import Block, Packed, pack
+from .weights import Packed, prepared
 
 
 class SingleKernels:
@@ -48,89 +40,110 @@ class SingleKernels:
     def _run(self, call: Call, items: int) -> None:
         self._pool.run(Program(self.target, [Phase([call], count(items))]))
 
+    def _row_by_row(
+        self, operation: Callable[..., Call], out: Floats | None, x: Floats, *rest: Any
+    ) -> Floats:
+        """Run an operation of `rowwise`, whose result has the shape of `x`."""
+        out = _output(out, x.shape)
+        arguments = [
+            np.ascontiguousarray(each) if isinstance(each, np.ndarray) else each for each in (x, *rest)
+        ]
+        self._run(operation(*arguments, out), len(x))
+        return out
+
+    def _elementwise(self, operation: Callable[..., Call], out: Floats | None, *arrays: Floats) -> Floats:
+        """Run an operation of `rowwise` on arrays of any one shape."""
+        out = _output(out, arrays[0].shape)
+        self._row_by_row(operation, as_rows(out), *map(as_rows, arrays))
+        return out
+
     def prepare(self, matrix: Matrix | Packed) -> Packed:
-        packed = matrix if isinstance(matrix, Packed) else pack(matrix, self.target.panel, self.packing)
-        require(packed.panel == self.target.panel, "the matrix was prepared for another target")
+        packed = prepared(matrix, self.target.panel, self.packing)
+        if not isinstance(packed.panels, np.ndarray):
+            raise Error("the matrix was prepared for a GPU: prepare it again with this backend")
         return packed
 
     def embed(self, table: Matrix | Packed, tokens: NDArray[np.int32], out: Floats | None = None) -> Floats:
-        packed, tokens = self.prepare(table), for_embed(tokens, table.shape[0])
+        packed = self.prepare(table)
+        check_table(packed.format)
+        check_tokens(tokens, packed.shape[0])
         out = _output(out, (len(tokens), packed.shape[1]))
-        self._run(embed.embed(packed, tokens, out), len(tokens))
+        self._run(embed.embed(packed, np.array(tokens, np.int32), out), len(tokens))
         return out
 
     def quantize_inputs(self, x: Floats, group: int) -> tuple[Bytes, Floats]:
-        layout = Block(Layout(bits=4, zero=8, group=group), self.target.panel).layout
+        domain.check_quantize_inputs(x, group)
+        # The kernel takes groups of whole chunks. Zeros that fill them change no scale.
+        groups = split(x, group)
+        layout = ternary_layout(whole_row(group))
+        filled = split(groups, layout.group).reshape(len(x), groups.shape[1] * layout.group)
         size = inputs.InputBlock(layout, self.target).size
-        blocks = self._quantize(floats(x, None, None), layout).reshape(len(x), -1, size)
-        return blocks[..., :group].view(np.int8), blocks[..., group : group + 4].view(np.float32)[..., 0]
+        blocks = self._quantize(filled, layout).reshape(len(x), groups.shape[1], size)
+        scales = blocks[..., layout.group : layout.group + 4].view(np.float32)
+        return blocks[..., :group].view(np.int8), scales[..., 0]
 
     def _quantize(self, x: Floats, layout: Layout) -> NDArray[np.uint8]:
         blocks = np.empty((len(x), inputs.prepared_bytes(layout, self.target, x.shape[1])), np.uint8)
-        self._run(inputs.prepare_inputs(x, layout, blocks), len(x))
+        self._run(inputs.prepare_inputs(np.ascontiguousarray(x), layout, blocks), len(x))
         return blocks
 
     def linear(self, x: Floats, matrix: Matrix | Packed, out: Floats | None = None) -> Floats:
         packed = self.prepare(matrix)
-        x = floats(x, None, packed.shape[1])
+        domain.check_array("x", x, np.float32, None, packed.shape[1])
         out = _output(out, (len(x), packed.shape[0]))
         source = self._quantize(x, packed.format) if isinstance(packed.format, Layout) else x
-        self._run(linear.linear(source, packed, count(len(x)), out), len(packed.panels))
+        self._run(linear.linear(np.ascontiguousarray(source), packed, count(len(x)), out), len(packed.panels))
         return out
 
     def add(self, x: Floats, y: Floats, out: Floats | None = None) -> Floats:
-        (x, y), out = for_add(x, y), _output(out, x.shape)
-        self._run(rowwise.add(x, y, out), len(x))
-        return out
+        domain.check_add(x, y)
+        return self._row_by_row(rowwise.add, out, x, y)
 
     def rms_norm(self, x: Floats, gain: Floats, epsilon: float, out: Floats | None = None) -> Floats:
-        (x, gain), out = for_rms_norm(x, gain), _output(out, x.shape)
-        self._run(rowwise.rms_norm(x, gain, epsilon, out), len(x))
-        return out
+        domain.check_rms_norm(x, gain, epsilon)
+        return self._row_by_row(rowwise.rms_norm, out, x, gain, epsilon)
 
     def layer_norm(
         self, x: Floats, gain: Floats, bias: Floats, epsilon: float, out: Floats | None = None
     ) -> Floats:
-        (x, gain, bias), out = for_layer_norm(x, gain, bias), _output(out, x.shape)
-        self._run(rowwise.layer_norm(x, gain, bias, epsilon, out), len(x))
-        return out
+        domain.check_layer_norm(x, gain, bias, epsilon)
+        return self._row_by_row(rowwise.layer_norm, out, x, gain, bias, epsilon)
 
     def rope(self, x: Floats, table: Floats, out: Floats | None = None) -> Floats:
-        (x, table), out = for_rope(x, table), _output(out, x.shape)
-        self._run(rowwise.rope(x, table, out), len(x))
-        return out
+        domain.check_rope(x, table)
+        return self._row_by_row(rowwise.rope, out, x, table)
 
     def silu_gate(self, gate: Floats, up: Floats, out: Floats | None = None) -> Floats:
-        (gate, up), out = for_gate(gate, up), _output(out, gate.shape)
-        self._run(rowwise.silu_gate(gate, up, out), len(gate))
-        return out
+        domain.check_gate(gate, up)
+        return self._elementwise(rowwise.silu_gate, out, gate, up)
 
     def relu2_gate(self, gate: Floats, up: Floats, out: Floats | None = None) -> Floats:
-        (gate, up), out = for_gate(gate, up), _output(out, gate.shape)
-        self._run(rowwise.relu2_gate(gate, up, out), len(gate))
-        return out
+        domain.check_gate(gate, up)
+        return self._elementwise(rowwise.relu2_gate, out, gate, up)
 
     def gelu(self, x: Floats, out: Floats | None = None) -> Floats:
-        x, out = floats(x, None, None), _output(out, x.shape)
-        self._run(rowwise.gelu(x, out), len(x))
-        return out
+        domain.check_gelu(x)
+        return self._elementwise(rowwise.gelu, out, x)
 
     def hadamard(self, x: Floats, out: Floats | None = None) -> Floats:
-        x, out = floats(x, None, None), _output(out, x.shape)
-        self._run(rowwise.hadamard(x, out), len(x))
-        return out
+        domain.check_rows(x)
+        return self._row_by_row(rowwise.hadamard, out, x)
 
     def top_k(self, logits: Floats, k: int, out: NDArray[np.int32] | None = None) -> NDArray[np.int32]:
-        logits = floats(logits, None, None)
-        require(k > 0 and logits.shape[1] > 0, "top_k needs at least one logit, and a positive k")
-        out = _output(out, (len(logits), min(k, logits.shape[1])), np.int32)
-        self._run(sampling.top_k(logits, out), len(logits))
+        domain.check_top_k(logits, k)
+        out = _output(out, (*logits.shape[:-1], min(k, logits.shape[-1])), np.int32)
+        rows = as_rows(logits)
+        self._run(sampling.top_k(rows, as_rows(out)), len(rows))
         return out
 
     def attention(
         self, queries: Floats, keys: Halves, values: Halves, views: Sequence[View], out: Floats | None = None
     ) -> Floats:
-        queries, out = for_attention(queries, keys, values, views), _output(out, queries.shape)
+        domain.check_attention(queries, keys, values, views)
+        out = _output(out, queries.shape)
+        if not views:
+            return out
+        queries = np.ascontiguousarray(queries)
         slots, kv_heads, head_dim = keys.shape
         sharers = queries.shape[1] // (kv_heads * head_dim)
         storage_buffers = kv.Storage.plan(1, kv_heads, head_dim, slots, 1, slots, max(slots, len(views)))
@@ -153,6 +166,7 @@ class SingleKernels:
 def _output(out: Array | None, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
     if out is None:
         return np.empty(shape, dtype)
-    fits = out.shape == shape and out.dtype == dtype and out.flags.c_contiguous and out.flags.writeable
-    require(fits, f"out must be a writable, contiguous {np.dtype(dtype)} array of shape {list(shape)}")
+    domain.check_array("out", out, dtype, *shape)
+    if not (out.flags.c_contiguous and out.flags.writeable):
+        raise Error("out must be writable and contiguous")
     return out

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from ...refimpl.arithmetic import split
 from ...refimpl.eager import REFERENCE, Kernels
 from ...refimpl.errors import Error
+from ...refimpl.weight_domain import check_matrix
 from ...refimpl.weights import Layout, LowBit, Matrix, Plane
 from ..checkpoint import Format
 from .kernel import Kernel
@@ -24,8 +25,7 @@ from .packing import MaskBlock, as_sign_planes, in_panels, pack_masks, sign_layo
 from .vector import F32, I8, I16, I32, Pointer, Value
 
 CHUNK = 32  # columns: eight quads, which fill a whole number of lines at any bit width
-MAX_GROUP = 2**17  # columns: a whole row, whose dot product still fits 32 bits
-DENSE_TYPES = ("float32", "float16", "bfloat16")
+MAX_INTEGER_GROUP = 1024  # columns, whose dot product fits 32 bits even with the largest sub-scales
 
 
 @dataclass(frozen=True)
@@ -38,20 +38,9 @@ class Block:
     def __post_init__(self) -> None:
         layout = self.layout
         sub_groups_fit = layout.sub_group in (0, 16, 32) and not (layout.offset and self.sub_groups % 2)
-        codes_fit = 1 <= layout.bits <= 8 and 0 <= layout.zero < 2**layout.bits and layout.planes >= 1
-        if layout.bits == 8:
-            codes_fit &= layout.zero == 128 and not layout.sub_group
-        if layout.kind != "integer":
-            plain = (1 if layout.kind == "sign" else 2, 1, 0, False)
-            codes_fit = (layout.bits, layout.zero, layout.sub_group, layout.offset) == plain
-            codes_fit &= layout.planes >= 1 and layout.planes % layout.parts**2 == 0
-        elif layout.inputs == "float":
-            codes_fit = False
-        largest_group = 1024 if layout.kind == "integer" else MAX_GROUP
-        if not (
-            sub_groups_fit and codes_fit and 0 < layout.group <= largest_group and layout.group % CHUNK == 0
-        ):
-            raise Error(f"the LLVM backend has no kernel for {layout}")
+        sums_fit = layout.kind != "integer" or layout.group <= MAX_INTEGER_GROUP
+        if not (sub_groups_fit and sums_fit) or (layout.bits == 8 and layout.sub_group):
+            raise Error(f"the LLVM kernels do not cover {layout}: use the numpy backend")
 
     @property
     def line(self) -> int:
@@ -102,11 +91,19 @@ def packed_shape(format: Format, shape: tuple[int, ...], panel: int) -> tuple[in
     outputs, columns = shape
     if isinstance(format, Layout):
         size = format.groups(columns) * _group_bytes(Block(format, panel))
-    elif format.name in DENSE_TYPES:
-        size = columns * panel * format.itemsize
     else:
-        raise Error(f"dense weights must be {', '.join(DENSE_TYPES)}, not {format}")
+        size = columns * panel * format.itemsize
     return -(-outputs // panel), size
+
+
+def prepared(matrix: Matrix | Packed, panel: int, kernels: Kernels) -> Packed:
+    """Check and pack a caller's matrix, unless that has been done."""
+    if not isinstance(matrix, Packed):
+        check_matrix(matrix)
+        return pack(matrix, panel, kernels)
+    if matrix.panel != panel:
+        raise Error("the matrix was prepared by another backend: prepare it again with this one")
+    return matrix
 
 
 def _group_bytes(block: Block) -> int:
@@ -120,7 +117,7 @@ def _group_bytes(block: Block) -> int:
 
 
 def pack(matrix: Matrix, panel: int, kernels: Kernels = REFERENCE) -> Packed:
-    """Lay a matrix out in panels. Trits are packed by the `pack_trits` of `kernels`."""
+    """Lay out in panels a matrix that has passed `check_matrix`. `kernels` supplies `pack_trits`."""
     format: Format = matrix.layout if isinstance(matrix, LowBit) else matrix.dtype
     shape = packed_shape(format, matrix.shape, panel)
     if not isinstance(matrix, LowBit):

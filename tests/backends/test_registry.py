@@ -8,6 +8,7 @@ from tritspec.backends.contract import Backend, ModelPlan
 from tritspec.backends.registry import BUILT_IN, backend_names, get_backend, load_models
 from tritspec.refimpl.kv import chain
 from tritspec.tools.conform.check import assert_same_bits
+from tritspec.tools.conform.models import tiny_model
 from tritspec.tools.formats.model import open_model
 
 PLUGIN = """
@@ -92,7 +93,8 @@ def test_only_the_default_falls_back_to_numpy(monkeypatch, caplog):
 
 def test_a_loader_gets_the_plans_the_threads_and_the_progress():
     backend = Backend("whole", loader=lambda *arguments: list(arguments))
-    assert load_models(backend, ["target", "draft"], 3, print) == [["target", "draft"], 3, print]
+    plans = [tiny_model("llama").plan, tiny_model("qwen2").plan]
+    assert load_models(backend, plans, 3, print) == [plans, 3, print]
 
 
 def test_an_unknown_kernel_is_refused():

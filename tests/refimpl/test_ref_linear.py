@@ -25,7 +25,9 @@ def random_case(layout, rows=2, outputs=3, groups=3):
         return None
 
     def plane():
-        codes = rng.integers(-layout.zero, 2**layout.bits - layout.zero, (outputs, columns), np.int8)
+        every_code = range(-layout.zero, 2**layout.bits - layout.zero)
+        allowed = {"trit": [-1, 0, 1], "sign": [-1, 1]}.get(layout.kind, every_code)
+        codes = rng.choice(np.int8(allowed), (outputs, columns))
         return Plane(codes, scales(), small(), *((scales(), small()) if layout.offset else ()))
 
     matrix = LowBit(layout, tuple(plane() for _ in range(layout.planes)))
@@ -72,10 +74,14 @@ def test_low_bit_product_has_the_specs_order(layout):
 
 def test_an_offsets_term_follows_its_own_group():
     """A 1 survives if the offset has already taken the sum below BIG, and is lost if it meets BIG first."""
-    x = np.float32([[127, 1] * 2])
-    layout = Layout(bits=8, zero=128, group=2, offset=True)
+    columns = [0, 1, 32, 33]
+    x = np.zeros((1, 64), np.float32)
+    x[:, columns] = [127, 1] * 2
+    codes = np.zeros((2, 64), np.int8)
+    codes[:, columns] = [[4, 4, 0, 1], [0, 1, 4, 4]]
+    layout = Layout(bits=8, zero=128, group=32, offset=True)
     plane = Plane(
-        codes=np.int8([[4, 4, 0, 1], [0, 1, 4, 4]]),
+        codes=codes,
         scales=np.float16([[2**15, 1], [1, 2**15]]),
         offset_scales=np.float16([[-(2**15), 0], [0, -(2**15)]]),
     )

@@ -4,13 +4,10 @@ import numpy as np
 import pytest
 from llvm_targets import RUNNABLE, target_name
 
-from tritspec import Error
 from tritspec.backends.llvm.arithmetic import to_half
 from tritspec.backends.llvm.jit import bind
 from tritspec.backends.llvm.kernel import Call, FloatPointer, HalfPointer, Int
-from tritspec.backends.registry import get_backend
 from tritspec.refimpl import arithmetic
-from tritspec.refimpl.attention import View
 from tritspec.tools.conform.check import assert_same_bits
 
 HALVES = np.arange(2**16, dtype=np.uint16).view(np.float16)
@@ -44,37 +41,3 @@ def test_floats_at_and_beside_every_midpoint_round_as_in_the_reference(target):
         out = np.empty(len(floats), np.float16)
         bind(target, Call(emit_narrow, floats, out, len(out)))()
         assert_same_bits(out, arithmetic.to_half(floats))
-
-
-def ones(*shape, dtype=np.float32):
-    return np.ones(shape, dtype)
-
-
-@pytest.mark.parametrize(
-    ("kernel", "arguments"),
-    [
-        ("embed", (ones(4, 8), np.int32([4]))),
-        ("embed", (ones(4, 8), np.int32([-1]))),
-        ("linear", (ones(2, 7), ones(4, 8))),
-        ("linear", (ones(2, 8, dtype=np.float64), ones(4, 8))),
-        ("linear", (ones(2, 8), ones(4, 8, dtype=np.int32))),
-        ("linear", (ones(2, 8), ones(4, 8), ones(2, 3))),
-        ("quantize_inputs", (ones(2, 8), 5)),
-        ("add", (ones(2, 8), ones(3, 8))),
-        ("rms_norm", (ones(2, 8), ones(3), 0.0)),
-        ("rope", (ones(2, 8), ones(1, 2, 4))),
-        ("silu_gate", (ones(2, 8), ones(2, 9))),
-        ("top_k", (ones(2, 8), 0)),
-        (
-            "attention",
-            (ones(1, 8), ones(3, 1, 8, dtype=np.float16), ones(3, 1, 8, dtype=np.float16), [View(4)]),
-        ),
-        (
-            "attention",
-            (ones(1, 8), ones(3, 1, 8, dtype=np.float16), ones(3, 1, 8, dtype=np.float16), [View(0)]),
-        ),
-    ],
-)
-def test_arguments_that_do_not_fit_are_refused(kernel, arguments):
-    with pytest.raises(Error):
-        get_backend("llvm").kernels[kernel](*arguments)

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from llvm_targets import EVERY_TARGET, target_name
 
-from tritspec import Error
 from tritspec.backends.llvm import jit
 from tritspec.backends.llvm.kernel import count
 from tritspec.backends.llvm.kernels import SingleKernels
@@ -15,7 +14,7 @@ from tritspec.backends.llvm.linear import linear as linear_call
 from tritspec.backends.llvm.targets import TARGETS, X86, Target
 from tritspec.backends.llvm.weights import pack
 from tritspec.refimpl.linear import linear
-from tritspec.refimpl.weights import Layout, LowBit, Plane
+from tritspec.refimpl.weights import LowBit, Plane
 from tritspec.refimpl.widely_linear import from_signs
 from tritspec.tools.conform.check import assert_same_bits
 from tritspec.tools.conform.strategies import FORMATS
@@ -84,11 +83,3 @@ def test_weights_of_one_sign_with_the_largest_inputs(target, name):
         expected = linear(x, matrix)
     assert expected[0, 0] == 0.75 * 127 * 2 * layout.group * layout.planes / layout.parts
     assert_same_bits(SingleKernels(target).linear(x, matrix), expected)
-
-
-def test_what_has_no_kernel_is_refused():
-    kernels, signs = SingleKernels(TARGETS["portable"]), np.ones((8, 2, 32), bool)
-    with pytest.raises(Error, match="no kernel"):
-        kernels.prepare(filled(Layout(bits=4, zero=8, group=32, planes=8, inputs="float"), signs))
-    with pytest.raises(Error, match="cannot be complex"):
-        kernels.embed(filled(FORMATS["complex"], signs), np.int32([0]))

@@ -1,0 +1,87 @@
+"""Check a plan and its checkpoint as a model loads (spec BACKEND-7), so that no step has to."""
+
+import numpy as np
+
+from ..refimpl.decoder import DecoderConfig, weight_shapes
+from ..refimpl.domain import MAX_VOCABULARY, check_array, check_integer, check_setting, described
+from ..refimpl.errors import Error
+from ..refimpl.weight_domain import check_dense_type, check_layout, check_matrix, check_table
+from ..refimpl.weights import Layout, LowBit, Matrix
+from .checkpoint import Checkpoint, Format, StoredTensor
+from .contract import ModelPlan
+
+_SIZES = ("width", "layers", "heads", "kv_heads", "head_dim", "mlp_width", "context")
+_BIASED = ("query", "key", "value", "output", "gate", "up", "down", "head")
+
+
+def check_plan(plan: ModelPlan) -> None:
+    """Check all that can be known without reading a weight."""
+    config = plan.checkpoint.config
+    _check_config(config)
+    _check_tensors(plan.checkpoint)
+    check_integer("a plan's context", plan.context, 1)
+    check_integer("a plan's sequences", plan.sequences, 1)
+    for name, slots in ("capacity", plan.capacity), ("reserved", plan.reserved):
+        if slots is not None:
+            check_integer(f"a plan's {name}", slots, 0)
+    for layer in plan.taps:
+        check_integer("a tapped layer", layer, -config.layers, config.layers - 1)
+
+
+def read_checked(name: str, tensor: StoredTensor, start: int, stop: int) -> Matrix:
+    """Read rows of a weight, and refuse them unless they are what the tensor says that it holds."""
+    rows = tensor.read(start, stop)
+    shape = (stop - start, *tensor.shape[1:])
+    try:
+        if len(shape) == 1:
+            check_array("a gain or a bias", rows, np.float32, *shape)
+            return rows
+        check_matrix(rows)
+    except Error as error:
+        raise Error(f"weight {name}: {error}") from error
+    if rows.shape != shape:
+        raise Error(f"rows {start} to {stop} of weight {name}, which is {tensor.shape}, came as {rows.shape}")
+    format = rows.layout if isinstance(rows, LowBit) else rows.dtype
+    if isinstance(format, Layout) != isinstance(tensor.format, Layout) or format != tensor.format:
+        raise Error(f"weight {name} has the format {tensor.format}, but its rows came as {format}")
+    return rows
+
+
+def _check_config(config: DecoderConfig) -> None:
+    check_integer("a config's vocabulary", config.vocabulary, 1, MAX_VOCABULARY)
+    for size in _SIZES:
+        check_integer(f"a config's {size}", getattr(config, size), 1)
+    check_setting("a config's norm_epsilon", config.norm_epsilon)
+    if config.input_norm_epsilon is not None:
+        check_setting("a config's input_norm_epsilon", config.input_norm_epsilon)
+    if config.heads % config.kv_heads:
+        raise Error(f"a config's {config.heads} heads must be a multiple of its {config.kv_heads} kv_heads")
+    if unknown := [name for name in config.biases if name not in _BIASED]:
+        raise Error(f"a config's biases must be among {', '.join(_BIASED)}, unlike {unknown[0]!r:.40}")
+    if config.encoder:
+        if config.kv_heads != config.heads or config.heads * config.head_dim != config.width:
+            raise Error("an encoder's config must have kv_heads = heads, and heads * head_dim = width")
+    elif 2 * len(config.rope_frequencies) != config.head_dim:
+        raise Error(
+            f"a config needs one RoPE frequency for each pair of its head_dim of {config.head_dim}, "
+            f"not {len(config.rope_frequencies)}"
+        )
+
+
+def _check_tensors(checkpoint: Checkpoint) -> None:
+    shapes = weight_shapes(checkpoint.config)
+    formats_seen: set[Format] = set()  # a model has few, and this runs on every start
+    for name, shape in shapes.items():
+        tensor = checkpoint.tensors.get(name)
+        if not isinstance(tensor, StoredTensor):
+            raise Error(f"weight {name} of the checkpoint must be a StoredTensor, not {described(tensor)}")
+        if tuple(tensor.shape) != shape:
+            raise Error(f"weight {name} has the shape {tensor.shape}, and the config needs {shape}")
+        try:
+            if len(shape) == 2 and tensor.format not in formats_seen:
+                (check_layout if isinstance(tensor.format, Layout) else check_dense_type)(tensor.format)
+                formats_seen.add(tensor.format)
+            if name in ("embedding", "positions"):
+                check_table(tensor.format)
+        except Error as error:
+            raise Error(f"weight {name}: {error}") from error
