@@ -79,9 +79,16 @@ def _check_tensors(checkpoint: Checkpoint) -> None:
             raise Error(f"weight {name} has the shape {tensor.shape}, and the config needs {shape}")
         try:
             if len(shape) == 2 and tensor.format not in formats_seen:
-                (check_layout if isinstance(tensor.format, Layout) else check_dense_type)(tensor.format)
+                _check_format(tensor.format)
                 formats_seen.add(tensor.format)
             if name in ("embedding", "positions"):
                 check_table(tensor.format)
         except Error as error:
             raise Error(f"weight {name}: {error}") from error
+
+
+def _check_format(format: Format) -> None:
+    if isinstance(format, Layout):
+        check_layout(format)
+    else:
+        check_dense_type(format)

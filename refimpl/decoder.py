@@ -22,9 +22,7 @@ class DecoderConfig:
     rope_frequencies: tuple[float, ...]  # [head_dim / 2], with any scaling applied
     tied_head: bool = False  # the output head is the embedding table
     head_norms: bool = False  # Qwen3 normalises each query and key head
-    biases: tuple[
-        str, ...
-    ] = ()  # the projections, or "head", that have one: "query", "key", "value" in Qwen2
+    biases: tuple[str, ...] = ()  # the matrices that have one: "query", "key" and "value" in Qwen2, or "head"
     squared_relu: bool = False  # BitNet's gate, in place of SiLU
     sub_norms: bool = False  # BitNet normalises the inputs of "output" and "down"
     input_norm_epsilon: float | None = None  # if set, every projection has a norm of its own

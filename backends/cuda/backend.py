@@ -16,5 +16,5 @@ def cuda_backend() -> Backend:
     packing = packing_kernels(best_target())
     single = SingleKernels(device, packing)
     kernels = {**packing, **{kernel: getattr(single, kernel) for kernel in ON_DEVICE}}
-    loader = partial(load_cuda, device, host.kernels["top_k"])
+    loader = partial(load_cuda, device, host.kernels)
     return Backend("cuda", kernels, single.prepare, loader, host.ngram_caches)

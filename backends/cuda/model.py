@@ -1,6 +1,6 @@
 """A model whose weights and cache stay on the device. A step sends its rows, and fetches its outputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ...refimpl.arithmetic import Floats
 from ...refimpl.decoder import decoder, head
-from ...refimpl.eager import EagerOps
+from ...refimpl.eager import EagerOps, Kernels
 from ...refimpl.kv import Row
 from ...refimpl.rope import rope_table
 from ..checkpoint import Progress
@@ -24,26 +24,26 @@ from .rowwise import select
 from .thread import GPU
 from .weights import embed, upload_matrix
 
-TopK = Callable[[Floats, int], NDArray[np.int32]]  # on the host, where the logits go in any case
-
 
 def load_cuda(
-    device: Device, top_k: TopK, plans: Sequence[ModelPlan], threads: int, progress: Progress
+    device: Device, host: Kernels, plans: Sequence[ModelPlan], threads: int, progress: Progress
 ) -> list[Model]:
-    return [CudaModel(device, top_k, plan, threads, progress) for plan in plans]
+    """The `host` kernels pack trits, and rank the logits, which come to the host in any case."""
+    return [CudaModel(device, host, plan, threads, progress) for plan in plans]
 
 
 class CudaModel(Model):
     cache: DeviceCache
 
     def __init__(
-        self, device: Device, top_k: TopK, plan: ModelPlan, threads: int, progress: Progress
+        self, device: Device, host: Kernels, plan: ModelPlan, threads: int, progress: Progress
     ) -> None:
         super().__init__(plan, DeviceCache(device, plan))
-        self.device, self._top_k = device, top_k
+        self.device = device
+        self._top_k = host["top_k"]
         self.kernels = {name: partial(kernel, device) for name, kernel in ON_DEVICE.items()}
         self.weights: dict[str, Any] = {}
-        packed = load_weights(plan.checkpoint, GPU.panel, threads, progress)
+        packed = load_weights(plan.checkpoint, GPU.panel, threads, progress, kernels=host)
         for name, weight in packed.items():
             self.weights[name] = (
                 upload_matrix(device, weight) if isinstance(weight, Packed) else device.upload(weight)

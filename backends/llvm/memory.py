@@ -15,6 +15,7 @@ from .pool import Pool
 from .repack import Image
 from .streaming import Sites, Slots, Stream
 from .targets import Target
+from .trits import packing_kernels
 from .weight_file import WeightFile
 from .weights import Packed
 
@@ -44,7 +45,7 @@ class _Outline:
     """A model's graph, recorded before any weight is read."""
 
     def __init__(self, target: Target, plan: ModelPlan, threads: int, beside: Sequence[Checkpoint]) -> None:
-        image = self.image = Image(plan.checkpoint, target.panel, beside)
+        image = self.image = Image(plan.checkpoint, target.panel, beside, packing_kernels(target))
         weights = image.weights(reserve(image.size))  # never touched, so it costs nothing
         self._matrices, self.vectors = {}, {}
         for name, weight in weights.items():

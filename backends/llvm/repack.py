@@ -11,9 +11,11 @@ import psutil
 from numpy.typing import NDArray
 
 from ...refimpl.arithmetic import Floats
+from ...refimpl.eager import REFERENCE, Kernels
 from ...refimpl.errors import Error
 from ..cache import WEIGHT_SOURCE, Entry
 from ..checkpoint import Checkpoint, Progress, StoredTensor, digest, format_key
+from ..validation import read_checked
 from .arena import aligned, reserve
 from .weights import Packed, pack, packed_shape
 
@@ -25,10 +27,20 @@ Weights = dict[str, Packed | Floats]
 class Image:
     """All of a model's packed weights, end to end."""
 
-    def __init__(self, checkpoint: Checkpoint, panel: int, beside: Sequence[Checkpoint] = ()) -> None:
-        """`beside` are the models that are loaded with this one, whose cached weights it must not evict."""
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        panel: int,
+        beside: Sequence[Checkpoint] = (),
+        kernels: Kernels = REFERENCE,
+    ) -> None:
+        """`beside` are the models that are loaded with this one, whose cached weights it must not evict.
+
+        Trits are packed by the `pack_trits` of `kernels`.
+        """
         self.checkpoint = checkpoint
         self._panel = panel
+        self._kernels = kernels
         self._beside = [other for other in beside if other is not checkpoint]
         self._shapes = {name: _shape_in_bytes(tensor, panel) for name, tensor in checkpoint.tensors.items()}
         self.offsets: dict[str, int] = {}
@@ -76,16 +88,9 @@ class Image:
 
     def _convert(self, name: str, start: int, stop: int) -> NDArray[np.uint8]:
         tensor = self.checkpoint.tensors[name]
-        rows = tensor.read(start, stop)
-        if rows.shape != (stop - start, *tensor.shape[1:]):
-            raise Error(
-                f"rows {start} to {stop} of weight {name}, which is {tensor.shape}, came as {rows.shape}"
-            )
+        rows = read_checked(name, tensor, start, stop)
         if _is_matrix(tensor):
-            packed = pack(rows, self._panel)
-            if format_key(packed.format) != format_key(tensor.format):
-                raise Error(f"weight {name} came as {packed.format}, and not in its format {tensor.format}")
-            part = packed.panels.reshape(-1)
+            part = pack(rows, self._panel, self._kernels).panels.reshape(-1)
         else:
             part = np.ascontiguousarray(np.asarray(rows), np.float32).view(np.uint8)
         size = math.prod(self._shapes[name])
@@ -93,10 +98,15 @@ class Image:
 
 
 def load_weights(
-    checkpoint: Checkpoint, panel: int, threads: int, progress: Progress, beside: Sequence[Checkpoint] = ()
+    checkpoint: Checkpoint,
+    panel: int,
+    threads: int,
+    progress: Progress,
+    beside: Sequence[Checkpoint] = (),
+    kernels: Kernels = REFERENCE,
 ) -> Weights:
     """Read a model's packed weights from the cache, or make them and store them there."""
-    image = Image(checkpoint, panel, beside)
+    image = Image(checkpoint, panel, beside, kernels)
     total = psutil.virtual_memory().total
     if image.size > total:
         raise Error(
