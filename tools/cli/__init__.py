@@ -1,10 +1,8 @@
 """The command line: one thin module for each command. Heavy imports wait until a command runs."""
 
-import io
-import logging
 import os
 import sys
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -17,13 +15,16 @@ from .conform import conform
 from .diffuse import diffuse
 from .generate import generate
 from .info import info
+from .parsing import StrictGroup
 from .perplexity import perplexity
+from .process import command_process
 from .quantize import quantize
 from .serve import serve
-from .terminal import printable
+from .terminal import one_line
 
 app = typer.Typer(
     help="Language models on CPUs, in the exact bits of a readable reference.",
+    cls=StrictGroup,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -34,11 +35,29 @@ app.add_typer(explain.app, name="explain")
 app.add_typer(ngram.app, name="ngram")
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from ... import __version__
+
+        print(f"tritspec {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Takes the flags that come before a command."""
+
+
 def main() -> NoReturn:
-    logging.basicConfig(format="tritspec: %(message)s")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A file or a pipe gets all of the text. A terminal gets what its encoding can show.
-        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
+    with command_process():
+        _run()
+
+
+def _run() -> NoReturn:
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="tritspec", standalone_mode=False)
         sys.stdout.flush()
@@ -48,6 +67,10 @@ def main() -> NoReturn:
         _fail(f"{error.format_message()} (see --help)", 2)
     except MemoryError:
         _fail("out of memory: use a smaller model, or --quant q4_0", 1)
+    except RuntimeError as error:
+        if "can't start new thread" not in str(error):  # Python has no class for it
+            raise
+        _fail("the system allows no more threads: raise `ulimit -u` or the container's limit, or lower -t", 1)
     except (KeyboardInterrupt, typer.Abort):
         status = 130
     except OSError as error:
@@ -59,5 +82,5 @@ def main() -> NoReturn:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    print(f"tritspec: {printable(' '.join(message.splitlines()))}", file=sys.stderr)
+    print(f"tritspec: {one_line(message)}", file=sys.stderr)
     sys.exit(status)

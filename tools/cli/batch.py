@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RowDefaults(SamplingFlags):
+    max_tokens: options.MaxTokens = 256  # since a raw continuation may never end
     seed: Annotated[
         int, options.sampling("-s", "--seed", help="Each row's seed comes from it. -1 for new ones.")
     ] = 0

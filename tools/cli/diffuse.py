@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -13,8 +12,8 @@ from ...refimpl.errors import Error
 from ..diffusion import DEFAULT_PREDICTOR, MASK
 from ..diffusion.results import DiffusionStats, Piece
 from . import options
-from .flags import grouped
-from .generate import prompt_text
+from .flags import LoadingFlags, grouped
+from .prompt_input import PromptReader
 from .terminal import ProgressBars, print_json, printable
 
 STYLES = {"given": "", "invisible": "dim", "draft": "italic magenta", "visible": "yellow", "stable": "green"}
@@ -59,35 +58,41 @@ class RecipeFlags:
     seed: options.Seed = -1
 
 
+@dataclass(frozen=True)
+class PredictorFlags(LoadingFlags):
+    """The arguments of `Diffuser`."""
+
+    model: options.Model = DEFAULT_PREDICTOR
+    sparse_backend: Annotated[
+        str | None,
+        Option(
+            help="Run revisions beside the passes, on a second copy of the model.", rich_help_panel="Model"
+        ),
+    ] = None
+    context: options.Context = None
+    memory_budget: options.MemoryBudget = None
+
+
 @grouped
 def diffuse(
     recipe: RecipeFlags,
     text: Annotated[
         str | None,
-        Argument(help="With a <mask> for each token to fill. With no text and no file, standard input."),
+        Argument(help="With a <mask> for each token to fill. Files and piped text follow it."),
     ] = None,
-    file: Annotated[Path | None, Option("-f", "--file", help="Text that follows TEXT, or is it.")] = None,
+    text_flag: options.Prompt = None,
+    file: options.PromptFiles = None,
     max_tokens: Annotated[
-        int | None, Option("-n", "--n-predict", "--max-tokens", help="Generate this many after the text.")
+        int | None,
+        Option("-n", "--n-predict", "--predict", "--max-tokens", help="Generate this many after the text."),
     ] = None,
     raw: Annotated[bool, Option("--raw", help="With -n, continue the text with no chat template.")] = False,
     trace: Annotated[
         bool, Option("--trace", help="Print the text after each step, on standard error.")
     ] = False,
     json: options.Json = False,
-    model: options.Model = DEFAULT_PREDICTOR,
-    quant: options.Quant = None,
-    inputs: options.Inputs = "int8",
-    backend: options.Backend = None,
-    sparse_backend: Annotated[
-        str | None,
-        Option(
-            help="Run revisions beside the passes, on a second copy of the model.", rich_help_panel="Model"
-        ),
-    ] = None,
-    threads: options.Threads = None,
-    context: options.Context = None,
-    memory_budget: options.MemoryBudget = None,
+    *,
+    loading: PredictorFlags,
 ) -> None:
     """Fill the gaps in a text, or generate after it, with RoBERTa, LLaDA or Dream.
 
@@ -99,34 +104,33 @@ def diffuse(
     from ..diffusion.recipes import recipe_with
 
     # Whatever can be refused is refused before the download.
-    given = prompt_text(text, file)
+    if raw and max_tokens is None:
+        raise Error(
+            "--raw is for generating, and masks are always filled with no template: add -n, or drop it"
+        )
+    reader = PromptReader()
+    given = reader.prompt(text, text_flag, file or ())
     if max_tokens is None and MASK not in given:
         raise Error(f'the text has no {MASK}: try "Paris is the {MASK} of {MASK}.", or -n 32 to generate')
     if max_tokens is not None and MASK in given:
         raise Error(f"-n generates after a text with no {MASK}: drop one or the other")
     settings = asdict(recipe) | {"seed": None if recipe.seed == -1 else recipe.seed}
+    settings["top_k"] = 0 if recipe.top_k == -1 else recipe.top_k
     if measure := recipe.row_costs == "measured":
         settings["row_costs"] = None
     recipe_with(Recipe(block=1), settings, "llada")
 
     with ProgressBars() as progress:
-        diffuser = Diffuser(
-            model,
-            quant,
-            inputs,
-            backend,
-            threads,
-            context or None,
-            memory_budget=memory_budget,
-            sparse_backend=sparse_backend,
-            progress=progress,
-        )
+        diffuser = Diffuser(**loading.arguments(), progress=progress)
+    reader.refuse_late_text()
+    if max_tokens is not None and not raw and not diffuser.has_chat_template:
+        print(options.CONTINUES, file=sys.stderr)
     if measure:
         table = ",".join(f"{rows}:{cost:g}" for rows, cost in diffuser.measure_row_costs())
         print(f"to repeat this run: --row-costs {table}", file=sys.stderr)
         settings["row_costs"] = table
 
-    with _watching(trace, live=not json and sys.stderr.isatty()) as watch:
+    with reader, _watching(trace, live=not json and sys.stderr.isatty()) as watch:
         if max_tokens is None:
             result = diffuser.fill(given, watch=watch, **settings)
         else:

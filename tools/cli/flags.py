@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
+from ...refimpl.errors import Error
 from . import options
 from .options import sampling
 
@@ -35,14 +36,39 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @dataclass(frozen=True)
-class ModelFlags:
-    """The arguments of `LLM`."""
+class LoadingFlags:
+    """Which model to run, and on what."""
 
     model: options.Model = options.DEFAULT_MODEL
+    hub_file: options.HubFile = None
+    revision: options.Revision = None
+    pre_tokenizer: options.PreTokenizer = None
     quant: options.Quant = None
     inputs: options.Inputs = "int8"
     backend: options.Backend = None
     threads: options.Threads = None
+    gpu_layers: options.GpuLayers = None
+
+    def __post_init__(self) -> None:
+        if self.hub_file:
+            object.__setattr__(self, "model", f"{self.model.rstrip('/')}/{self.hub_file}")
+            object.__setattr__(self, "hub_file", None)
+        agreeable = ("all",) if self.backend == "cuda" else ("0",)
+        if self.gpu_layers not in (None, "auto", "-1", *agreeable):
+            raise Error(
+                f"-ngl {self.gpu_layers:.20} cannot be obeyed, since a model is never split between devices: "
+                "drop it, and use --backend cuda for a GPU"
+            )
+
+    def arguments(self) -> dict[str, Any]:
+        """Return the keywords for `LLM` or `Diffuser`."""
+        return {name: value for name, value in asdict(self).items() if name not in ("hub_file", "gpu_layers")}
+
+
+@dataclass(frozen=True)
+class ModelFlags(LoadingFlags):
+    """The arguments of `LLM`."""
+
     context: options.Context = None
     memory_budget: options.MemoryBudget = None
     draft: options.Draft = "auto"
@@ -50,8 +76,18 @@ class ModelFlags:
     ngram_static: options.NgramStatic = None
     ngram_dynamic: options.NgramDynamic = None
 
-    def arguments(self) -> dict[str, Any]:
-        return asdict(self) | {"context": self.context or None}  # llama.cpp spells the model's own as 0
+    def __post_init__(self) -> None:
+        from ..engine.drafting.settings import MODES, check_mode
+
+        super().__post_init__()
+        check_mode(self.draft, self.draft_model is not None)
+        for flag, value, drafter in (
+            ("--draft-model", self.draft_model, "model"),
+            ("--ngram-static", self.ngram_static, "ngram"),
+            ("--ngram-dynamic", self.ngram_dynamic, "ngram"),
+        ):
+            if value and drafter not in MODES[self.draft]:
+                raise Error(f"--draft {self.draft} makes no use of {flag}: drop one of them")
 
     def load(self, progress: "Progress") -> "LLM":
         from ..engine.llm import LLM
@@ -61,15 +97,16 @@ class ModelFlags:
 
 @dataclass(frozen=True)
 class SamplingFlags:
-    max_tokens: Annotated[int, sampling("-n", "--n-predict", "--max-tokens", help="-1 for no limit.")] = 256
+    max_tokens: options.MaxTokens = -1
     temperature: options.Temperature = 0.0
     top_k: options.TopK = 0
     top_p: options.TopP = 1.0
     min_p: options.MinP = 0.0
     seed: options.Seed = -1
-    stop: Annotated[list[str] | None, sampling("-r", "--stop", help="Stop before this text. Repeatable.")] = (
-        None
-    )
+    stop: Annotated[
+        list[str] | None,
+        sampling("-r", "--stop", "--reverse-prompt", help="Stop before this text. Repeatable."),
+    ] = None
     ignore_eos: Annotated[bool, sampling("--ignore-eos", help="Go on past end tokens.")] = False
     repeat_penalty: Annotated[float, sampling(help="Divides the logits of tokens seen so far.")] = 1.0
     presence_penalty: Annotated[float, sampling(help="Charged once to each token in the output.")] = 0.0
@@ -79,9 +116,11 @@ class SamplingFlags:
         from ..engine.params import SamplingParams
 
         return SamplingParams(
-            max_tokens=None if self.max_tokens == -1 else self.max_tokens,
+            max_tokens=None
+            if self.max_tokens in (-1, -2)
+            else self.max_tokens,  # -2 is llama.cpp's full context
             temperature=self.temperature,
-            top_k=self.top_k,
+            top_k=0 if self.top_k == -1 else self.top_k,
             top_p=self.top_p,
             min_p=self.min_p,
             seed=None if self.seed == -1 else self.seed,

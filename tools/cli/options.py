@@ -1,5 +1,6 @@
 """The flags that several commands share, in llama.cpp's spelling."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,8 +12,49 @@ __all__ = ["DEFAULT_MODEL"]
 
 _MODEL, _DRAFTS = "Model", "Speculation (it never changes the output)"
 
+CONTINUES = "this model has no chat template, so it continues the text instead of answering it"
+
+
+def none_for(*spellings: int) -> Callable[[int | None], int | None]:
+    """Make a callback that reads llama.cpp's numbers for "the default" or "no limit" as None."""
+
+    def translate(value: int | None) -> int | None:
+        return None if value in spellings else value
+
+    return translate
+
+
 Model = Annotated[
-    str, Option("-m", "--model", help="A hub name, a folder or a .gguf file.", rich_help_panel=_MODEL)
+    str,
+    Option(
+        "-m",
+        "-hf",
+        "--model",
+        "--hf-repo",
+        help="A hub name or address, a folder or a .gguf file.",
+        rich_help_panel=_MODEL,
+    ),
+]
+HubFile = Annotated[
+    str | None,
+    Option("-hff", "--hf-file", help="A .gguf file in that repository.", rich_help_panel=_MODEL),
+]
+Revision = Annotated[
+    str | None, Option(help="A branch, tag or commit of a model on the hub.", rich_help_panel=_MODEL)
+]
+PreTokenizer = Annotated[
+    str | None,
+    Option(help="llama.cpp's name for it, if a GGUF file lacks tokenizer.ggml.pre.", rich_help_panel=_MODEL),
+]
+GpuLayers = Annotated[
+    str | None,
+    Option(
+        "-ngl",
+        "--gpu-layers",
+        "--n-gpu-layers",
+        help="0 or auto. Only --backend cuda uses a GPU.",
+        rich_help_panel=_MODEL,
+    ),
 ]
 Quant = Annotated[
     str | None,
@@ -33,7 +75,13 @@ Backend = Annotated[
 ]
 Threads = Annotated[
     int | None,
-    Option("-t", "--threads", help="By default, one for each usable core.", rich_help_panel=_MODEL),
+    Option(
+        "-t",
+        "--threads",
+        callback=none_for(-1),
+        help="By default, or with -1, one for each usable core.",
+        rich_help_panel=_MODEL,
+    ),
 ]
 Context = Annotated[
     int | None,
@@ -41,7 +89,8 @@ Context = Annotated[
         "-c",
         "--ctx-size",
         "--context",
-        help="In tokens. By default, the model's own.",
+        callback=none_for(0),
+        help="In tokens. By default, or with 0, the model's own.",
         rich_help_panel=_MODEL,
     ),
 ]
@@ -53,7 +102,13 @@ MemoryBudget = Annotated[
 Draft = Annotated[str, Option(help="auto, none, ngram, adapld or model.", rich_help_panel=_DRAFTS)]
 DraftModel = Annotated[
     str | None,
-    Option("-md", "--draft-model", help="A small model with the same tokenizer.", rich_help_panel=_DRAFTS),
+    Option(
+        "-md",
+        "--draft-model",
+        "--model-draft",
+        help="A small model with the same tokenizer.",
+        rich_help_panel=_DRAFTS,
+    ),
 ]
 NgramStatic = Annotated[
     Path | None,
@@ -72,6 +127,11 @@ NgramDynamic = Annotated[
     ),
 ]
 
+Prompt = Annotated[str | None, Option("-p", "--prompt", help="The argument, in llama.cpp's spelling.")]
+PromptFiles = Annotated[
+    list[Path] | None,
+    Option("-f", "--file", help="Text that follows the prompt, or is it. Repeatable; - is standard input."),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Force = Annotated[bool, Option("--force", help="Replace an existing output, whatever it holds.")]
 
@@ -80,6 +140,9 @@ def sampling(*names: str, help: str) -> Any:
     return Option(*names, help=help, rich_help_panel="Sampling")
 
 
+MaxTokens = Annotated[
+    int, sampling("-n", "--n-predict", "--predict", "--max-tokens", help="-1 for no limit.")
+]
 Temperature = Annotated[float, sampling("--temp", "--temperature", help="0 is greedy.")]
 TopK = Annotated[int, sampling(help="0 keeps every token.")]
 TopP = Annotated[float, sampling(help="1 keeps every token.")]

@@ -2,11 +2,12 @@
 
 import json
 import math
+import os
 import re
 import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TextIO
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -19,6 +20,20 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def printable(text: str) -> str:
     """Control characters spelt out, so that text from a model or a file cannot drive the terminal."""
     return _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+def one_line(message: str) -> str:
+    """Make a message printable, and join its lines so that none can pass for another message."""
+    return printable(" ".join(message.splitlines()))
+
+
+def wants_colour(stream: TextIO) -> bool:
+    """Follow NO_COLOR and FORCE_COLOR. Without them, only a terminal that can show colour gets it."""
+    if os.environ.get("NO_COLOR"):
+        return False
+    if forced := os.environ.get("FORCE_COLOR"):
+        return forced != "0"
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
 class ProgressBars:

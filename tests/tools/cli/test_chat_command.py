@@ -29,7 +29,7 @@ def answer(model):
 
 @pytest.fixture
 def piped(monkeypatch, capsys, tmp_path, model):
-    def piped(data, *flags):
+    def piped(data, *flags, model=model):
         (tmp_path / "stdin").write_bytes(data)
         monkeypatch.setattr(
             sys, "argv", ["tritspec", "chat", *map(str, ("-m", model, "-t", 1, "-n", 24, *flags))]
@@ -76,7 +76,7 @@ def test_a_script_stops_at_bad_input(piped, data, flags, message):
 
 
 def test_a_model_with_no_template_is_refused(piped, tmp_path):
-    status, _, err = piped(b"", "-m", write_model(tmp_path / "base", template=""))
+    status, _, err = piped(b"", model=write_model(tmp_path / "base", template=""))
     assert status == 1
     assert "has no chat template" in err
 
@@ -169,7 +169,7 @@ def test_ctrl_c_stops_the_answer_and_keeps_the_conversation(terminal, model):
 
 def test_control_characters_are_spelt_out_on_a_terminal_and_kept_in_a_pipe(terminal, piped, tmp_path):
     model = write_model(tmp_path / "noisy", ["ě", "ć"])  # the byte-level spellings of Escape and the bell
-    out = piped(b"hi", "-m", model)[1]
+    out = piped(b"hi", model=model)[1]
     assert "\x1b" in out
     shown = terminal("-m", model, "-n", 24).turn("hi\r")
     assert shown.startswith(out.replace("\x1b", r"\x1b").replace("\a", r"\x07"))

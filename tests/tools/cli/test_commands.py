@@ -7,9 +7,10 @@ import sys
 import pytest
 import tiny_models
 
-from tritspec import LLM, SamplingParams
+from tritspec import LLM, Chunk, Completion, SamplingParams
 from tritspec.tools.bench import chart
 from tritspec.tools.cli.terminal import ProgressBars, printable
+from tritspec.tools.engine.results import Stats
 
 TEXT = "the rain is on the rise\n\nin the north, café\n"
 SAVED = {
@@ -62,20 +63,51 @@ def test_a_prompt_is_the_same_however_it_was_saved(report, tiny, tmp_path, form)
     assert len({(*result["tokens"], result["stats"]["prompt_tokens"]) for result in results}) == 1
 
 
-def test_drafted_tokens_are_coloured(run, smol, tmp_path):
-    (tmp_path / "expected").write_text("The capital of France is Paris.")
-    arguments = (
-        "What is the capital of France?",
-        "-m",
-        smol,
-        "--prediction",
-        tmp_path / "expected",
-        "--show-drafts",
-    )
-    _, out, err = run("generate", *arguments)
-    assert re.sub(r"\x1b\[\d+m", "", out) == "The capital of France is Paris.\n"
-    assert "\x1b[31m capital\x1b[0m" in out
-    assert "\x1b[31mprediction\x1b[0m" in err
+@pytest.mark.parametrize(
+    ("terminal", "variable", "flags", "coloured"),
+    [
+        (False, None, (), False),
+        (True, None, (), True),
+        (True, "NO_COLOR", (), False),
+        (True, None, ("--color", "never"), False),
+        (False, "FORCE_COLOR", (), True),
+        (False, "NO_COLOR", ("--color", "always"), True),
+    ],
+)
+def test_drafts_are_coloured_only_on_a_terminal_or_on_request(
+    run, tiny, monkeypatch, terminal, variable, flags, coloured
+):
+    def stream(self, *_):
+        yield from [Chunk("It", [1]), Chunk(" is", [2], "prediction")]
+        yield Chunk("", [], completion=Completion("It is", [1, 2], "stop", Stats()))
+
+    monkeypatch.setattr(LLM, "stream", stream)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    for name in "NO_COLOR", "FORCE_COLOR":
+        monkeypatch.setenv(name, "1" if name == variable else "")
+    _, out, err = run("generate", "hi", "-m", tiny, "--show-drafts", *flags)
+    assert out == ("It\x1b[31m is\x1b[0m\n" if coloured else "It is\n")
+    assert "prediction 1, lookup 0" in (re.sub(r"\x1b\[\d+m", "", err) if coloured else err)
+
+
+@pytest.mark.parametrize("flags", [(), ("--raw",)])
+def test_generate_runs_until_the_context_is_full(run, tiny, flags):
+    _, _, err = run("generate", "hi", "-m", tiny, "-c", 400, "--ignore-eos", *flags)
+    assert sum(map(int, re.findall(r"(\d+) tokens", err))) == 400
+    assert err.endswith("stopped by the context\n")
+
+
+def test_generate_says_that_a_model_with_no_template_continues_the_text(run, tmp_path):
+    model = tiny_models.write_folder(tmp_path)
+    (model / "tokenizer_config.json").write_text('{"eos_token": "<|im_end|>"}')
+    assert "continues the text" in run("generate", "hi", "-m", model, "-n", 1)[2]
+    assert "continues the text" not in run("generate", "hi", "-m", model, "-n", 1, "--raw")[2]
+
+
+def test_perplexity_says_how_much_of_the_text_it_scored(run, tiny):
+    _, out, _ = run("perplexity", "-f", "-", "-m", tiny, "-c", 32, "--chunks", -1, stdin=b"x" * 70)
+    assert "over 30 of the text's 70 tokens" in out
 
 
 def test_perplexity(report, tiny, tmp_path):
@@ -187,7 +219,7 @@ def test_help_loads_no_heavy_library():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-@pytest.mark.parametrize(("ending", "status"), [("Ctrl-C", 130), ("closed pipe", 1)])
+@pytest.mark.parametrize(("ending", "status"), [("SIGINT", 130), ("SIGTERM", 143), ("closed pipe", 1)])
 def test_leaving_early_prints_no_traceback(tmp_path, ending, status):
     model = tiny_models.write_folder(tmp_path, max_position_embeddings=100_000)
     command = [
@@ -206,6 +238,6 @@ def test_leaving_early_prints_no_traceback(tmp_path, ending, status):
     ]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.read(1)
-        process.send_signal(signal.SIGINT) if ending == "Ctrl-C" else process.stdout.close()
+        process.stdout.close() if ending == "closed pipe" else process.send_signal(signal.Signals[ending])
         assert process.wait(60) == status
         assert b"Traceback" not in process.stderr.read()

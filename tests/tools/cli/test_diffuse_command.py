@@ -23,7 +23,8 @@ def test_the_text_may_come_from_anywhere(run, roberta, tmp_path):
     expected = Diffuser(roberta).fill(TEXT).text + "\n"
     (tmp_path / "gaps.txt").write_bytes(f"{TEXT}\n".replace("\n", "\r\n").encode("utf-16"))
     for source in [TEXT], ["-f", tmp_path / "gaps.txt"], []:
-        status, out, err = run("diffuse", *source, "-m", roberta, stdin=TEXT.encode("utf-8-sig"))
+        piped = b"" if source else TEXT.encode("utf-8-sig")
+        status, out, err = run("diffuse", *source, "-m", roberta, stdin=piped)
         assert (status, out) == (0, expected)
         assert re.search(r"masks: 3 \| passes: \d, of \d+ rows", err)
 
