@@ -8,6 +8,7 @@ import json
 import logging
 import math
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -15,12 +16,13 @@ from typing import Any
 
 from ...backends.cpu import default_threads
 from ...refimpl.errors import Error
-from ..engine.engine import Engine
 from ..engine.llm import LLM, engine_of
 from ..formats.lines import Line, read_lines
 from .cluster import Pool
-from .job import Job
+from .ids import Stamp
+from .job import Answerer, Job
 from .rows import Entry, numbered
+from .version_1 import Answered, differing_row
 
 BLOCK_ROWS = 64  # enough to fill an actor's steps, and little to do again when it dies
 BLOCK_CHARACTERS = 2**20
@@ -29,11 +31,27 @@ BLOCK_CHARACTERS = 2**20
 Block = dict[str, Any]
 
 
-def answer_on_ray(job: Job, source: Path, rows: range, pool: Pool) -> Generator[str, None, None]:
-    """What `Job.answer` gives for these rows of the file, counted from 0. Ray must be connected."""
+def check_on_ray(job: Job, sample: list[Answered] | None, pool: Pool) -> tuple[Stamp, int | None]:
+    """Load the model on a worker, since this machine may lack it. Return its stamp and `differing_row`."""
+    import ray
+
+    task = ray.remote(num_cpus=pool.cpus, max_calls=1)(_check)  # the process ends, and frees the model
+    with _reporting_failure():
+        result: tuple[Stamp, int | None] | str = ray.get(task.remote(job, sample, pool.cpus))
+    if isinstance(result, str):
+        raise Error(result)
+    return result
+
+
+def answer_on_ray(
+    job: Job, stamp: Stamp, source: Path, rows: range, pool: Pool
+) -> Generator[str, None, None]:
+    """Yield the answers to these rows of the file, counted from 0. Ray must be connected."""
     import ray
     from ray.data import ActorPoolStrategy, DataContext
 
+    if not rows:
+        return
     for handler in logging.getLogger("ray.data").handlers:
         if handler.name == "console":  # Ray's log files keep everything
             handler.setLevel(logging.CRITICAL)
@@ -50,39 +68,68 @@ def answer_on_ray(job: Job, source: Path, rows: range, pool: Pool) -> Generator[
         label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
     )
     answers = blocks.map_batches(
-        Answerer,
-        fn_constructor_args=(job, pool.cpus),
+        Actor,
+        fn_constructor_args=(job, stamp, pool.cpus),
         batch_size=1,
         compute=ActorPoolStrategy(size=min(pool.workers, math.ceil(len(rows) / size))),
         num_cpus=pool.cpus,
     )
-    try:
+    with _reporting_failure():
         for block in answers.iter_batches(batch_size=None, prefetch_batches=0):
             for result in map(json.loads, block["json"]):
                 if isinstance(result, str):
                     raise Error(result)
                 yield from result
+
+
+@contextmanager
+def _reporting_failure() -> Iterator[None]:
+    import ray
+
+    try:
+        yield
     except ray.exceptions.RayError as error:
         cause = str(error).strip().splitlines()[-1]
         raise Error(f"the job failed on Ray ({cause:.300}): run the same command to resume it") from None
 
 
-class Answerer:
-    """An actor, with a model of its own."""
+class Actor:
+    """Answers blocks with a model of its own, if that has the job's stamp."""
 
-    def __init__(self, job: Job, cpus: int) -> None:
-        threads = job.model.get("threads") or min(cpus, default_threads())
+    def __init__(self, job: Job, stamp: Stamp, cpus: int) -> None:
         self._job = job
-        self._arguments: dict[str, Any] = job.model | {"threads": threads}
-        self._engine: Engine | None = None
+        self._stamp = stamp
+        self._cpus = cpus
+        self._answerer: Answerer | None = None
 
     def __call__(self, block: Block) -> Block:
         entries = (Entry(row, Line(*line)) for row, *line in json.loads(block["json"][0]))
         try:
-            self._engine = self._engine or engine_of(LLM(**self._arguments))
-            return _block(list(self._job.answer(self._engine, entries)))
+            self._answerer = self._answerer or Answerer(self._job, engine_of(_load(self._job, self._cpus)))
+            if self._answerer.stamp != self._stamp:
+                difference = self._stamp.difference(self._answerer.stamp)
+                raise Error(
+                    f"an actor cannot join this job, which was begun {difference}. "
+                    "Give every node the same files, and name a context with -c"
+                )
+            return _block(list(self._answerer.answer(entries)))
         except Error as error:  # as data, since Ray would bury it in tracebacks
             return _block(str(error))
+
+
+def _check(job: Job, sample: list[Answered] | None, cpus: int) -> tuple[Stamp, int | None] | str:
+    try:
+        with _load(job, cpus) as llm:
+            answerer = Answerer(job, engine_of(llm))
+            return answerer.stamp, None if sample is None else differing_row(answerer, sample)
+    except Error as error:
+        return str(error)
+
+
+def _load(job: Job, cpus: int) -> LLM:
+    threads = job.model.get("threads") or min(cpus, default_threads())
+    arguments: dict[str, Any] = job.model | {"threads": threads}
+    return LLM(**arguments)
 
 
 def _read_blocks(source: Path, rows: range, size: int, _: object) -> Iterator[Block]:

@@ -1,35 +1,34 @@
 """From rows of the input to rows of the output. A row's bytes depend on nothing but the job and that row."""
 
-import hashlib
+import inspect
 import json
 import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from ...refimpl.errors import Error
 from ..engine.engine import Engine
+from ..engine.llm import LLM
 from ..engine.params import SamplingParams
 from ..engine.request import Request
 from ..formats.model import short_name
 from ..wire import ApiError, Call, Json, prepare
-from .rows import BadRow, CustomId, Entry, read_row
+from .ids import PREFIX, Stamp, digest
+from .rows import BadRow, Entry, Labels, read_row
 
-ID_PREFIX = "batch_req_"
 MAX_HELD = 256  # finished rows that wait for an earlier one; then no more start until it is done
 _PATHS = ("model", "draft_model", "ngram_static", "ngram_dynamic")
-_CHANGE_ANSWERS = ("model", "quant", "inputs", "context")
-# Version 1 ids hash exactly these fields of SamplingParams, whatever fields it gains.
-_VERSION_1_PARAMS = (
-    *("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "ignore_eos"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "logprobs"),
-)
+# Every other argument of `LLM` is hashed, so that one added later cannot be forgotten.
+_SEEN_IN_THE_ENGINE = {"model", "revision", "pre_tokenizer", "quant", "inputs", "context", "memory_budget"}
+_CHANGE_NO_ANSWER = {"backend", "threads", "draft", "draft_model", "ngram_static", "ngram_dynamic"}
 
 
 @dataclass(frozen=True)
 class _Task:
+    place: int  # among the entries that are answered together
     entry: Entry
-    custom_id: CustomId
+    labels: Labels
     call: Call | BadRow
 
     @property
@@ -45,72 +44,102 @@ class Job:
         paths = {name: os.path.expanduser(model[name]) for name in _PATHS if model.get(name)}
         found = {name: os.path.abspath(path) for name, path in paths.items() if os.path.exists(path)}
         self.model: dict[str, Any] = model | found
-        self._name, self._defaults = short_name(model["model"]), defaults
+        self.defaults = defaults
+        self.name = short_name(model["model"])
 
-    @cached_property
-    def id_prefix(self) -> str:
-        """What every row's id starts with."""
-        params = {name: getattr(self._defaults, name) for name in _VERSION_1_PARAMS}
-        return ID_PREFIX + _digest([*map(self.model.get, _CHANGE_ANSWERS), params])[:8]
+    def options_digest(self) -> str:
+        """Hash the options that are not at their defaults, so that an option added later changes no id."""
+        parameters = inspect.signature(LLM).parameters
+        loading = {
+            name: value
+            for name, value in self.model.items()
+            if name not in _SEEN_IN_THE_ENGINE | _CHANGE_NO_ANSWER and value != parameters[name].default
+        }
+        neutral = SamplingParams()
+        sampling = {
+            field.name: getattr(self.defaults, field.name)
+            for field in fields(neutral)
+            if getattr(self.defaults, field.name) != getattr(neutral, field.name)
+        }
+        return digest([loading, sampling])[:8]
 
-    def row_id(self, entry: Entry) -> str:
-        return self.id_prefix + _digest([entry.row, entry.line.text.strip(), entry.line.fault])[:24]
 
-    def answer(self, engine: Engine, entries: Iterable[Entry]) -> Generator[str, None, None]:
-        """A line of JSON for each entry, in their order. They run side by side."""
-        entries, held, due = iter(entries), dict[int, str](), 0
+class Answerer:
+    """A job with its model loaded."""
+
+    def __init__(self, job: Job, engine: Engine) -> None:
+        self.job = job
+        self.engine = engine
+        self.stamp = Stamp(engine.files.digest()[:16], engine.context, job.options_digest())
+
+    def answer(self, entries: Iterable[Entry]) -> Generator[str, None, None]:
+        """Yield a line of JSON for each entry, in their order. They run side by side."""
+        waiting = enumerate(entries)
+        held: dict[int, str] = {}
 
         def tasks() -> Iterator[_Task]:
-            nonlocal due
-            while len(held) < MAX_HELD and (entry := next(entries, None)):
-                due = due or entry.row
-                yield self._task(engine, entry)
+            while len(held) < MAX_HELD and (following := next(waiting, None)):
+                yield self._task(*following)
 
+        due = 0
         before = None
         while due != before:  # a round ends with the entries, or because too many rows were held
             before = due
-            for task in engine.as_finished(tasks()):
-                held[task.entry.row] = json.dumps(self._output_row(task))
+            for task in self.engine.as_finished(tasks()):
+                held[task.place] = json.dumps(self._output_row(task))
                 while due in held:
                     yield held.pop(due)
                     due += 1
 
-    def _task(self, engine: Engine, entry: Entry) -> _Task:
-        row, defaults = read_row(entry.line), self._defaults
+    def _task(self, place: int, entry: Entry) -> _Task:
+        row = read_row(entry.line)
         if isinstance(row, BadRow):
-            return _Task(entry, row.custom_id, row)
+            return _Task(place, entry, row.labels, row)
+        defaults = self.job.defaults
         if defaults.seed is not None:  # so that a prompt that is repeated gets another sample each time
             defaults = replace(defaults, seed=((defaults.seed << 32) + entry.row) % 2**64)
         try:
-            return _Task(entry, row.custom_id, prepare(engine, row.url, row.body, self._name, defaults))
+            return _Task(
+                place, entry, row.labels, prepare(self.engine, row.url, row.body, self.job.name, defaults)
+            )
         except ApiError as error:
-            return _Task(entry, row.custom_id, _refused(row.custom_id, error))
+            return _Task(place, entry, row.labels, _refused(entry, row.labels, error))
 
     def _output_row(self, task: _Task) -> Json:
-        """OpenAI's shape, with the id first."""
-        row_id, line = self.row_id(task.entry), task.entry.line.number
-        row = {"id": row_id, "custom_id": task.custom_id, "response": None, "error": None}
+        """Return OpenAI's shape, with the id first."""
+        row_id = self.stamp.row_id(task.entry)
+        row: Json = {"id": row_id, "custom_id": task.labels.custom_id, "response": None, "error": None}
+        if task.labels.metadata is not None:
+            row["metadata"] = task.labels.metadata
         if isinstance(task.call, BadRow):
             bad = task.call
         else:
             try:
-                return row | {"response": _repeatable(task.call.response(), row_id.removeprefix(ID_PREFIX))}
+                return row | {"response": _repeatable(task.call.response(), row_id.removeprefix(PREFIX))}
             except ApiError as error:
-                bad = _refused(task.custom_id, error)
+                bad = _refused(task.entry, task.labels, error)
+        line = task.entry.line.number
         message = f"line {line}: {bad.message}"
         return row | {"error": {"code": bad.code, "message": message, "param": bad.param, "line": line}}
 
 
-def _repeatable(body: Json, digest: str) -> Json:
-    """Without what changes from run to run: a random id, the time, and what other rows left in the cache."""
+def _repeatable(body: Json, name: str) -> Json:
+    """Drop what changes from run to run: a random id, the time, and what other rows left in the cache."""
     del body["usage"]["prompt_tokens_details"]
-    body |= {"id": f"{body['id'].partition('-')[0]}-{digest}", "created": 0}
-    return {"status_code": 200, "request_id": f"req_{digest}", "body": body}
+    body |= {"id": f"{body['id'].partition('-')[0]}-{name}", "created": 0}
+    return {"status_code": 200, "request_id": f"req_{name}", "body": body}
 
 
-def _refused(custom_id: CustomId, error: ApiError) -> BadRow:
-    return BadRow(custom_id, error.code or "invalid_request", str(error), error.param)
+def _refused(entry: Entry, labels: Labels, error: ApiError) -> BadRow:
+    """A failed row counts as answered, so a failure that is not the request's own stops the job instead."""
+    if error.status >= 500 or _ran_out_of_memory(error):
+        raise Error(
+            f"the job stopped at line {entry.line.number} ({error}): run the same command to resume it"
+        )
+    return BadRow(labels, error.code or "invalid_request", str(error), error.param)
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+def _ran_out_of_memory(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    return isinstance(error, MemoryError) or _ran_out_of_memory(error.__cause__ or error.__context__)

@@ -1,24 +1,30 @@
 """The file of answers, which is also the job's only record of how far it has come.
 
-Rows are appended in the input's order, and each starts with an id that hashes its request and the job's
-settings. So a kill can only cut the last row short, and reading both files in step proves that they match.
+Rows are appended in the input's order, and each starts with an id that names its request, its model and the
+job's settings. So a kill can only cut the last row short, and reading both files in step proves that they
+match.
 """
 
 import json
 import os
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO, NoReturn
 
+from filelock import lock_descriptor
+
+from ...backends.files import output_mode, writing
 from ...refimpl.errors import Error
-from .job import ID_PREFIX, Job
+from ..wire import Json
+from . import version_1
+from .ids import HEAD_BYTES, OPENING, RowId, Stamp, read_id, request_digest
+from .job import Job
 from .rows import Entry
 
-_OPENING = b'{"id": "'
+_DAMAGE = (ValueError, LookupError, TypeError, OverflowError, RecursionError)
 
 
 @dataclass
@@ -33,8 +39,7 @@ class Tally:
     prompt_tokens: int = 0
     completion_tokens: int = 0
 
-    def add(self, text: str | bytes) -> None:
-        row = json.loads(text)
+    def add(self, row: Json) -> None:
         self.rows += 1
         if row["error"]:
             self.failed += 1
@@ -47,76 +52,149 @@ class Tally:
 
 
 class Output:
-    def __init__(self, file: BinaryIO, path: Path) -> None:
-        self._file, self._path, self.tally = file, path, Tally()
+    """Call `skip_answered`, then `begin`, then `append`. The file does not change before `begin`."""
 
-    def resume(self, job: Job, entries: Iterator[Entry]) -> Iterator[Entry]:
-        """The entries that have no answer yet. The file changes only once all of it has proved to be ours."""
+    def __init__(self, file: BinaryIO, path: Path, mode: int) -> None:
+        self._file = file
+        self._path = path
+        self._mode = mode  # the most that the input allows
+        self._end = 0  # of the rows that are kept
+        self._stamp: Stamp | None = None
+        self.unstamped: version_1.Sample | None = None  # if the last row that is kept has a version 1 id
+        self.tally = Tally()
+
+    def skip_answered(self, job: Job, entries: Iterator[Entry]) -> Iterator[Entry]:
+        """Check the rows of earlier runs against the input, and return the entries that have no answer."""
+        if self._holds_only_failures():
+            return entries
         file = self._file
         file.seek(0)
         for entry in entries:
-            start, expected = file.tell(), _OPENING + job.row_id(entry).encode()
-            text = file.readline(len(expected))
-            if text != expected and not (expected.startswith(text) and len(text) < len(expected)):
-                self._refuse(job, text, f"its row {entry.row} does not answer line {entry.line.number}")
-            text += file.readline()
+            text = file.readline(HEAD_BYTES)
+            row_id = read_id(text)
+            if row_id is None and _is_cut_id(text):
+                return chain([entry], entries)
+            if row_id is None:
+                self._refuse_stranger()
+            self._check_id(job, entry, row_id)
+            text = self._whole_line(text)
             if not text.endswith(b"\n"):
-                file.truncate(start)
                 return chain([entry], entries)
             try:
-                self.tally.add(text)
-            except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
+                self._keep(job, entry, row_id, json.loads(text))
+            except _DAMAGE:
                 raise Error(
                     f"row {entry.row} of {self._path} is damaged: delete it and the rows after it"
                 ) from None
-            self.tally.resumed += 1
-        if text := file.readline(4096):
-            self._refuse(job, text, "it has more rows than this one")
+            self._end = file.tell()
+        if text := file.readline(HEAD_BYTES):
+            if not text.startswith(OPENING):
+                self._refuse_stranger()
+            self._refuse("belongs to another input (it has more rows than this one)")
         return entries
 
-    def append(self, text: str) -> None:
-        self._file.write(text.encode() + b"\n")
-        self._file.flush()
-        self.tally.add(text)
+    def begin(self, stamp: Stamp, differing_row: int | None) -> None:
+        """Get ready for rows with this stamp. `differing_row` is an unstamped one that it does not repeat."""
+        if differing_row is not None:
+            self._refuse(
+                f"was begun with another model or context (its row {differing_row} comes out otherwise)"
+            )
+        if self._stamp not in (None, stamp):
+            self._refuse(f"was begun {self._stamp.difference(stamp)}")
+        self._stamp = stamp
+        with writing(self._path):
+            status = os.fstat(self._file.fileno())
+            if status.st_mode & 0o066 & ~self._mode:
+                with suppress(PermissionError):  # it is another user's, or the disk has no modes
+                    self._path.chmod(status.st_mode & (0o700 | self._mode))
+            if status.st_size > self._end:
+                self._file.truncate(self._end)
 
-    def _refuse(self, job: Job, found: bytes, mismatch: str) -> NoReturn:
-        if not found.startswith(_OPENING + ID_PREFIX.encode()):
-            cause = f"is not the output of a batch (see its line {self.tally.rows + 1})"
-        elif not found.startswith(_OPENING + job.id_prefix.encode()):
-            cause = "was written with another model or other flags, and only those can resume it"
+    def append(self, text: str) -> None:
+        with writing(self._path):
+            self._file.write(text.encode() + b"\n")
+            self._file.flush()
+        self.tally.add(json.loads(text))
+
+    def _holds_only_failures(self) -> bool:
+        """Such a file holds no work, so the job starts again, whatever has been corrected."""
+        self._file.seek(0)
+        failures = 0
+        while read_id(text := self._file.readline(HEAD_BYTES)):
+            text = self._whole_line(text)
+            if not text.endswith(b"\n"):
+                return failures > 0
+            if not _is_our_failure(text):
+                return False
+            failures += 1
+        return failures > 0 and _is_cut_id(text)
+
+    def _whole_line(self, head: bytes) -> bytes:
+        return head if head.endswith(b"\n") else head + self._file.readline()
+
+    def _check_id(self, job: Job, entry: Entry, row_id: RowId) -> None:
+        if isinstance(row_id.stamp, Stamp):
+            if self._stamp not in (None, row_id.stamp):
+                self._refuse(f"joins two jobs (see its row {entry.row})")
+        elif row_id.stamp != version_1.settings_digest(job):
+            self._refuse("was begun with another model's name or other flags")
+        elif entry.line.fault:  # version 1 hashed the fault's wording
+            return
+        if row_id.request != request_digest(entry):
+            mismatch = f"its row {entry.row} does not answer line {entry.line.number}"
+            self._refuse(f"belongs to another input ({mismatch})")
+
+    def _keep(self, job: Job, entry: Entry, row_id: RowId, row: Json) -> None:
+        self.tally.add(row)
+        self.tally.resumed += 1
+        if isinstance(row_id.stamp, Stamp):
+            self._stamp = row_id.stamp
+            self.unstamped = None  # the run that wrote this row has checked them
         else:
-            cause = f"belongs to another input ({mismatch})"
-        raise Error(f"{self._path} {cause}: name a new file, or remove that one")
+            self.unstamped = self.unstamped or version_1.Sample(job)
+            self.unstamped.add(entry, row)
+
+    def _refuse_stranger(self) -> NoReturn:
+        raise Error(
+            f"{self._path} is not the output of a batch (see its line {self.tally.rows + 1}): name a new file"
+        )
+
+    def _refuse(self, cause: str) -> NoReturn:
+        raise Error(f"{self._path} {cause}: resume it as it was begun, or name a new file")
+
+
+def _is_cut_id(text: bytes) -> bool:
+    """Whether the file ends here, at the start of a row or inside its id."""
+    if text.startswith(OPENING):
+        return len(text) < HEAD_BYTES and not {*b'"\n'} & {*text[len(OPENING) :]}
+    return OPENING.startswith(text)
+
+
+def _is_our_failure(text: bytes) -> bool:
+    """OpenAI's files of errors have ids like ours, but their messages do not start with a line's number."""
+    try:
+        error = json.loads(text)["error"]
+        return str(error["message"]).startswith(f"line {error['line']}: ")
+    except _DAMAGE:
+        return False
 
 
 @contextmanager
 def open_output(path: Path, source: BinaryIO) -> Iterator[Output]:
-    """Locked until the block or the process ends."""
+    """The file is locked until the block or the process ends, and is no more open than `source`."""
     if str(path) == "-" or (path.exists() and not path.is_file()):
         raise Error(f"{path} is a folder, a device or a pipe: name a file, which a later run can resume")
-    try:
-        file = path.open("a+b")
-    except OSError as error:
-        raise Error(f"cannot write {path} ({error.strerror}): check the path and its permissions") from None
-    with file:
-        if os.path.sameopenfile(file.fileno(), source.fileno()):
-            raise Error(f"{path} is the input: name another file for the answers")
-        try:
-            _lock(file)
-        except (BlockingIOError, PermissionError):
-            raise Error(f"another run is writing {path}: wait for it to end, or name another file") from None
-        yield Output(file, path)
-        os.fsync(file.fileno())
-
-
-def _lock(file: BinaryIO) -> None:
-    """The file itself, and not one beside it, so that the lock holds under any name and leaves no litter."""
-    if sys.platform == "win32":
-        import msvcrt
-
-        file.seek(2**31 - 2)  # locked bytes cannot be read, so take one that few files reach
-        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-    else:
-        import fcntl
-
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    with ExitStack() as stack:
+        with writing(path):
+            mode = output_mode(path, [source.fileno()])
+            file = stack.enter_context(
+                open(path, "a+b", opener=lambda name, flags: os.open(name, flags, mode))
+            )
+            if os.path.sameopenfile(file.fileno(), source.fileno()):
+                raise Error(f"{path} is the input: name another file for the answers")
+            # The file itself, and not one beside it, so that the lock holds under any name.
+            if not lock_descriptor(file.fileno(), blocking=False):
+                raise Error(f"another run is writing {path}: wait for it to end, or name another file")
+        yield Output(file, path, mode)
+        with writing(path):
+            os.fsync(file.fileno())

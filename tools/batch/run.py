@@ -3,7 +3,7 @@
 import io
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import chain
@@ -15,10 +15,11 @@ from ..engine.llm import LLM, engine_of
 from ..formats.lines import read_lines
 from ..formats.text import reading
 from .cluster import connect
-from .distributed import answer_on_ray
-from .job import Job
+from .distributed import answer_on_ray, check_on_ray
+from .job import Answerer, Job
 from .output import Tally, open_output
-from .rows import numbered
+from .rows import Entry, numbered
+from .version_1 import differing_row
 
 _DOCUMENT = re.compile(r"\s*([\[{]\s*$|\[\s*\{)")  # the start of an array, or of indented JSON
 
@@ -40,16 +41,23 @@ def run(
         total = None if str(source) == "-" else _count_rows(file, source)
         if ray and total is None:
             raise Error("--ray cannot read a pipe: save the requests in a file")
+        entries = _entries(file, source)
         output = stack.enter_context(open_output(target, file))
-        entries = output.resume(job, numbered(read_lines(file)))
-        if (first := next(entries, None)) is None:
-            return output.tally
+        entries = output.skip_answered(job, entries)
+        sample = output.unstamped.rows() if output.unstamped else None
 
+        # A finished job loads its model too, or it would pass another model's answers off as this one's.
         if ray and total:
             pool = stack.enter_context(connect(ray.address, ray.workers, job.model.get("threads")))
-            answers = answer_on_ray(job, source, range(output.tally.rows, total), pool)
+            stamp, differing = check_on_ray(job, sample, pool)
+            answers = answer_on_ray(job, stamp, source, range(output.tally.rows, total), pool)
         else:
-            answers = job.answer(engine_of(LLM(**job.model, progress=progress)), chain([first], entries))
+            answerer = Answerer(job, engine_of(stack.enter_context(LLM(**job.model, progress=progress))))
+            stamp = answerer.stamp
+            differing = None if sample is None else differing_row(answerer, sample)
+            answers = answerer.answer(entries)
+        output.begin(stamp, differing)
+
         watch(output.tally, total)
         for answer in stack.enter_context(closing(answers)):
             output.append(answer)
@@ -65,9 +73,18 @@ def _open_input(path: Path) -> io.BufferedReader:
 def _count_rows(file: io.BufferedReader, path: Path) -> int | None:
     if not path.is_file():
         return None
-    count = 0
-    for count, line in enumerate(read_lines(file), 1):
-        if count == 1 and _DOCUMENT.match(line.text):  # each of its lines would fail as a row
-            raise Error(f"{path} is one JSON document: write one object on each line, as `jq -c '.[]'` does")
+    count = sum(1 for _ in read_lines(file))
     file.seek(0)
     return count
+
+
+def _entries(file: io.BufferedReader, path: Path) -> Iterator[Entry]:
+    """Return all the entries, once the first has shown that the input is JSON lines."""
+    name = "standard input" if str(path) == "-" else path
+    entries = numbered(read_lines(file))
+    first = next(entries, None)
+    if first is None:
+        raise Error(f"{name} has no requests: write one JSON object on each line")
+    if _DOCUMENT.match(first.line.text):  # each of its lines would fail as a row
+        raise Error(f"{name} is one JSON document: write one object on each line, as `jq -c '.[]'` does")
+    return chain([first], entries)

@@ -1,5 +1,8 @@
+import dataclasses
 import json
 import os
+import shutil
+import stat
 import subprocess
 import sys
 import tempfile
@@ -11,15 +14,18 @@ from itertools import count, islice
 
 import psutil
 import pytest
+import tiny_models
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
-from tritspec import LLM, SamplingParams
+from tritspec import LLM, Error, SamplingParams
 from tritspec.tools.batch import job
+from tritspec.tools.batch.distributed import Actor
 from tritspec.tools.batch.rows import numbered
 from tritspec.tools.cli import main
 from tritspec.tools.engine.llm import engine_of
 from tritspec.tools.formats.lines import Line
+from tritspec.tools.wire import ApiError
 
 MESSAGES = [{"role": "user", "content": "the café"}]
 ROWS = [
@@ -37,6 +43,7 @@ ROWS = [
     {"prompt": "the rain", "temperature": 1},
     {"prompt": "the rain", "temperature": 1},
 ]
+OPENAIS_ERROR = b'{"id": "batch_req_' + b"a" * 32 + b'", "response": null, "error": {"message": "expired"}}\n'
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and links")
 
 
@@ -70,9 +77,9 @@ def out(tmp_path):
 @pytest.fixture
 def arguments(tiny, source, out):
     def arguments(*flags):
-        return [
-            *map(str, ("batch", source, "-o", out, "-m", tiny, "-t", 1, "-n", 8, "--draft", "none", *flags))
-        ]
+        usual = {"-o": out, "-m": tiny, "-t": 1, "-n": 8, "--draft": "none"}
+        kept = [word for flag, value in usual.items() if flag not in flags for word in (flag, value)]
+        return [*map(str, ("batch", source, *kept, *flags))]
 
     return arguments
 
@@ -221,9 +228,12 @@ def test_a_second_run_is_refused_until_the_first_is_killed_and_then_resumes(
         ([ROWS[0], ROWS[3], *ROWS[2:]], None, (), "another input (its row 2 does not answer line 2)"),
         ([ROWS[3]], lambda data: data[:100], (), "another input (its row 1"),
         (ROWS[:-1], None, (), "another input (it has more rows"),
-        ([], None, (), "another input"),
-        (ROWS, None, ("--temp", 0.5), "another model or other flags"),
-        (ROWS, None, ("--quant", "q4_0"), "another model or other flags"),
+        ([], None, (), "has no requests"),
+        (ROWS, None, ("--temp", 0.5), "begun with other flags"),
+        (ROWS, None, ("--quant", "q4_0"), "begun with another model"),
+        (ROWS, lambda data: data[:-9], ("-c", 128), "a context of 256 tokens, not 128"),
+        (ROWS, lambda data: data.replace(b"_256_", b"_128_", 1), (), "joins two jobs (see its row 2)"),
+        (ROWS, lambda data: OPENAIS_ERROR, (), "another model's name"),
         (ROWS, lambda data: b"my only notes", (), "not the output of a batch"),
         (ROWS, lambda data: b"\nmy only notes", (), "not the output of a batch"),
         (ROWS, lambda data: data.replace(b'"usage"', b"", 1), (), "row 1 of"),
@@ -235,6 +245,151 @@ def test_an_output_that_is_not_this_jobs_is_left_alone(run, whole, source, out, 
     status, _, err = run(*flags)
     assert (status, out.read_bytes()) == (1, data)
     assert message in err
+
+
+def new_checkpoint(folder):
+    before = (folder / "model.safetensors").stat()
+    tiny_models.write_folder(folder, seed=1)
+    os.utime(folder / "model.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def new_template(folder):
+    (folder / "chat_template.jinja").write_text(tiny_models.TEMPLATE + "Well,")
+
+
+def new_end_token(folder):
+    (folder / "generation_config.json").write_text('{"eos_token_id": 70}')
+
+
+@pytest.mark.parametrize("change", [new_checkpoint, new_template, new_end_token])
+def test_a_model_that_was_replaced_does_not_resume_a_job(run, whole, out, tmp_path, change):
+    model = tiny_models.write_folder(tmp_path / "model")
+    finished = whole("-m", model)
+    change(model)
+    for data in finished[: len(finished) // 2], finished:
+        out.write_bytes(data)
+        status, _, err = run("-m", model)
+        assert (status, out.read_bytes()) == (1, data)
+        assert "was begun with another model" in err
+
+
+def test_the_same_model_and_context_resume_however_they_are_named(run, whole, out, tiny, tmp_path):
+    expected = whole()
+    out.write_bytes(expected[: len(expected) // 2])
+    moved = shutil.copytree(tiny, tmp_path / tiny.name)
+    assert run("-m", moved, "-c", 256, "--quant", "Q8_0")[0] == 0
+    assert out.read_bytes() == expected
+
+
+def test_a_context_that_a_budget_shortened_is_part_of_the_job(run, out, tmp_path):
+    model = tiny_models.write_folder(tmp_path / "model", max_position_embeddings=2**20)
+    assert run("-m", model, "--memory-budget", "200MB")[0] == 0
+    data = out.read_bytes()
+    status, _, err = run("-m", model)
+    assert (status, out.read_bytes()) == (1, data)
+    assert f"tokens, not {2**20}" in err
+
+
+def test_an_option_that_is_added_later_changes_no_id_at_its_default(tiny, monkeypatch):
+    def options(params):
+        return job.Job({"model": str(tiny), "threads": 2}, params).options_digest()
+
+    before = options(SamplingParams(8))
+    later = dataclasses.make_dataclass("Later", [("grammar", str, "")], bases=(SamplingParams,), frozen=True)
+    monkeypatch.setattr(job, "SamplingParams", later)
+    assert options(later(8)) == before != options(later(8, grammar="root"))
+
+
+def test_an_actor_with_another_model_answers_nothing(tiny, tmp_path):
+    def block_from(model):
+        actor = Actor(job.Job({"model": str(model)}, SamplingParams(2)), stamp, 1)
+        return json.loads(actor({"json": [json.dumps([[1, 1, '{"prompt": "a"}', None]])]})["json"][0])
+
+    with LLM(tiny, threads=1) as llm:
+        stamp = job.Answerer(job.Job({"model": str(tiny)}, SamplingParams(2)), engine_of(llm)).stamp
+    assert json.loads(block_from(tiny)[0])["response"]["status_code"] == 200
+    assert "begun with another model" in block_from(tiny_models.write_folder(tmp_path, seed=1))
+
+
+def test_metadata_is_copied_to_answers_and_to_errors(whole, source):
+    labels = {"price": 3.0, "tags": ["é", None]}
+    rows = [{"prompt": "a"}, {"body": {"prompt": "a"}}, {"prompt": "a", "n": 0}, {"body": {}, "n": 1}]
+    source.write_text(jsonl([*(row | {"metadata": labels} for row in rows), {"prompt": "a"}]), "utf-8")
+    answers = [json.loads(line) for line in whole().splitlines()]
+    assert [bool(answer["error"]) for answer in answers] == [False, False, True, True, False]
+    assert [answer.get("metadata") for answer in answers] == [labels] * 4 + [None]
+
+
+def test_nulls_and_whole_floats_at_any_depth_change_no_answer(whole, source):
+    table = [{"prompt": [70, 71]}, {"messages": [MESSAGES[0] | {"name": None, "tool_calls": None}]}]
+    source.write_text(jsonl([*table, {"prompt": [70, 71]}, {"messages": MESSAGES}]), "utf-8")
+    choices = [json.loads(line)["response"]["body"]["choices"] for line in whole().splitlines()]
+    assert choices[:2] == choices[2:]
+
+
+@pytest.mark.parametrize("cut", [None, -9])
+def test_a_job_in_which_every_row_failed_starts_again(run, whole, source, out, cut):
+    expected = whole()
+    source.write_text(jsonl([{"text": "a"}] * 20))
+    assert run("--temp", 1)[0] == 1
+    out.write_bytes(out.read_bytes()[:cut])
+    source.write_text(jsonl(ROWS), "utf-8")
+    assert (run()[0], out.read_bytes()) == (0, expected)
+
+
+@pytest.mark.parametrize("data", [b"", b"\xef\xbb\xbf\r\n \r\n"])
+def test_an_input_with_no_rows_is_an_error(run, source, out, data):
+    source.write_bytes(data)
+    status, _, err = run()
+    assert (status, out.exists(), "has no requests" in err) == (1, False, True)
+
+
+def out_of_memory():
+    try:
+        raise MemoryError
+    except MemoryError:
+        raise ApiError("the chat template failed") from None
+
+
+def shutting_down():
+    raise ApiError("the request was cancelled", 503)
+
+
+@pytest.mark.parametrize("fail", [out_of_memory, shutting_down])
+def test_a_passing_failure_is_never_a_rows_answer(run, whole, out, monkeypatch, fail):
+    expected = whole()
+    with monkeypatch.context() as patch:
+        patch.setattr(job, "prepare", lambda *_: fail())
+        status, _, err = run()
+    assert (status, "stopped at line 1" in err, out.read_bytes()) == (1, True, b"")
+    assert (run()[0], out.read_bytes()) == (0, expected)
+
+
+@pytest.mark.parametrize("error", [MemoryError(), Error("cannot read the weights")])
+def test_a_step_that_fails_stops_the_job_and_is_not_recorded(run, whole, out, monkeypatch, error):
+    def fail(*_):
+        raise error
+
+    expected = whole()
+    with monkeypatch.context() as patch:
+        patch.setattr("tritspec.tools.engine.request.Request.emit", fail)
+        assert run()[0] == 1
+    assert (run()[0], out.read_bytes()) == (0, expected)
+
+
+@posix_only
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o644])
+@pytest.mark.parametrize("exists", [False, True])
+def test_the_output_is_no_more_open_than_the_input(run, source, out, mode, exists):
+    source.chmod(mode)
+    umask = os.umask(0o022)
+    try:
+        if exists:
+            out.touch()
+        assert run()[0] == 0
+    finally:
+        os.umask(umask)
+    assert stat.S_IMODE(out.stat().st_mode) == mode
 
 
 @pytest.mark.parametrize("link", [None, os.link, pytest.param(os.symlink, marks=posix_only)])
@@ -253,7 +408,7 @@ def test_the_input_is_never_the_output(run, source, out, link):
         (("-o", "-"), "name a file"),
         (("-o", "absent/out"), "cannot write"),
         (("--workers", 2), "add --ray"),
-        (("--ray", "local", "-lcd", "cache"), "overwrite each other's"),
+        (("--ray", "local", "--draft", "auto", "-lcd", "cache"), "overwrite each other's"),
         (("--ray", "local"), "pip install 'tritspec[ray]'"),
         (("--ray", "ray://"), "on a node of the cluster"),
     ],
@@ -271,7 +426,7 @@ def test_a_slow_row_holds_back_a_bounded_number_of_others(tiny, monkeypatch):
     numbers = count(1)
     lines = (Line(n, json.dumps({"prompt": "a", "max_tokens": 200 if n == 1 else 1})) for n in numbers)
     endless = job.Job({"model": str(tiny)}, SamplingParams(ignore_eos=True))
-    answers = endless.answer(engine_of(LLM(tiny, threads=1, draft="none")), numbered(lines))
+    answers = job.Answerer(endless, engine_of(LLM(tiny, threads=1, draft="none"))).answer(numbered(lines))
     assert json.loads(next(answers))["response"]["body"]["usage"]["completion_tokens"] == 200
     assert next(numbers) < 50
     assert len(set(islice(answers, 100))) == 100
