@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...backends.checkpoint import StoredTensor
-from ...refimpl.arithmetic import Bytes
+from ...refimpl.arithmetic import Bytes, split
 from ...refimpl.decoder import DecoderConfig
+from ...refimpl.eager import Kernels
 from ...refimpl.errors import Error
+from ...refimpl.packing import Raw
 from ...refimpl.ternary import round_absmean
 from ...refimpl.weights import LowBit, one_scale, ternary_layout, whole_row
-from .encodings import trits_of
 from .inventory import Inventory
 from .settings import Settings
 from .tensors import FileTensor, half_split, naming, read_bytes, read_floats, stored_tensor
@@ -43,7 +44,9 @@ class BitNet:
         packed = files.take(name).kind == "U8" and shape[0] % 4 == 0
         weight = files.take(name, (shape[0] // 4, shape[1]) if packed else shape)
         scale = self._scale(files, name)
-        return _per_tensor(shape, lambda: (_from_bands(weight) if packed else _from_floats(weight), scale()))
+        if packed:
+            return _per_tensor(shape, lambda: (_from_bands(weight, files.kernels), scale()))
+        return _per_tensor(shape, lambda: (_from_floats(weight), scale()))
 
     def bias(self, files: Inventory, name: str, shape: tuple[int, ...]) -> StoredTensor:
         bias = stored_tensor(files.take(name, shape))
@@ -62,7 +65,7 @@ class BitNet:
         return read
 
 
-def i2_s_matrix(tensor: FileTensor) -> StoredTensor:
+def i2_s_matrix(tensor: FileTensor, kernels: Kernels) -> StoredTensor:
     """bitnet.cpp's type: blocks of 128 run across the rows, high bits first, and the scale comes last."""
 
     def read() -> tuple[Bytes, np.float32]:
@@ -71,8 +74,8 @@ def i2_s_matrix(tensor: FileTensor) -> StoredTensor:
         with naming(tensor):
             if len(blocks) % 32:
                 raise Error("it is not whole I2_S blocks")
-            trits = trits_of(np.hstack([blocks.reshape(-1, 32) >> shift & 3 for shift in (6, 4, 2, 0)]))
-        trits = trits.reshape(tensor.shape)
+            quarters = _unpack_quarters(blocks.reshape(-1, 32), kernels)  # [blocks, 32, 4]
+        trits = quarters[..., ::-1].swapaxes(1, 2).reshape(tensor.shape)
         if tensor.interleaved_head:
             trits = half_split(trits, tensor.interleaved_head)
         return trits, _finite(tensor, trailer.view("<f4")[0])
@@ -85,11 +88,22 @@ def _per_tensor(shape: tuple[int, ...], read: Callable[[], tuple[Bytes, np.float
     return StoredTensor(shape, layout, lambda *_: LowBit(layout, (one_scale(layout, *read()),)), whole=True)
 
 
-def _from_bands(tensor: FileTensor) -> Bytes:
+def _from_bands(tensor: FileTensor, kernels: Kernels) -> Bytes:
     """The rows are in four bands, the first in the lowest bits."""
     packed = read_bytes(tensor).reshape(tensor.shape)
     with naming(tensor):
-        return trits_of(np.vstack([packed >> shift & 3 for shift in (0, 2, 4, 6)]))
+        quarters = _unpack_quarters(packed, kernels)  # [rows of a band, columns, 4]
+    return np.moveaxis(quarters, -1, 0).reshape(-1, packed.shape[1])
+
+
+def _unpack_quarters(packed: Raw, kernels: Kernels) -> Bytes:
+    """Unpack the four trits of each byte, which are stored as trit + 1 and the first lowest: [..., 4]."""
+    if (packed & packed >> 1 & 0x55).any():
+        raise Error("it holds the code 3, which is no trit")
+    codes = packed ^ (~packed >> 1 & 0x55)  # PACK-1 has the codes 0 and 1 the other way round
+    words = split(codes.reshape(-1), 4).view("<u4")[:, 0]
+    trits: Bytes = kernels["unpack_trits"](words, 4 * packed.size)
+    return trits.reshape(*packed.shape, 4)
 
 
 def _from_floats(tensor: FileTensor) -> Bytes:

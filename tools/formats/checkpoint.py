@@ -15,6 +15,7 @@ from ...backends.checkpoint import (
     no_progress,
 )
 from ...refimpl.decoder import DecoderConfig, weight_shapes
+from ...refimpl.eager import REFERENCE, Kernels
 from ...refimpl.errors import Error
 from .config import ATTENTION, MAX_VOCABULARY, MLP, Quantization
 from .conversion import converted
@@ -66,11 +67,12 @@ def checkpoint_from_safetensors(
     naming: int = SAFETENSORS,
     *,
     progress: Progress = no_progress,
+    kernels: Kernels = REFERENCE,
 ) -> Checkpoint:
     """Match the tensors as transformers does. Dense matrices become q8_0, unless `quant` says otherwise."""
     if quantization and quant == "fairy2i":
         raise Error(f"{folder} is quantised already: leave out --quant, or give Fairy2i's master weights")
-    files = Inventory(folder, tensors)
+    files = Inventory(folder, tensors, kernels)
     config, table = match_tables(files, config, file_name("embedding", naming), file_name("head", naming))
     # transformers fills a missing bias with zeros, which conversions from Qwen2 to Llama rely on.
     stored = stored_biases(files, config.layers, naming)

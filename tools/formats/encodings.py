@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...backends.checkpoint import Format
-from ...refimpl.arithmetic import Bytes
 from ...refimpl.errors import Error
 from ...refimpl.packing import Raw
 from ...refimpl.weights import LAYOUTS, Layout, LowBit, Matrix, Plane
@@ -121,15 +120,11 @@ def _q6_k(blocks: Blocks) -> Raw:
     return _unpack(blocks["low"], bits=4, run=64) | _unpack(blocks["high"], bits=2, run=32) * np.uint8(16)
 
 
-def trits_of(stored: Raw) -> Bytes:
-    """From two-bit codes that are trit + 1."""
+def _tq2(blocks: Blocks) -> Raw:
+    stored = _unpack(blocks["low"], bits=2, run=32)
     if stored.max(initial=0) > 2:
         raise Error("it holds the code 3, which is no trit")
-    return stored.view(np.int8) - np.int8(1)
-
-
-def _tq2(blocks: Blocks) -> Raw:
-    return (trits_of(_unpack(blocks["low"], bits=2, run=32)) + np.int8(1)).view(np.uint8)
+    return stored
 
 
 def _tq1(blocks: Blocks) -> Raw:

@@ -11,6 +11,7 @@ import numpy as np
 
 from ...backends.checkpoint import Checkpoint, Progress, StoredTensor, no_progress
 from ...refimpl.decoder import DecoderConfig, weight_shapes
+from ...refimpl.eager import REFERENCE, Kernels
 from ...refimpl.errors import Error
 from ...refimpl.weights import Layout, LowBit, Matrix, dequantize
 from .bitnet import i2_s_matrix
@@ -31,12 +32,13 @@ def checkpoint_from_gguf(
     quant: str | None,
     *,
     progress: Progress = no_progress,
+    kernels: Kernels = REFERENCE,
 ) -> Checkpoint:
     """Match the tensors. Matrices stay as they are stored, unless `quant` converts the dense ones."""
     embeddings = (tensor for tensor in tensors if tensor.name == file_name("embedding", GGUF))
     rows = next((math.prod(tensor.shape[:-1]) for tensor in embeddings), 1)  # if absent, `take` says so
     config = config_from_gguf(path, metadata, rows)
-    files = Inventory(path, tensors)
+    files = Inventory(path, tensors, kernels)
     _split_fused(files, config)
     config = replace(
         config,
@@ -59,7 +61,7 @@ def checkpoint_from_gguf(
     scales = _take_scales(files, matched)
     files.refuse_leftovers()
 
-    weights |= _decoded(path, matched, quant, progress)
+    weights |= _decoded(files, matched, quant, progress)
     weights |= {name: _scaled(weights[name], scale) for name, scale in scales.items()}
     return identified(config, weights, tensors, progress, (interleaved_head,))
 
@@ -100,14 +102,16 @@ def _take_scales(files: Inventory, matched: Mapping[str, FileTensor]) -> dict[st
 
 
 def _decoded(
-    path: Path, matched: Mapping[str, FileTensor], quant: str | None, progress: Progress
+    files: Inventory, matched: Mapping[str, FileTensor], quant: str | None, progress: Progress
 ) -> dict[str, StoredTensor]:
     matrices = {name: tensor for name, tensor in matched.items() if len(tensor.shape) == 2}
     [(kind, _)] = Counter(tensor.kind for tensor in matrices.values()).most_common(1)
     has_dense = any(tensor.encoding.is_dense for tensor in matrices.values())
     if quant not in (None, "none", kind.lower()) and not has_dense:
-        raise Error(f"{path} is already {kind}: leave out --quant, or convert an F16 file to {quant}")
-    packed = {name: i2_s_matrix(tensor) for name, tensor in matrices.items() if tensor.kind == "I2_S"}
+        raise Error(f"{files.path} is already {kind}: leave out --quant, or convert an F16 file to {quant}")
+    packed = {
+        name: i2_s_matrix(tensor, files.kernels) for name, tensor in matrices.items() if tensor.kind == "I2_S"
+    }
     others = {name: tensor for name, tensor in matched.items() if name not in packed}
     # bitnet.cpp's files keep a float16 head, which would be over half of the bytes of each step.
     return packed | converted(others, quant, "q8_0" if kind == "I2_S" else None, progress)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import dropwhile
 from pathlib import Path
 
+from ...refimpl.eager import REFERENCE, Kernels
 from ...refimpl.errors import Error
 from .tensors import FileTensor, check_extents, damaged, read_floats
 
@@ -43,8 +44,9 @@ def plain_name(name: str) -> str:
 class Inventory:
     """A model's tensors by name, and which of them have been given a place in the model."""
 
-    def __init__(self, path: Path, tensors: Iterable[FileTensor]) -> None:
+    def __init__(self, path: Path, tensors: Iterable[FileTensor], kernels: Kernels = REFERENCE) -> None:
         self.path = path
+        self.kernels = kernels  # that unpack the trits of these tensors
         self._found: dict[str, FileTensor] = {}
         self._taken: set[str] = set()
         for tensor in tensors:

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from ...backends.checkpoint import StoredTensor
 from ...refimpl.decoder import DecoderConfig
+from ...refimpl.eager import REFERENCE, Kernels
 from ...refimpl.errors import Error
 from ...refimpl.hadamard import POINTS
-from ...refimpl.packing import pack_base3, unpack_base3
 from ...refimpl.weights import Layout, LowBit, Plane, complex_layout, ternary_layout
 from ...refimpl.widely_linear import from_signs, to_signs
 from .inventory import Inventory
@@ -64,7 +64,7 @@ class Quantized:
                 trits = from_signs(signs)
             else:
                 with naming(codes):
-                    trits = unpack_base3(packed, columns)
+                    trits = files.kernels["unpack_base3"](packed, columns)
             return LowBit(layout, tuple(map(Plane, trits, read_floats(scales).astype(np.float16))))
 
         return StoredTensor(shape, layout, read, whole=True)
@@ -79,9 +79,11 @@ def plane_shape(layout: Layout, name: str, shape: tuple[int, ...]) -> tuple[int,
     return tuple(size // layout.parts for size in shape)
 
 
-def stored_arrays(name: str, matrix: LowBit) -> dict[str, NDArray[Any]]:
+def stored_arrays(name: str, matrix: LowBit, kernels: Kernels = REFERENCE) -> dict[str, NDArray[Any]]:
     """What `Quantized.matrix` reads."""
     trits = np.stack([plane.codes for plane in matrix.planes])
-    is_complex = matrix.layout.kind == "complex"
-    packed = np.packbits(to_signs(trits), axis=-1, bitorder="little") if is_complex else pack_base3(trits)
+    if matrix.layout.kind == "complex":
+        packed = np.packbits(to_signs(trits), axis=-1, bitorder="little")
+    else:
+        packed = kernels["pack_base3"](trits)
     return {name: packed, f"{name}_scale": np.stack([plane.scales for plane in matrix.planes])}
