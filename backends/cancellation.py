@@ -26,7 +26,7 @@ class Cancellation:
     def check(self) -> None:
         """Raise `Cancelled` if the flag is set."""
         if self.word.item():
-            raise Cancelled("the call was cancelled")
+            raise Cancelled("the work was cancelled, or its model was closed")
 
     @contextmanager
     def applied(self) -> Iterator[None]:

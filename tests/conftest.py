@@ -16,27 +16,32 @@ settings.load_profile("seeded")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+# The only reasons for which CI lets a test skip: what its CPU may lack, and data that is not in the project.
+ALLOWED_SKIPS = ("this CPU ", "../shared/data")
+
+
 def pytest_addoption(parser):
     parser.addoption(
-        "--require", default="", help="fail, not skip, for want of any of these (comma-separated)"
+        "--strict-skips", action="store_true", help="fail a test that skips for an unlisted reason"
     )
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
-    return _fail_if_required((yield), collector.config)
+    return _fail_unlisted_skip((yield), collector.config)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    return _fail_if_required((yield), item.config)
+    return _fail_unlisted_skip((yield), item.config)
 
 
-def _fail_if_required(report, config):
-    if report.skipped and isinstance(report.longrepr, tuple):
+def _fail_unlisted_skip(report, config):
+    if config.getoption("strict_skips") and report.skipped and isinstance(report.longrepr, tuple):
         reason = report.longrepr[2]
-        if any(word and word in reason.lower() for word in config.getoption("require").split(",")):
-            report.outcome, report.longrepr = "failed", f"this test may not be skipped: {reason}"
+        if not any(allowed in reason for allowed in ALLOWED_SKIPS):
+            report.outcome = "failed"
+            report.longrepr = f"this test may not be skipped: {reason}"
     return report
 
 

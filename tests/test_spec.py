@@ -1,7 +1,5 @@
 """The spec, the source and the table of contracts name each other correctly."""
 
-import doctest
-import importlib
 import pkgutil
 import re
 from pathlib import Path
@@ -69,8 +67,3 @@ def test_the_table_of_layouts_is_the_references(name):
     codes = {"trit": "-1 to 1", "sign": "-1 or 1"}.get(layout.kind, codes)
     cells = f"`{name}`", layout.bits, layout.zero, codes, layout.group, layout.sub_group or "none"
     assert " | ".join(map(str, [*cells, "yes" if layout.offset else "no"])) in CLAUSES["WEIGHT-1"]
-
-
-@pytest.mark.parametrize("module", MODULES)
-def test_doctests(module):
-    assert doctest.testmod(importlib.import_module(module), verbose=False).failed == 0

@@ -23,10 +23,9 @@ from .targets import Target
 
 
 def load_native(target: Target, plans: Sequence[ModelPlan], threads: int, progress: Progress) -> list[Model]:
-    recordings = [
-        Recording(target, plan, load_weights(plan.checkpoint, target.panel, threads, progress), threads)
-        for plan in plans
-    ]
+    checkpoints = [plan.checkpoint for plan in plans]
+    weights = [load_weights(one, target.panel, threads, progress, beside=checkpoints) for one in checkpoints]
+    recordings = [Recording(target, plan, its, threads) for plan, its in zip(plans, weights, strict=True)]
     allocate(*(recording.buffers() for recording in recordings))
     pool = Pool(target, threads)
     return [

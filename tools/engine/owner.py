@@ -5,6 +5,7 @@ changes can be trusted afterwards. Callers therefore only put messages on queues
 single operations. They hold no lock: an interrupt could leave it held.
 """
 
+import atexit
 import logging
 import os
 import threading
@@ -46,11 +47,11 @@ class Owner:
 
     def set_up(self, holder: object, load: Callable[[Report], Result], listener: Report) -> Result:
         """Run the first job. The thread ends if that fails, when `holder` is collected, or at exit."""
-        stop = weakref.finalize(holder, self.stop)
+        weakref.finalize(holder, self.stop, patience=0)  # no collection may wait for a thread
         try:
             return self.run(load, listener)
         except BaseException:
-            stop()  # which gives a cancelled load the time to remove its partial files
+            self.stop()  # which gives a cancelled load the time to remove its partial files
             raise
 
     def post(self, task: Task) -> None:
@@ -208,6 +209,13 @@ class _Fork(threading.local):
     def in_child(self) -> None:
         for owner in _OWNERS:
             owner._lose_thread(paused=owner in self._paused)
+
+
+@atexit.register
+def _stop_all() -> None:
+    """Let no native code outlive the memory that the interpreter is about to free."""
+    for owner in list(_OWNERS):
+        owner.stop()
 
 
 _OWNERS = weakref.WeakSet[Owner]()

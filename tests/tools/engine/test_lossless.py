@@ -90,7 +90,7 @@ def outcome(completion):
 
 
 def eager(llm, size=6):
-    """A tiny model's step costs no more than Python does, so the planner has to be told to draft."""
+    """A tiny model's step costs no more than Python does, so give the planner costs at which drafts pay."""
     speculator = engine_of(llm).scheduler.speculator
     speculator.settings = replace(speculator.settings, fixed_size=size)
     speculator.costs, speculator.draft_costs = FixedCosts(1, 0.01), FixedCosts(1e-6, 1e-6)
@@ -120,7 +120,7 @@ def test_the_scripts_do_what_they_say(plain, scripted, kind, steps, accepted):
 def test_real_drafters_change_nothing(tiny, smaller, plain, mode, planned, monkeypatch):
     monkeypatch.setattr("tritspec.tools.engine.drafting.settings.ADAPLD_PAYS_FROM", 0)
     llm, drafted = LLM(tiny, draft=mode, draft_model=smaller, context=80), []
-    llm = llm if planned else eager(llm)
+    llm = eager(llm, size=None if planned else 6)
 
     @settings(max_examples=25)
     @given(every_option, st.lists(st.integers(20, 24), min_size=1, max_size=78), st.booleans())
@@ -131,7 +131,7 @@ def test_real_drafters_change_nothing(tiny, smaller, plain, mode, planned, monke
         drafted.append(got.stats.drafted)
 
     check()
-    assert planned or sum(drafted) > 50
+    assert sum(drafted) > 50
 
 
 def test_a_model_that_drafts_for_itself_is_nearly_always_right(tiny, plain):
