@@ -20,11 +20,15 @@ from .program import Phase, Program
 from .repack import Weights, load_weights
 from .step import StepInputs
 from .targets import Target
+from .trits import packing_kernels
 
 
 def load_native(target: Target, plans: Sequence[ModelPlan], threads: int, progress: Progress) -> list[Model]:
     checkpoints = [plan.checkpoint for plan in plans]
-    weights = [load_weights(one, target.panel, threads, progress, beside=checkpoints) for one in checkpoints]
+    kernels = packing_kernels(target)
+    weights = [
+        load_weights(one, target.panel, threads, progress, checkpoints, kernels) for one in checkpoints
+    ]
     recordings = [Recording(target, plan, its, threads) for plan, its in zip(plans, weights, strict=True)]
     allocate(*(recording.buffers() for recording in recordings))
     pool = Pool(target, threads)
