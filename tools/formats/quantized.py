@@ -79,7 +79,7 @@ def plane_shape(layout: Layout, name: str, shape: tuple[int, ...]) -> tuple[int,
     return tuple(size // layout.parts for size in shape)
 
 
-def stored_arrays(name: str, matrix: LowBit, kernels: Kernels = REFERENCE) -> dict[str, NDArray[Any]]:
+def stored_arrays(name: str, matrix: LowBit, *, kernels: Kernels = REFERENCE) -> dict[str, NDArray[Any]]:
     """What `Quantized.matrix` reads."""
     trits = np.stack([plane.codes for plane in matrix.planes])
     if matrix.layout.kind == "complex":
