@@ -31,7 +31,6 @@ from ...refimpl.widely_linear import PARTS
 from ..engine.loading import load
 from ..formats.checkpoint import SAFETENSORS, file_name, is_projection
 from ..formats.config import config_from_json
-from ..formats.hub import REQUIRED
 from ..formats.model import open_model
 from ..formats.safetensors import SINGLE, write_safetensors
 from .peer import LlamaCpp
@@ -122,7 +121,7 @@ def bitnet(folder: Path, tokenizer_from: str = "HuggingFaceTB/SmolLM2-135M-Instr
         write_safetensors(partial_folder / SINGLE, arrays)
         (partial_folder / "config.json").write_text(json.dumps(BITNET_2B), "utf-8")
         source = open_model(tokenizer_from).path
-        for name in REQUIRED:
+        for name in "tokenizer.json", "tokenizer_config.json":
             shutil.copyfile(source / name, partial_folder / name)
 
 

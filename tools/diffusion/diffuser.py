@@ -77,6 +77,7 @@ class Diffuser:
                 mask_predictor=True,
                 revision=revision,
                 pre_tokenizer=pre_tokenizer,
+                kernels=dense.all_kernels,
             )
             checkpoint = self._files.checkpoint
             config = checkpoint.config

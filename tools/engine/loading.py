@@ -98,7 +98,15 @@ def load(
     backend, threads = get_backend(backend_name), threads or default_threads()
     budget = None if memory_budget is None else (streamer_of(backend), budget_bytes(memory_budget))
 
-    files = open_model(model, quant, progress, inputs, revision=revision, pre_tokenizer=pre_tokenizer)
+    files = open_model(
+        model,
+        quant,
+        progress,
+        inputs,
+        revision=revision,
+        pre_tokenizer=pre_tokenizer,
+        kernels=backend.all_kernels,
+    )
     config = files.checkpoint.config
     settings = settings_for(draft, draft_model is not None, files.checkpoint.weight_count)
     chosen_context, context = context, context or min(config.context, MAX_CONTEXT)
@@ -109,7 +117,9 @@ def load(
 
     draft_path = None
     if draft_model is not None and "model" in settings.sources:
-        drafter = open_model(draft_model, progress=progress, pre_tokenizer=pre_tokenizer)
+        drafter = open_model(
+            draft_model, progress=progress, pre_tokenizer=pre_tokenizer, kernels=backend.all_kernels
+        )
         if drafter.tokenizer.fingerprint != files.tokenizer.fingerprint:
             raise Error(
                 f"the draft model {draft_model} has another tokenizer than {model}: use one of its family"

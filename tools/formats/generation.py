@@ -1,11 +1,12 @@
 """What a model's files say about choosing tokens: generation_config.json, or GGUF's `general.sampling`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ...refimpl.decoder import DecoderConfig
 from ...refimpl.errors import Error
 from .settings import Settings
 from .text import read_json
@@ -56,13 +57,27 @@ class GenerationSettings:
     sampling_refusal: str | None = None  # the error for whoever needs `sampling`, if it leaves something out
 
 
-def read_generation_config(folder: Path, config: Settings) -> Settings:
-    """Read generation_config.json. As in transformers, config.json stands in for it only if it is absent."""
+def folder_generation(
+    folder: Path, config: Settings, sizes: DecoderConfig, tokenizer: Tokenizer
+) -> tuple[frozenset[int], GenerationSettings]:
+    """Return a folder's end tokens and settings.
+
+    As in transformers, config.json stands in for generation_config.json only if that is absent.
+    """
     path = folder / GENERATION_CONFIG
-    return Settings(path, read_json(path)) if path.is_file() else config
+    settings = Settings(path, read_json(path)) if path.is_file() else config
+    stated = _stated_end_tokens(settings, config, tokenizer)
+    ends = known_tokens([*tokenizer.end_tokens, *stated], sizes.vocabulary)
+    if sizes.bidirectional:  # the other keys are about writing left to right
+        return ends, GenerationSettings()
+    return ends, _from_json(settings, sizes.vocabulary, ends)
 
 
-def stated_end_tokens(generation: Settings, config: Settings, tokenizer: Tokenizer) -> list[int]:
+def known_tokens(tokens: Iterable[int], vocabulary: int) -> frozenset[int]:
+    return frozenset(token for token in tokens if 0 <= token < vocabulary)
+
+
+def _stated_end_tokens(generation: Settings, config: Settings, tokenizer: Tokenizer) -> list[int]:
     """Return the tokens that the settings end a text with. Those of `generation` replace the config's."""
     source = config if generation.get("eos_token_id") is None else generation
     ends = source.ids("eos_token_id")
@@ -75,17 +90,17 @@ def stated_end_tokens(generation: Settings, config: Settings, tokenizer: Tokeniz
     return ends
 
 
-def generation_from_json(settings: Settings, vocabulary: int, ends: frozenset[int]) -> GenerationSettings:
+def _from_json(settings: Settings, vocabulary: int, ends: frozenset[int]) -> GenerationSettings:
     for key, off in JSON_RULES.items():
         if settings.get(key, off) != off:
             raise settings.unsupported(key, settings.get(key), REMOVE)
     if settings.get("min_length", 0) not in (0, 1):  # it counts the prompt, which is never empty
         raise settings.unsupported("min_length", settings.get("min_length"), REMOVE)
 
-    sequences = [(token,) for token in settings.ids("suppress_tokens")]
+    sequences: list[tuple[int, ...]] = [(token,) for token in settings.ids("suppress_tokens")]
     sequences += [word for word in _bad_words(settings) if len(word) > 1 or word[0] not in ends]
     banned = _possible(sequences, vocabulary)
-    first = frozenset(token for token in settings.ids("begin_suppress_tokens") if 0 <= token < vocabulary)
+    first = known_tokens(settings.ids("begin_suppress_tokens"), vocabulary)
     if len(first | {sequence[-1] for sequence in banned}) == vocabulary:
         raise Error(f"{settings.path} bans every token: correct its suppress_tokens and bad_words_ids")
 

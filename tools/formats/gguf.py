@@ -57,6 +57,11 @@ def _read_part(path: Path) -> tuple[dict[str, Any], list[FileTensor]]:
     file = PinnedFile(path)
     if file.read(0, min(file.size, 4)).tobytes() != b"GGUF":
         raise foreign(path, "GGUF")
+    return read_header(file)
+
+
+def read_header(file: PinnedFile) -> tuple[dict[str, Any], list[FileTensor]]:
+    """Read the metadata and the list of tensors of one file, whose magic the caller has checked."""
     return _Parser(file).header()
 
 

@@ -9,6 +9,8 @@ from ...refimpl.decoder import DecoderConfig
 from .settings import Settings
 from .tokenizer import Tokenizer
 
+MASKS = {"roberta": "<mask>", "llada": "<|mdm_mask|>", "Dream": "<|mask|>"}  # if the config gives no id
+
 
 @dataclass(frozen=True)
 class Masking:
@@ -21,9 +23,10 @@ def masking_from_json(
     path: Path, values: Mapping[str, Any], config: DecoderConfig, tokenizer: Tokenizer
 ) -> Masking:
     settings = Settings(path, values)
+    family = values["model_type"]
+    mask = settings.token("mask_token_id", config.vocabulary, tokenizer.added_token(MASKS[family]))
     if not config.encoder:
-        return Masking(settings.token("mask_token_id", config.vocabulary), values["model_type"] == "Dream")
-    mask = settings.token("mask_token_id", config.vocabulary, tokenizer.added_token("<mask>"))
+        return Masking(mask, shifted=family == "Dream")
     return Masking(mask, closing=(settings.token("eos_token_id", config.vocabulary, 2),))
 
 

@@ -1,31 +1,33 @@
 """Open a model by hub name, folder or file. Its weights stay on disk until a backend asks for them."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from ...backends.checkpoint import Checkpoint, Progress, no_progress, weights_digest
+from ...refimpl.decoder import DecoderConfig
+from ...refimpl.eager import REFERENCE, Kernels
 from ...refimpl.errors import Error
 from ...refimpl.weights import QUANTIZERS
 from . import DEFAULT_MODEL, hub
+from .adapters import ADAPTER_WEIGHTS, adapter_error, refuse_adapter_folder, refuse_adapter_tensors
 from .chat import ChatTemplate, template_from_folder, template_from_gguf
 from .checkpoint import LLADA, SAFETENSORS, checkpoint_from_safetensors
 from .config import config_from_json, quantization_from_json, require_kind
 from .digest import hash_json, tokenizer_content
-from .generation import (
-    GenerationSettings,
-    generation_from_gguf,
-    generation_from_json,
-    read_generation_config,
-    stated_end_tokens,
-)
+from .generation import GenerationSettings, folder_generation, generation_from_gguf, known_tokens
 from .gguf import part_names, read_gguf
 from .gguf_checkpoint import checkpoint_from_gguf
+from .hub.names import parse_name
+from .hub_template import MissingTemplate
 from .masking import Masking, masking_from_gguf, masking_from_json
 from .roberta import roberta_checkpoint
 from .safetensors import read_safetensors
 from .settings import Settings
+from .stated_weights import stated_weights
 from .ternary import with_float_inputs
 from .text import read_json
 from .tokenizer import Tokenizer, tokenizer_from_folder, tokenizer_from_gguf
@@ -39,7 +41,7 @@ class ModelFiles:
     tokenizer: Tokenizer
     chat_template: ChatTemplate | None
     end_tokens: frozenset[int]  # all within the checkpoint's vocabulary
-    path: Path  # the folder, or the first GGUF file
+    path: Path  # the folder, a safetensors file that was named, or the first GGUF file
     masking: Masking | None = None  # of a mask predictor
     generation: GenerationSettings = field(default_factory=GenerationSettings)
     pre_tokenizer: str | None = None  # the user's choice, for a GGUF file
@@ -49,7 +51,7 @@ class ModelFiles:
         template = self.chat_template
         content = {
             "weights": weights_digest(self.checkpoint),  # with the configuration
-            "tokenizer": tokenizer_content(self.path),
+            "tokenizer": tokenizer_content(_folder(self.path) or self.path),
             "pre_tokenizer": self.pre_tokenizer,
             "template": template and [template.source, template.tool_source],
             "end_tokens": sorted(self.end_tokens),
@@ -69,21 +71,28 @@ def open_model(
     mask_predictor: bool = False,
     revision: str | None = None,
     pre_tokenizer: str | None = None,
+    kernels: Kernels = REFERENCE,
 ) -> ModelFiles:
-    """`quant` converts dense matrices. A model of another kind than `mask_predictor` says is refused.
+    """Open a model of the kind that `mask_predictor` says, and download it first if need be.
 
-    By default exactly ternary ones are packed, other safetensors become q8_0, and GGUF stays as it is.
+    `quant` converts dense matrices. By default exactly ternary ones are packed, other safetensors become
+    q8_0, and GGUF stays as it is. `kernels` unpack stored trits. `pre_tokenizer` is for a GGUF file:
+    a folder takes it and needs none, since one choice serves a model and its draft model.
     """
     if quant is not None and quant not in QUANTS:
         raise Error(f"unknown quant {quant!r}: choose from {', '.join(QUANTS)}")
     if inputs not in ("int8", "float"):
         raise Error(f"unknown inputs {inputs!r}: choose int8 or float")
-    try:
-        path = _locate(model, lambda name: hub.fetch(name, progress, mask_predictor, revision))
-        files = _open_folder(path, quant) if path.is_dir() else _open_gguf(path, quant, pre_tokenizer)
-    except OSError as error:
-        raise Error(f"cannot read {error.filename or model}: {error.strerror}") from error
-    require_kind(Path(model), files.checkpoint.config, mask_predictor)
+    check = partial(require_kind, Path(model), mask_predictor=mask_predictor)
+    with _reading(model):
+        path, template_missing = _locate(model, revision, pre_tokenizer, progress, check)
+        if folder := _folder(path):
+            files = _open_folder(folder, path, quant, progress, kernels)
+        else:
+            files = _open_gguf(path, quant, pre_tokenizer, progress, kernels)
+    check(files.checkpoint.config)
+    if template_missing:
+        files = replace(files, chat_template=MissingTemplate("", {}, model=str(model)))
     return replace(files, checkpoint=with_float_inputs(files.checkpoint)) if inputs == "float" else files
 
 
@@ -94,14 +103,12 @@ def open_tokenizer(
     revision: str | None = None,
     pre_tokenizer: str | None = None,
 ) -> Tokenizer:
-    """A model's tokenizer, whether or not tritspec can run its weights."""
-    try:
-        path = _locate(model, lambda name: hub.fetch_tokenizer(name, progress, revision))
-        if path.is_dir():
-            return tokenizer_from_folder(path)
+    """Open a model's tokenizer, whether or not tritspec can run its weights."""
+    with _reading(model):
+        path, _ = _locate(model, revision, pre_tokenizer, progress, check=None)
+        if folder := _folder(path):
+            return tokenizer_from_folder(folder)
         metadata, _ = read_gguf(path.with_name(part_names(path.name)[0]))
-    except OSError as error:
-        raise Error(f"cannot read {error.filename or model}: {error.strerror}") from error
     return tokenizer_from_gguf(metadata)
 
 
@@ -111,60 +118,87 @@ def short_name(model: str) -> str:
     return os.path.basename(os.path.abspath(path)) if os.path.exists(path) else model
 
 
-def _locate(model: str | os.PathLike[str], fetch: Callable[[str], Path]) -> Path:
-    name = os.path.expanduser(model)
-    path = Path(name).absolute()  # not resolved: links in the hub's cache lead to nameless blobs
-    if name and path.is_dir():
+@contextmanager
+def _reading(model: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Error(f"cannot read {error.filename or model}: {error.strerror}") from error
+
+
+def _locate(
+    model: str | os.PathLike[str],
+    revision: str | None,
+    pre_tokenizer: str | None,
+    progress: Progress,
+    check: Callable[[DecoderConfig], None] | None,
+) -> hub.Located:
+    text = os.path.expanduser(model)
+    path = Path(text).absolute()  # not resolved: links in the hub's cache lead to nameless blobs
+    if text and (path.is_dir() or path.is_file()):
+        if revision is not None:
+            raise Error(
+                f"{text} is on this machine, and only a model on the hub has a revision: leave it out"
+            )
+        return hub.Located(path)
+    if isinstance(model, str) and (name := parse_name(model, revision)):
+        return hub.fetch(name, progress, check, pre_tokenizer)
+    raise Error(f"no model at {text!r}: give a folder, a .gguf file or a hub name such as {DEFAULT_MODEL}")
+
+
+def _folder(path: Path) -> Path | None:
+    """Return the folder that holds a safetensors model's settings, or None for any other file."""
+    if path.is_dir():
         return path
-    if path.is_file():
-        return path.parent if path.suffix == ".safetensors" else path
-    if isinstance(model, str) and hub.is_hub_name(model):
-        return fetch(model)
-    raise Error(f"no model at {name!r}: give a folder, a .gguf file or a hub name such as {DEFAULT_MODEL}")
+    return path.parent if path.suffix.lower() == ".safetensors" else None
 
 
-def _open_folder(folder: Path, quant: str | None) -> ModelFiles:
+def _open_folder(
+    folder: Path, path: Path, quant: str | None, progress: Progress, kernels: Kernels
+) -> ModelFiles:
+    """`path` is the folder itself, or the file of weights in it that the user named."""
+    if path == folder:
+        refuse_adapter_folder(folder)
+    elif path.name in ADAPTER_WEIGHTS:
+        raise adapter_error(path, folder)
     config_path = folder / "config.json"
     if not config_path.is_file():
         remedy = min(folder.glob("*.gguf"), default="a model's folder or a .gguf file")
         raise Error(f"{folder} has no config.json: give {remedy}")
-    settings = read_json(config_path)
-    config = config_from_json(config_path, settings)
-    quantization = quantization_from_json(config_path, settings)
-    tensors, naming = read_safetensors(folder), LLADA if settings["model_type"] == "llada" else SAFETENSORS
+    values = read_json(config_path)
+    settings = Settings(config_path, values)
+    config = config_from_json(config_path, values)
+
+    if path == folder:
+        path = stated_weights(folder, settings)
+    tensors = read_safetensors(path)
+    refuse_adapter_tensors(path, folder, (tensor.name for tensor in tensors))
     if config.encoder:
-        checkpoint = roberta_checkpoint(folder, config, tensors, quant)
+        checkpoint = roberta_checkpoint(path, config, tensors, quant, progress=progress)
     else:
-        checkpoint = checkpoint_from_safetensors(folder, config, tensors, quant, quantization, naming)
+        quantization = quantization_from_json(config_path, values)
+        naming = LLADA if values["model_type"] == "llada" else SAFETENSORS
+        checkpoint = checkpoint_from_safetensors(
+            path, config, tensors, quant, quantization, naming, progress=progress, kernels=kernels
+        )
+
+    config = checkpoint.config  # its vocabulary follows the stored embedding
     tokenizer = tokenizer_from_folder(folder)
-    stated = read_generation_config(folder, Settings(config_path, settings))
-    ends = _known(
-        [*tokenizer.end_tokens, *stated_end_tokens(stated, Settings(config_path, settings), tokenizer)],
-        checkpoint,
-    )
-    generation = (
-        GenerationSettings()
-        if config.bidirectional
-        else generation_from_json(stated, config.vocabulary, ends)
-    )
-    masking = masking_from_json(config_path, settings, config, tokenizer) if config.bidirectional else None
-    template = template_from_folder(folder)
-    return ModelFiles(checkpoint, tokenizer, template, ends, folder, masking, generation)
+    ends, generation = folder_generation(folder, settings, config, tokenizer)
+    masking = masking_from_json(config_path, values, config, tokenizer) if config.bidirectional else None
+    return ModelFiles(checkpoint, tokenizer, template_from_folder(folder), ends, path, masking, generation)
 
 
-def _open_gguf(path: Path, quant: str | None, pre_tokenizer: str | None) -> ModelFiles:
+def _open_gguf(
+    path: Path, quant: str | None, pre_tokenizer: str | None, progress: Progress, kernels: Kernels
+) -> ModelFiles:
     first = path.with_name(part_names(path.name)[0])
     metadata, tensors = read_gguf(first)
-    checkpoint = checkpoint_from_gguf(first, metadata, tensors, quant)
-    tokenizer = tokenizer_from_gguf(metadata)
-    ends = _known(tokenizer.end_tokens, checkpoint)
+    checkpoint = checkpoint_from_gguf(first, metadata, tensors, quant, progress=progress, kernels=kernels)
     config = checkpoint.config
+    tokenizer = tokenizer_from_gguf(metadata)
+    template = template_from_gguf(metadata)
+    ends = known_tokens(tokenizer.end_tokens, config.vocabulary)
     masking = masking_from_gguf(first, metadata, config) if config.bidirectional else None
     generation = generation_from_gguf(Settings(first, metadata), config.vocabulary)
-    return ModelFiles(
-        checkpoint, tokenizer, template_from_gguf(metadata), ends, first, masking, generation, pre_tokenizer
-    )
-
-
-def _known(tokens: Iterable[int], checkpoint: Checkpoint) -> frozenset[int]:
-    return frozenset(token for token in tokens if 0 <= token < checkpoint.config.vocabulary)
+    return ModelFiles(checkpoint, tokenizer, template, ends, first, masking, generation, pre_tokenizer)

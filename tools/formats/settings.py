@@ -18,8 +18,16 @@ class Settings:
     def get(self, key: str, default: Any = None) -> Any:
         return default if self.values.get(key) is None else self.values[key]
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
+        given = {key: value for key, value in self.values.items() if value is not None}
+        return Settings(self.path, {**defaults, **given})
+
     def size(self, key: str, limit: int, default: int | None = None) -> int:
         value = self.get(key, default)
+        if isinstance(value, list) and value and value.count(value[0]) == len(value):
+            value = value[0]  # GGUF may give a size for each layer
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)  # scripts that scale a context write 8192.0
         if type(value) is not int or not 1 <= value <= limit:
             raise self.invalid(key, value, f"a whole number from 1 to {limit}")
         return value

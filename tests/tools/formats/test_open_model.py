@@ -213,8 +213,9 @@ def test_shards_must_be_in_the_folder(tmp_path):
 def test_ways_to_name_a_local_model(folder, monkeypatch):
     monkeypatch.chdir(folder.parent)
     monkeypatch.setenv("HOME", str(folder.parent))
-    for name in (folder, "model", "~/model", "model/model.safetensors"):
+    for name in (folder, "model", "~/model"):
         assert open_model(name).path == folder
+    assert open_model("model/model.safetensors").path == folder / "model.safetensors"
     path = write_gguf(folder.parent / "no-suffix")
     assert open_model("no-suffix").path == path
     write_gguf(folder.parent / "m.gguf")
@@ -229,7 +230,7 @@ def test_end_tokens_come_from_the_tokenizer_and_the_generation_config(tmp_path):
     assert model.end_tokens == model.tokenizer.end_tokens | {END, 8, 9}
     assert END in open_model(write_gguf(tmp_path / "m.gguf")).end_tokens
     with pytest.raises(Error, match="eos_token_id is '</s>'"):
-        open_model(write_folder(tmp_path, eos_token_id="</s>"))
+        open_model(write_folder(tmp_path / "spelt", eos_token_id="</s>"))
 
 
 def test_the_fingerprint_follows_the_file_the_quant_and_the_config(folder):
