@@ -36,8 +36,8 @@ ENTRY_NAME = re.compile(r"(\w+_)?[0-9a-f]{32}")
 _trimmed: set[Path] = set()  # the folders that this process has brought within their limits
 
 
-def source_digest(folder: Path) -> str:
-    """Hash the Python files in a folder and below it."""
+def source_files(folder: Path) -> list[str]:
+    """List the Python files in a folder and below it. A key that covered none would never change."""
     names = [
         os.path.join(parent, name)
         for parent, _, files in os.walk(folder)
@@ -46,8 +46,12 @@ def source_digest(folder: Path) -> str:
     ]
     if not names:
         raise Error(f"{folder} holds no Python source, which the cache's keys need: install tritspec again")
+    return sorted(names)
+
+
+def source_digest(folder: Path) -> str:
     checksum = xxhash.xxh3_128()
-    for name in sorted(names):
+    for name in source_files(folder):
         with open(name, "rb", buffering=0) as file:
             checksum.update(file.read())
     return checksum.hexdigest()

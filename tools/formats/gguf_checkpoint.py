@@ -40,10 +40,11 @@ def checkpoint_from_gguf(
     config = config_from_gguf(path, metadata, rows)
     files = Inventory(path, tensors, kernels)
     _split_fused(files, config)
+    head_bias = ("head",) if files.find(file_name("head_bias", GGUF)) else ()
     config = replace(
         config,
         tied_head=not files.find(file_name("head", GGUF)),
-        biases=stored_biases(files, config.layers, GGUF),
+        biases=stored_biases(files, config.layers, GGUF) + head_bias,
     )
     if files.find("rope_freqs.weight"):
         config = _slow_rope(config, files.take("rope_freqs.weight", (config.head_dim // 2,)))

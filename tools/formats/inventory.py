@@ -6,9 +6,11 @@ from dataclasses import replace
 from itertools import dropwhile
 from pathlib import Path
 
+import numpy as np
+
 from ...refimpl.eager import REFERENCE, Kernels
 from ...refimpl.errors import Error
-from .tensors import FileTensor, check_extents, damaged, read_floats
+from .tensors import FileTensor, check_extents, read_bytes, read_floats
 
 # What torch.compile, DDP, FSDP, activation checkpointing, Lightning, PEFT and TRL add to a module's path.
 WRAPPERS = re.compile(
@@ -58,8 +60,11 @@ class Inventory:
     def add(self, name: str, tensor: FileTensor) -> None:
         """List a tensor under a name, unless that is the name of one which no model uses."""
         key = plain_name(name)
-        if not UNUSED.search(key) and self._found.setdefault(key, tensor) is not tensor:
-            raise damaged(tensor.path, f"{name!r:.100} appears twice")
+        if UNUSED.search(key):
+            return
+        first = self._found.setdefault(key, tensor)
+        if first is not tensor and not _are_equal(first, tensor):
+            raise Error(f"{first} appears twice with different values, also as {tensor}: keep one of them")
 
     def find(self, name: str) -> FileTensor | None:
         """Look a tensor up without giving it a place."""
@@ -91,6 +96,14 @@ class Inventory:
                     f"{tensor} has no place in the model that the configuration describes:"
                     " correct the configuration, or use a plain model of a supported family"
                 )
+
+
+def _are_equal(first: FileTensor, second: FileTensor) -> bool:
+    if (first.shape, first.kind) != (second.shape, second.kind):
+        return False
+    check_extents([first])
+    check_extents([second])
+    return np.array_equal(read_bytes(first), read_bytes(second))
 
 
 def _without_outer_ones(shape: tuple[int, ...]) -> tuple[int, ...]:

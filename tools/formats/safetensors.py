@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,8 +39,9 @@ def weight_files(path: Path) -> list[Path]:
     if path.name == SINGLE:
         return [path]
     for index in sorted(path.parent.glob("*.safetensors.index.json")):
-        if path.name in (names := _indexed_names(index)):
-            return [path.with_name(name) for name in names]
+        with suppress(Error):  # a damaged index may be another model's
+            if path.name in (names := _indexed_names(index)):
+                return [path.with_name(name) for name in names]
     if not (match := SHARD_SUFFIX.search(path.name)):
         return [path]
     stem, count = path.name[: match.start()], match[1]

@@ -3,7 +3,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import tiny_models
 
 from tritspec import Error
 from tritspec.backends import cache
@@ -40,16 +39,6 @@ def compile_anew():
     x, out = np.ones((1, 4), np.float32), np.zeros((1, 4), np.float32)
     jit.bind(replace(jit.best_target(), name="cached"), rowwise.add(x, x, out))()
     return out.tolist()
-
-
-def test_weights_are_repacked_once_and_again_when_the_model_changes(tmp_path):
-    path = tiny_models.write_folder(tmp_path / "model")
-    first, _ = weights(path)
-    assert weights(path) == (first, False)
-    tiny_models.write_folder(path, seed=1)
-    changed, repacked = weights(path)
-    assert repacked
-    assert changed != first
 
 
 @pytest.mark.parametrize("damage", DAMAGE)

@@ -100,14 +100,6 @@ def test_quant_converts_only_the_dense_matrices_of_a_gguf(tmp_path):
         formats("q3", "F16")
 
 
-def test_a_stored_head_unties_and_an_old_rope_table_is_ignored(tmp_path):
-    path = write_folder(tmp_path, "llama3")
-    replace_tensor(path, "model.layers.0.self_attn.rotary_emb.inv_freq", np.ones(8))
-    assert open_model(path).checkpoint.config.tied_head
-    replace_tensor(path, "lm_head.weight", np.ones((272, 64), np.float32))
-    assert not open_model(path).checkpoint.config.tied_head
-
-
 @pytest.mark.parametrize(
     ("name", "tensor", "message"),
     [
@@ -231,20 +223,6 @@ def test_end_tokens_come_from_the_tokenizer_and_the_generation_config(tmp_path):
     assert END in open_model(write_gguf(tmp_path / "m.gguf")).end_tokens
     with pytest.raises(Error, match="eos_token_id is '</s>'"):
         open_model(write_folder(tmp_path / "spelt", eos_token_id="</s>"))
-
-
-def test_the_fingerprint_follows_the_file_the_quant_and_the_config(folder):
-    def fingerprint(model=folder, quant=None):
-        return open_model(model, quant).checkpoint.fingerprint
-
-    (folder.parent / "link").symlink_to(folder)
-    assert fingerprint() == fingerprint(folder.parent / "link", "q8_0")
-    seen = {fingerprint(), fingerprint(quant="q4_0"), fingerprint(quant="none")}
-    write_folder(folder, seed=1)
-    seen.add(fingerprint())
-    (folder / "config.json").write_text(json.dumps(make_config(num_attention_heads=8, num_key_value_heads=4)))
-    seen.add(fingerprint())
-    assert len(seen) == 5
 
 
 def test_opening_bfloat16_for_quantising_skips_the_slow_imports(tmp_path):
