@@ -153,19 +153,6 @@ def test_bench_races_every_drafter_on_its_own_prompts(run, report, tiny, tmp_pat
     assert "edit, auto" in run("bench", "-m", model, "--prompts", "default", "-n", 2)[1]
 
 
-def test_bench_beside_llama_cpp(report, tmp_path):
-    pytest.importorskip("llama_cpp", reason="the peer is an extra that takes minutes to build")
-    model = tiny_models.write_gguf(tmp_path / "model.gguf", max_position_embeddings=1024)
-    peer = "--peer", "llama.cpp", "-t", 1
-    steps = report("bench", "-m", model, "-p", 16, "--rows", 4, "-r", 1, *peer)
-    peers = [side["step_ms"]["4"] for name, side in steps["sides"].items() if name != "tritspec"]
-    assert steps["speedup"]["step"]["4"] == pytest.approx(
-        min(peers) / steps["sides"]["tritspec"]["step_ms"]["4"]
-    )
-    requests = report("bench", "-m", model, "-md", model, "--prompts", "default", "-n", 9, *peer)
-    assert requests["mean"]["llama.cpp draft model"]["tokens_a_step"] > 1.5
-
-
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [

@@ -1,0 +1,128 @@
+"""The code that drives llama.cpp in `bench`, on the real library and a tiny GGUF file."""
+
+import json
+import re
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import tiny_models
+
+from tritspec import LLM, Error
+from tritspec.tools.bench import peer, race, serving, steps
+from tritspec.tools.bench.peer import LlamaCpp
+from tritspec.tools.bench.peer_drafts import LENGTHS, Contest
+from tritspec.tools.engine.loading import load
+
+llama_cpp = pytest.importorskip("llama_cpp", reason="llama-cpp-python, the `peer` extra, is not installed")
+
+TOKENS = np.random.default_rng(0).integers(len(tiny_models.TOKENS), size=peer.BATCH + 20).tolist()
+PEER = "--peer", "llama.cpp", "-t", 1
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    path = tmp_path_factory.mktemp("peer") / "model.gguf"
+    return tiny_models.write_gguf(path, kind="F32", max_position_embeddings=1024)
+
+
+@pytest.fixture(scope="module")
+def ours(model):
+    with LLM(model, draft="none", threads=1) as llm:
+        return llm.logits(TOKENS)
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    for module in race, serving, steps:
+        monkeypatch.setattr(module, "SETTLE_SECONDS", 0)
+
+
+def assert_close(theirs, expected):
+    """Both engines keep keys in float16, but they round and add in other orders."""
+    np.testing.assert_allclose(np.array(theirs), expected, atol=0.02 * expected.std())
+
+
+@pytest.mark.parametrize("flash_attention", [False, True])
+def test_the_peer_computes_the_rows_that_we_do(model, ours, flash_attention):
+    other = LlamaCpp(model, 1, 1024, flash_attention)
+    assert_close(other.run(TOKENS, 0), ours[-1:])  # more than one batch
+    assert_close(other.run(TOKENS[30:35], 30, every_row=True), ours[30:35])  # after dropping the rest
+    assert_close(other.run(TOKENS[35:36], 35), ours[35:36])
+
+
+def test_a_copied_cache_goes_on_from_the_others_text(model, ours):
+    reader = LlamaCpp(model, 1, 64, False)
+    runner = LlamaCpp(model, 1, 64, False)
+    reader.run(TOKENS[:20], 0)
+    runner.run(TOKENS[100:140], 0)
+    runner.copy_cache_from(reader)
+    assert_close(runner.run(TOKENS[20:22], 20, every_row=True), ours[20:22])
+
+
+def test_what_the_peer_cannot_load_is_an_error(tiny, tmp_path):
+    with pytest.raises(Error, match="needs a GGUF file"):
+        LlamaCpp(tiny, 1, 64, False)
+    (tmp_path / "text.gguf").write_text("not a model")
+    with pytest.raises(Error, match=r"llama\.cpp could not load"):
+        LlamaCpp(tmp_path / "text.gguf", 1, 64, False)
+
+
+@pytest.fixture(scope="module")
+def contest(model):
+    return Contest(load(model, threads=1, draft_model=model), context=128, sequence=1)
+
+
+def test_drafts_change_none_of_the_peers_tokens_and_save_steps(contest, monkeypatch):
+    monkeypatch.setattr(contest, "costs", dict.fromkeys(contest.costs, 1.0))  # so that long drafts pay
+    monkeypatch.setattr(contest, "draft_cost", 0.0)
+    prompt = TOKENS[:12]
+    prompt += contest.rehearse(tuple(prompt), 40)  # a tiny model soon repeats itself, so lookup can draft
+    results = race.race(contest.runners(), prompt, 28)
+    plain, lookup, drafted = results.values()
+    assert plain.tokens == lookup.tokens == drafted.tokens == contest.rehearse(tuple(prompt), 28)
+    assert plain.steps == 27
+    assert lookup.steps < 27
+    assert drafted.steps == 27 / (1 + LENGTHS[-1])  # the model drafts for itself, so every guess is right
+    assert plain.prefill_seconds == lookup.prefill_seconds < drafted.prefill_seconds
+
+
+def test_the_peer_gets_the_draft_length_that_suits_it_best(contest, monkeypatch):
+    monkeypatch.setattr(contest, "costs", {rows: 10.0 + rows for rows in contest.costs})
+    assert contest.best_length(100, lambda done, length: (length, min(length, 3))) == 3
+    assert contest.best_length(100, lambda done, length: (length, min(length, 3)), draft_cost=1000) == 1
+    assert contest.best_length(100, lambda done, length: (length, 0)) == 1
+
+
+def test_steps_are_compared_with_the_peers_better_setting(run, model):
+    status, output, _ = run("bench", "-m", model, "-p", 16, "--rows", 4, "-r", 1, "--json", *PEER)
+    report = json.loads(output)
+    assert (status, report["peer"]) == (0, f"llama-cpp-python {llama_cpp.__version__}")
+    times = {name: side["step_ms"]["4"] for name, side in report["sides"].items()}
+    best = min(times["llama.cpp -fa off"], times["llama.cpp -fa on"])
+    assert report["speedup"]["step"]["4"] == pytest.approx(best / times["tritspec"])
+    assert re.search(r"4-row step.* \d+\.\d\dx", run("bench", "-m", model, "-p", 16, "-r", 1, *PEER)[1])
+
+
+def test_requests_race_all_three_of_the_peers_ways(run, model):
+    status, output, _ = run("bench", "-m", model, "-md", model, "--limit", 1, "-n", 9, "--json", *PEER)
+    rows = json.loads(output)["mean"]
+    assert status == 0
+    for name in "llama.cpp", "llama.cpp lookup", "llama.cpp draft model":
+        assert rows[name]["identical"] == rows[name]["prompts"] > 0
+        assert rows[name]["decode_rate"] > 0
+    assert rows["llama.cpp"]["tokens_a_step"] == pytest.approx(1)
+    assert rows["llama.cpp draft model"]["tokens_a_step"] > 1.5
+
+
+def test_the_server_is_compared_with_a_step_of_four_rows(model, monkeypatch, capsys):
+    """The servers are left out, since answers of a tiny model may be over before they overlap."""
+    monkeypatch.setenv("TRITSPEC_THREADS", "1")
+    monkeypatch.setattr(serving, "serving", lambda *flags: nullcontext())
+    monkeypatch.setattr(serving, "_several_clients", lambda *arguments: 1e6)
+    serving.together(str(model), tokens=8, rounds=1, peer=True)
+    output = capsys.readouterr().out
+    rates = [float(rate) for rate in re.findall(r"llama.cpp -fa o\w+, 4 rows +([\d.]+) tok/s", output)]
+    [ratio] = re.findall(r"four clients, plain: ([\d.]+)x llama.cpp's better setting", output)
+    assert len(rates) == 2
+    assert float(ratio) == pytest.approx(1e6 / max(rates), rel=0.01)
