@@ -6,15 +6,16 @@
 It needs the `plot` extra.
 """
 
-import json
-import sys
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ...backends.files import replacing
+from ...refimpl.errors import Error
+from ..formats.text import read_json
+from .picture_file import save_picture
+from .script import run_script
 
 
 def draw(report: dict[str, Any]) -> Figure:
@@ -30,11 +31,13 @@ def draw(report: dict[str, Any]) -> Figure:
     return figure
 
 
-def main(report: str | Path, picture: str | Path) -> None:
-    figure = draw(json.loads(Path(report).read_bytes()))
-    with replacing(Path(picture)) as file:
-        figure.savefig(file, format=Path(picture).suffix[1:], dpi=110)
+def main(report: Path, picture: Path, force: bool = False) -> None:
+    """Draw REPORT, the output of `tritspec bench --json`. --force replaces a PICTURE that we did not draw."""
+    figures = read_json(report)
+    if "sides" not in figures:
+        raise Error(f"{report} holds no steps: give the output of `tritspec bench --json`, without --prompts")
+    save_picture(picture, draw(figures), force)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    run_script(main)

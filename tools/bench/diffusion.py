@@ -12,19 +12,22 @@ import numpy as np
 import typer
 
 from ...backends.cpu import default_threads
-from ...backends.files import replacing
+from ...backends.files import check_writable, marked, replacing, writing
+from ...refimpl.errors import Error
 from ..diffusion import DEFAULT_PREDICTOR
 from ..diffusion.diffuser import Diffuser
 from ..formats.model import open_model
 from ..formats.text import read_json, read_text
 from .diffusion_passages import KINDS, Passage, passages
 from .diffusion_peer import transformers_loop
+from .script import run_script
 
 BASELINE, PEER = "one token a pass", "one token a pass, in transformers"
 SETTLE_SECONDS = 0.02  # for the other side's threads to stop spinning
 RESAMPLES = 10_000
 
 _BLOCKS = {"spacing": 0, "block": 12, "cache": "prefix"}
+RECORD_KEY = "tritspec diffusion benchmark"
 METHODS: dict[str, dict[str, Any]] = {
     BASELINE: {"schedule": "llada"},
     "everything in one pass": {"steps": 1},
@@ -52,6 +55,8 @@ def main(
     seconds: Annotated[float, typer.Option(help="Start no trial after this long.")] = float("inf"),
 ) -> None:
     deadline, threads = time.monotonic() + seconds, threads or default_threads()
+    setup = {"text": text.name, "model": model, "passages": count, "threads": threads, "peer": peer}
+    trials = _recorded(record, setup) if record else {}
     files, diffuser = open_model(model, mask_predictor=True), Diffuser(model, threads=threads)
     fillers: dict[str, Filler] = {name: partial(_fill, diffuser, given) for name, given in METHODS.items()}
     if peer:
@@ -59,17 +64,28 @@ def main(
     for fill in fillers.values():
         fill([*files.tokenizer.encode("Warm up", add_special=False), None, None])
 
-    trials: dict[str, Trial] = read_json(record) if record and record.exists() else {}
     for index, passage in enumerate(passages(read_text(text), files.tokenizer, count)):
         for kind in KINDS:
             if f"{kind} {index}" not in trials and time.monotonic() < deadline:
                 trials[f"{kind} {index}"] = run_trial(fillers, passage, kind, index)
     if record:
-        with replacing(record) as file:
-            file.write(json.dumps(trials).encode())
+        with writing(record), replacing(record, inputs=[text]) as file:
+            file.write(json.dumps({RECORD_KEY: setup, "trials": trials}).encode())
     for kind in KINDS:
         if own := [trial for name, trial in trials.items() if name.startswith(kind)]:
             print(report(kind, own))
+
+
+def _recorded(record: Path, setup: Mapping[str, Any]) -> dict[str, Trial]:
+    """Read the trials of an earlier run, which must have had the same setup."""
+    check_writable(record)
+    if not record.exists() or not record.stat().st_size:
+        return {}
+    earlier = read_json(record) if marked(RECORD_KEY.encode())(record) else {}
+    if earlier.get(RECORD_KEY) != setup:
+        raise Error(f"{record} is not a record of this benchmark with these settings: name another file")
+    trials: dict[str, Trial] = earlier["trials"]
+    return trials
 
 
 def _fill(diffuser: Diffuser, settings: Mapping[str, Any], ids: list[int | None]) -> Run:
@@ -134,4 +150,4 @@ def _cells(name: str, trials: Sequence[Trial]) -> list[str]:
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run_script(main)

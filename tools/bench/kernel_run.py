@@ -22,18 +22,22 @@ def require(module: str, extra: str) -> None:
         raise Error(f"this needs {module.replace('_', '-')}: pip install 'tritspec[{extra}]'")
 
 
-def time_kernels(backend: str | None, pytest_arguments: Sequence[str]) -> list[Figures]:
-    """With no backend, all that run here. pytest's own report goes to standard error."""
+def time_kernels(backends: Sequence[str], pytest_arguments: Sequence[str]) -> list[Figures]:
+    """Time the named backends, or with none all that run here. pytest's report goes to standard error."""
     require("pytest_benchmark", "test")
     import pytest
     from pytest_benchmark.session import PerformanceRegression
 
-    collector = _Collector(backend)
+    collector = _Collector(backends)
     try:
         with redirect_stdout(sys.stderr):
             status = pytest.main([*_ISOLATED, *_BRIEF, "--pyargs", _SUITE, *pytest_arguments], [collector])
     except PerformanceRegression:
         raise Error("a kernel is slower than --benchmark-compare-fail allows: see the report above") from None
+    if collector.idle:
+        raise Error(
+            f"no benchmark matches for backend {collector.idle[0]}: choose a kernel that it has, or drop it"
+        )
     if status == pytest.ExitCode.INTERRUPTED:
         raise KeyboardInterrupt
     if status == pytest.ExitCode.NO_TESTS_COLLECTED:
@@ -44,14 +48,23 @@ def time_kernels(backend: str | None, pytest_arguments: Sequence[str]) -> list[F
 
 
 class _Collector:
-    """A pytest plugin."""
+    """A pytest plugin that keeps the named backends' benchmarks, and gathers their figures."""
 
-    def __init__(self, backend: str | None) -> None:
-        self._backend = backend
+    def __init__(self, backends: Sequence[str]) -> None:
+        self._backends = backends
+        self.idle: list[str] = []  # named backends that no benchmark would time
         self.figures: list[Figures] = []
 
     def pytest_collection_modifyitems(self, items: list[Any]) -> None:
-        items[:] = [item for item in items if self._backend in (None, item.callspec.params["backend"])]
+        if self._backends:
+            items[:] = [item for item in items if item.callspec.params["backend"] in self._backends]
+
+    def pytest_collection_finish(self, session: Any) -> None:
+        """By now `-k` has been applied. Stop before the others take their minutes."""
+        timed = {item.callspec.params["backend"] for item in session.items}
+        self.idle = [name for name in self._backends if timed and name not in timed]
+        if self.idle:
+            session.items.clear()
 
     def pytest_runtest_teardown(self, item: Any) -> None:
         if (benchmark := item.funcargs.get("benchmark")) and benchmark.extra_info:

@@ -18,7 +18,9 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from typer import Argument
 
 from ...backends.llvm.jit import best_target
 from ...backends.llvm.memory import StreamedModel
@@ -29,6 +31,7 @@ from ..engine.request import Request
 from ..engine.results import Stats
 from ..formats.model import open_model
 from .race import PLAIN, OurRunner, Run, chat_prompt, measure_tasks, race
+from .script import run_script
 from .workload import DEFAULT_WORKLOAD, read_workload
 
 SHARES = {"half": 2, "quarter": 4}
@@ -112,7 +115,9 @@ def measure_speeds(
     return {**figures, "drafts_a_step": {runner.name: runner.drafts_a_step() for runner in runners}}
 
 
-def main(what: str, model: str, draft_model: str | None = None) -> None:
+def main(
+    what: Literal["peak", "warm", "cold"], model: str, draft_model: Annotated[str | None, Argument()] = None
+) -> None:
     if what == "peak":
         report = {name: measure_peaks(model, draft_model, budget) for name, budget in budgets(model).items()}
     else:
@@ -121,4 +126,4 @@ def main(what: str, model: str, draft_model: str | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    run_script(main)

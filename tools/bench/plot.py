@@ -1,54 +1,82 @@
-"""The roofline of the matrix products, and what k rows cost beside one."""
+"""The chart of the kernel benchmarks: the backends side by side, the roofline, and the cost of k rows."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.backend_bases import FigureCanvasBase
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-from ...backends.files import replacing
 from ...refimpl.errors import Error
 from .kernel_run import Figures
 
 COLORS = [colormaps["tab20"](index) for first in (0, 1) for index in range(first, 20, 2)]  # dark ones first
 MARKERS = "osD^v<>"
 
-
-def check_path(path: Path) -> None:
-    """Before the benchmarks take their minutes."""
-    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise Error(f"cannot draw {path}: end its name with .png, .svg or .pdf")
-    if not path.parent.is_dir():
-        raise Error(f"cannot draw {path}: make the folder {path.parent} first")
-
-
-def save_plot(path: Path, figures: Sequence[Figures], title: str) -> None:
-    figure = draw(figures, title)
-    with replacing(path) as file:
-        figure.savefig(file, format=path.suffix[1:], dpi=130)
+# In inches.
+WIDTH = 11.0
+PRODUCTS_HEIGHT = 4.8
+CASE_HEIGHT = 0.24
+MARGINS_HEIGHT = 1.4
 
 
 def draw(figures: Sequence[Figures], title: str) -> Figure:
+    """Draw a roofline if matrix products ran at full size, and every case's times unless that shows them."""
+    if not figures:
+        raise Error("there is nothing to draw, because no benchmark was timed: drop the flags that stop them")
     products = [each for each in figures if "operations" in each and each["case"].startswith("full")]
-    if not products:
-        raise Error("the plot shows matrix products at full size, and none ran: try -- -k 'full and linear'")
+    backends = _distinct(figures, "backend")
+    compares = len(backends) > 1 or len(products) < len(figures)
+
+    heights = [MARGINS_HEIGHT + CASE_HEIGHT * len(_distinct(figures, "case"))] if compares else []
+    if products:
+        heights.append(PRODUCTS_HEIGHT)
+    figure = Figure(figsize=(WIDTH, sum(heights)), layout="constrained")
+    parts = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
+    if compares:
+        _draw_times(parts[0], figures, backends)
+    if products:
+        _draw_products(parts[-1], products, backends)
+    figure.suptitle(title)
+    return figure
+
+
+def _distinct(figures: Sequence[Figures], field: str) -> list[str]:
+    return list(dict.fromkeys(each[field] for each in figures))
+
+
+def _draw_times(part: SubFigure, figures: Sequence[Figures], backends: list[str]) -> None:
+    """A line for each case, with a marker for each backend that ran it."""
+    axes = part.subplots()
+    cases = _distinct(figures, "case")
+    for index, backend in enumerate(backends):
+        own = [each for each in figures if each["backend"] == backend]
+        axes.plot(
+            [each["seconds"] * 1e3 for each in own],
+            [cases.index(each["case"]) for each in own],
+            linestyle="none",
+            color=COLORS[index % len(COLORS)],
+            marker=MARKERS[index % len(MARKERS)],
+            label=backend,
+        )
+    axes.set_yticks(range(len(cases)), cases, fontsize="small")
+    axes.set(xscale="log", xlabel="milliseconds a call (less is better)", ylim=(len(cases) - 0.5, -0.5))
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    axes.grid(alpha=0.25)
+    part.legend(loc="outside right center", frameon=False, title="backend")
+
+
+def _draw_products(part: SubFigure, products: Sequence[Figures], backends: list[str]) -> None:
     curves: dict[tuple[str, str], list[Figures]] = defaultdict(list)
     for each in sorted(products, key=lambda each: each["rows"]):
         curves[each["contract"].removeprefix("linear-"), each["backend"]].append(each)
-    formats, backends = (list(dict.fromkeys(names)) for names in zip(*curves, strict=True))
+    formats = list(dict.fromkeys(format for format, _ in curves))
 
-    legend_columns = 1 + len(curves) // 24
-    figure = Figure(figsize=(9 + 2 * legend_columns, 4.8), layout="constrained")
-    roofline, cost = figure.subplots(1, 2)
+    roofline, cost = part.subplots(1, 2)
     for (format, backend), points in curves.items():
-        color, marker = (
-            COLORS[formats.index(format) % len(COLORS)],
-            MARKERS[backends.index(backend) % len(MARKERS)],
-        )
+        color = COLORS[formats.index(format) % len(COLORS)]
+        marker = MARKERS[backends.index(backend) % len(MARKERS)]
         roofline.plot(
             [each["operations"] / each["bytes"] for each in points],
             [each["operations"] / each["seconds"] / 1e9 for each in points],
@@ -65,9 +93,7 @@ def draw(figures: Sequence[Figures], title: str) -> Figure:
     cost.plot(rows, rows, ":", color="gray", label="one row at a time")
     _label(roofline, "Roofline", "operations a byte", "billions of operations a second")
     _label(cost, "The cost of k rows", "rows", "time, as a multiple of one row's")
-    figure.legend(loc="outside right center", fontsize="small", frameon=False, ncols=legend_columns)
-    figure.suptitle(title)
-    return figure
+    part.legend(loc="outside right center", fontsize="small", frameon=False, ncols=1 + len(curves) // 24)
 
 
 def _draw_roof(axes: Axes, products: Sequence[Figures]) -> None:

@@ -29,6 +29,7 @@ from ..engine.request import Request
 from ..engine.scheduler import Scheduler
 from .race import OurRunner, chat_prompt, race
 from .recording import Playback, Recording, trace
+from .script import run_script
 from .workload import read_workload
 
 MAX_TOKENS = 128
@@ -143,4 +144,4 @@ def main(model: str, draft_model: str, prompts: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    run_script(main)

@@ -7,13 +7,14 @@ with an arena and threads of its own.
 """
 
 import json
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Argument
 
 from ...backends.contract import Model, ModelPlan
 from ...backends.registry import load_models
@@ -22,6 +23,7 @@ from ..engine.drafting.settings import DraftSettings
 from ..engine.loading import Loaded, load
 from ..formats.model import open_model
 from .race import PLAIN, OurRunner, measure_tasks
+from .script import run_script
 from .steps import Ours
 from .workload import DEFAULT_WORKLOAD, read_workload
 
@@ -93,13 +95,16 @@ def measure_runtime(
 
 
 def main(
-    model: str, draft_model: str, other_draft_model: str, prompts: str | Path = DEFAULT_WORKLOAD
+    model: str,
+    draft_model: str,
+    other_draft_model: str,
+    prompts: Annotated[Path, Argument()] = DEFAULT_WORKLOAD,
 ) -> None:
     loaded = load(model, draft="model", draft_model=draft_model)
     assert loaded.draft_model
     other_plan = replace(loaded.draft_model.plan, checkpoint=open_model(other_draft_model).checkpoint)
-    print(json.dumps(measure_runtime(loaded, other_plan, read_workload(Path(prompts), limit=1)), indent=2))
+    print(json.dumps(measure_runtime(loaded, other_plan, read_workload(prompts, limit=1)), indent=2))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    run_script(main)

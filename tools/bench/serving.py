@@ -19,6 +19,7 @@ from ...refimpl.errors import Error
 from ..engine.llm import LLM
 from ..engine.params import SamplingParams
 from .peer import LlamaCpp
+from .script import run_script
 from .serving_client import Server, serving
 from .steps import SETTLE_SECONDS, seconds
 
@@ -145,4 +146,4 @@ def _ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
 
 
 if __name__ == "__main__":
-    app()
+    run_script(app)

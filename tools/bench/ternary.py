@@ -34,6 +34,7 @@ from ..formats.config import config_from_json
 from ..formats.model import open_model
 from ..formats.safetensors import SINGLE, write_safetensors
 from .peer import LlamaCpp
+from .script import run_script
 from .steps import SETTLE_SECONDS, Ours, Side
 
 BITNET_2B = {
@@ -175,4 +176,4 @@ def _race(jobs: Mapping[str, Job], rounds: int, repeats: int = 5) -> None:
 
 
 if __name__ == "__main__":
-    app()
+    run_script(app)

@@ -1,116 +1,95 @@
 """tritspec bench"""
 
-from pathlib import Path
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Context, Option
 
 from ...refimpl.errors import Error
 from . import options
+from .bench_flags import KernelFlags, RequestFlags, StepFlags, TimedModel, choose_mode
 from .bench_kernels import bench_kernels
+from .flags import ModelFlags, grouped
 from .terminal import ProgressBars, print_fields, print_json, print_table
 
 if TYPE_CHECKING:
     from ...backends.checkpoint import Progress
     from ..engine.loading import Loaded
 
-_STEPS, _REQUESTS, _KERNELS = "Steps (the default)", "Whole requests", "Single kernels (no model)"
+STEP_ROUNDS = 3
+
+Backends = Annotated[
+    list[str] | None,
+    Option("--backend", help="By default, the fastest. Repeat it with --kernels to compare several."),
+]
 
 
+@grouped
 def bench(
-    peer: Annotated[str | None, Option(help="llama.cpp: run the same GGUF file through it too.")] = None,
+    context: Context,
+    timed: TimedModel,
+    steps: StepFlags,
+    requests: RequestFlags,
+    kernels: KernelFlags,
+    backends: Backends = None,
     json: options.Json = False,
-    depth: Annotated[
-        int,
-        Option(
-            "-p", "-d", "--depth", min=1, help="Tokens to prefill before the steps.", rich_help_panel=_STEPS
-        ),
-    ] = 512,
-    rows: Annotated[str, Option(help="The steps' row counts.", rich_help_panel=_STEPS)] = "1,2,3,4,6,8,12,16",
-    rounds: Annotated[
-        int,
-        Option("-r", "--repetitions", min=1, help="Rounds to take the median of.", rich_help_panel=_STEPS),
-    ] = 3,
-    prompts: Annotated[
-        Path | None,
-        Option(help='JSON Lines of prompts, or "default" for a few of our own.', rich_help_panel=_REQUESTS),
-    ] = None,
-    limit: Annotated[
-        int | None, Option(min=1, help="Prompts of each task.", rich_help_panel=_REQUESTS)
-    ] = None,
-    max_tokens: Annotated[
-        int, Option("-n", "--n-predict", min=2, help="Of each answer.", rich_help_panel=_REQUESTS)
-    ] = 128,
-    ablations: Annotated[
-        bool,
-        Option(
-            "--ablations", help="Also run each drafter alone, and fixed trees.", rich_help_panel=_REQUESTS
-        ),
-    ] = False,
-    kernels: Annotated[
-        bool, Option("--kernels", help="Time each kernel on each backend.", rich_help_panel=_KERNELS)
-    ] = False,
-    plot: Annotated[
-        Path | None, Option(help="Draw the roofline and the cost of k rows.", rich_help_panel=_KERNELS)
-    ] = None,
-    for_pytest: Annotated[
-        list[str] | None, Argument(metavar="[-- FLAGS]", help="With --kernels, flags for pytest.")
-    ] = None,
-    model: options.Model = options.DEFAULT_MODEL,
-    quant: options.Quant = None,
-    inputs: options.Inputs = "int8",
-    backend: options.Backend = None,
-    threads: options.Threads = None,
-    draft: options.Draft = "auto",
-    draft_model: options.DraftModel = None,
-    ngram_static: options.NgramStatic = None,
 ) -> None:
     """Measure prefill, decoding and steps of several rows; or, with --prompts, what drafts gain."""
-    if kernels or plot:
-        bench_kernels(kernels, plot, backend, json, for_pytest or [])
+    mode = choose_mode(context, kernels)
+    if mode == "kernels":
+        bench_kernels(kernels, backends or [], steps.rounds, json)
         return
-    if for_pytest:
-        raise Error(
-            f"{for_pytest[0]!r} is not a flag: name a model with -m, or pass it to pytest with --kernels"
-        )
 
     from ...backends.cpu import cpu_name
     from ..bench.peer import require_peer
-    from ..bench.workload import DEFAULT_WORKLOAD, read_workload
-    from ..engine.loading import load
 
-    peer_version, row_counts = peer and require_peer(peer), _row_counts(rows)
-    if str(prompts) == "default" or (prompts is None and (limit or ablations or draft_model)):
-        prompts = DEFAULT_WORKLOAD
-    tasks = prompts and read_workload(prompts, limit)
-
+    flags = _model_flags(timed, requests, backends or [])
+    peer_version = timed.peer and require_peer(timed.peer)
     with ProgressBars() as progress:
-        if tasks:
-            loaded = load(
-                model, quant, backend, threads, None, draft, draft_model, ngram_static, None, progress, inputs
-            )
-            report = _requests(loaded, tasks, draft, ablations, max_tokens, bool(peer), progress)
+        if mode == "requests":
+            loaded, report = _requests(flags, requests, bool(timed.peer), progress)
         else:
-            loaded = load(
-                model,
-                quant,
-                backend,
-                threads,
-                depth + row_counts[-1],
-                "none",
-                progress=progress,
-                inputs=inputs,
-            )
-            report = _steps(loaded, depth, row_counts, rounds, bool(peer), progress)
+            loaded, report = _steps(flags, steps, bool(timed.peer), progress)
 
-    setup = {"model": model, "cpu": cpu_name(), "backend": loaded.backend.name, "threads": loaded.threads}
-    setup |= {"peer": peer_version} if peer else {}
+    setup = {
+        "model": flags.model,
+        "cpu": cpu_name(),
+        "backend": loaded.backend.name,
+        "threads": loaded.threads,
+    }
+    setup |= {"peer": peer_version} if peer_version else {}
     if json:
         print_json(setup | report)
         return
     print_fields(setup)
     print()
-    (_print_requests if tasks else _print_steps)(report)
+    (_print_requests if mode == "requests" else _print_steps)(report)
+
+
+def _model_flags(timed: TimedModel, requests: RequestFlags, backends: list[str]) -> ModelFlags:
+    """Refuse flags that contradict each other, before a model is loaded."""
+    if len(set(backends)) > 1:
+        raise Error("only --kernels compares several backends: give one --backend, or add --kernels")
+    if timed.peer and timed.quant not in (None, "none"):
+        raise Error("the peer would ignore --quant, and time other weights: give a GGUF file of that type")
+    if requests.ablations and requests.draft == "none":
+        raise Error("--draft none leaves --ablations no drafter to run: drop one of them")
+    loading = asdict(timed)
+    del loading["peer"]
+    return ModelFlags(
+        **loading,
+        backend=backends[0] if backends else None,
+        draft=requests.draft,
+        draft_model=requests.draft_model,
+        ngram_static=requests.ngram_static,
+    )
+
+
+def _load(flags: ModelFlags, progress: "Progress", **changes: Any) -> "Loaded":
+    from ..engine.loading import load
+
+    arguments = flags.arguments() | changes
+    return load(backend_name=arguments.pop("backend"), progress=progress, **arguments)
 
 
 def _row_counts(text: str) -> list[int]:
@@ -123,38 +102,39 @@ def _row_counts(text: str) -> list[int]:
 
 
 def _steps(
-    loaded: "Loaded", depth: int, row_counts: list[int], rounds: int, with_peer: bool, progress: "Progress"
-) -> dict[str, Any]:
+    flags: ModelFlags, steps: StepFlags, with_peer: bool, progress: "Progress"
+) -> tuple["Loaded", dict[str, Any]]:
     from ..bench.peer import LlamaCpp
     from ..bench.steps import measure_steps
 
+    row_counts = _row_counts(steps.rows)
+    context = steps.depth + row_counts[-1]
+    loaded = _load(flags, progress, context=context, draft="none")
     flash_settings = (False, True) if with_peer else ()
-    peers = [
-        LlamaCpp(loaded.files.path, loaded.threads, depth + row_counts[-1], flash) for flash in flash_settings
-    ]
-    return measure_steps(loaded, peers, depth, row_counts, rounds, progress)
+    peers = [LlamaCpp(loaded.files.path, loaded.threads, context, flash) for flash in flash_settings]
+    return loaded, measure_steps(
+        loaded, peers, steps.depth, row_counts, steps.rounds or STEP_ROUNDS, progress
+    )
 
 
 def _requests(
-    loaded: "Loaded",
-    tasks: dict[str, list[str]],
-    mode: str,
-    ablations: bool,
-    max_tokens: int,
-    with_peer: bool,
-    progress: "Progress",
-) -> dict[str, Any]:
+    flags: ModelFlags, requests: RequestFlags, with_peer: bool, progress: "Progress"
+) -> tuple["Loaded", dict[str, Any]]:
     from ..bench.lineup import our_runners
     from ..bench.peer_drafts import Contest
     from ..bench.race import chat_prompt, measure_tasks
+    from ..bench.workload import DEFAULT_WORKLOAD, read_workload
 
-    runners = our_runners(loaded, mode, ablations)
+    prompts = requests.prompts
+    if prompts is None or str(prompts) == "default":
+        prompts = DEFAULT_WORKLOAD
+    tasks = read_workload(prompts, requests.limit)
+    loaded = _load(flags, progress)
+    runners = our_runners(loaded, requests.draft, requests.ablations)
     if with_peer:
-        context = (
-            max(len(chat_prompt(loaded, text)) for texts in tasks.values() for text in texts) + max_tokens
-        )
-        runners += Contest(loaded, context, sequence=len(runners)).runners()
-    return measure_tasks(loaded, runners, tasks, max_tokens, progress)
+        longest = max(len(chat_prompt(loaded, text)) for texts in tasks.values() for text in texts)
+        runners += Contest(loaded, longest + requests.max_tokens, sequence=len(runners)).runners()
+    return loaded, measure_tasks(loaded, runners, tasks, requests.max_tokens, progress)
 
 
 def _print_steps(report: dict[str, Any]) -> None:

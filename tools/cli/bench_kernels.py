@@ -1,28 +1,33 @@
 """tritspec bench --kernels and --plot"""
 
-from pathlib import Path
-
+from .bench_flags import KernelFlags
 from .terminal import print_fields, print_json, print_table
 
 PLOTTED = "full and linear and (f16 or q8_0 or q4_0 or tq2_0) and not bf16"  # by --plot alone
 
 
-def bench_kernels(
-    every: bool, plot: Path | None, backend: str | None, json: bool, for_pytest: list[str]
-) -> None:
+def bench_kernels(flags: KernelFlags, backends: list[str], rounds: int | None, json: bool) -> None:
     from ...backends.cpu import cpu_name
     from ...backends.registry import get_backend
     from ..bench.kernel_run import require, time_kernels
 
-    if plot:
+    if flags.plot:
         require("matplotlib", "plot")
-        from ..bench.plot import check_path, save_plot
+        from ..bench.picture_file import check_picture, save_picture
+        from ..bench.plot import draw
 
-        check_path(plot)
-    if backend or not every:
-        chosen = get_backend(backend).name
-        backend = chosen if backend in (None, "llvm") else backend
-    figures = time_kernels(backend, ["-k", "full" if every else PLOTTED, *for_pytest])  # a later -k wins
+        check_picture(flags.plot, flags.force)
+
+    names = []
+    for name in backends:
+        backend = get_backend(name)  # or the reason why it cannot run
+        names.append(backend.name if name == "llvm" else name)  # the suite knows `llvm` by its target
+    if not names and not flags.kernels:
+        names.append(get_backend().name)
+    arguments = ["-k", "full" if flags.kernels else PLOTTED]
+    if rounds:
+        arguments.append(f"--benchmark-min-rounds={rounds}")
+    figures = time_kernels(names, [*arguments, *(flags.for_pytest or [])])  # a later -k wins
 
     if json:
         print_json({"cpu": cpu_name(), "kernels": figures})
@@ -44,5 +49,5 @@ def bench_kernels(
                 for row in figures
             ],
         )
-    if plot:
-        save_plot(plot, figures, f"Matrix products on one thread of {cpu_name()}")
+    if flags.plot:
+        save_picture(flags.plot, draw(figures, f"Kernels on one thread of {cpu_name()}"), flags.force)

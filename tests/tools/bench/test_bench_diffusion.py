@@ -3,6 +3,7 @@ import json
 import pytest
 from tiny_predictors import write_roberta
 
+from tritspec import Error
 from tritspec.tools.bench import diffusion
 from tritspec.tools.bench.diffusion_passages import LENGTH, passages
 from tritspec.tools.formats.model import open_model
@@ -39,8 +40,14 @@ def test_a_run_goes_on_from_its_record(tmp_path, monkeypatch, capsys):
     diffusion.main(*arguments)
     report = capsys.readouterr().out
     assert all(report.count(f"| {name} |") == 2 for name in diffusion.METHODS)
-    assert len(json.loads((tmp_path / "record").read_text())) == 4
+    assert len(json.loads((tmp_path / "record").read_text())["trials"]) == 4
 
     monkeypatch.setattr(diffusion, "run_trial", lambda *_: pytest.fail("the trial is on record"))
     diffusion.main(*arguments)
     assert capsys.readouterr().out == report
+
+    with pytest.raises(Error, match="with these settings"):
+        diffusion.main(*arguments[:2], 3, *arguments[3:])
+    config = tmp_path / "model" / "config.json"
+    with pytest.raises(Error, match="not a record of this benchmark"):
+        diffusion.main(*arguments[:-1], config)

@@ -6,6 +6,7 @@ from tritspec.backends.contract import Backend
 from tritspec.tools.bench import kernels, plot
 from tritspec.tools.bench.cases import CASES, Case, case_vector, work
 from tritspec.tools.bench.kernel_run import require
+from tritspec.tools.bench.picture_file import check_picture, save_picture
 from tritspec.tools.conform.contracts import CONTRACTS
 
 
@@ -45,16 +46,27 @@ def test_the_plot_shows_the_roofline_and_the_cost_of_rows(tmp_path):
     assert roof[:, 1] == pytest.approx(np.minimum(20 * roof[:, 0], 160 / 1.5))
     assert cost.lines[0].get_xydata().tolist() == [[1, 1], [4, 1.5]]
 
-    plot.save_plot(tmp_path / "plot.svg", figures, "title")
+    save_picture(tmp_path / "plot.svg", plot.draw(figures, "title"))
     assert "q4_0, fast" in (tmp_path / "plot.svg").read_text("utf-8")
+
+
+def test_several_backends_share_one_chart_of_any_kernels():
+    slow = {"backend": "slow"}
+    norm = {"case": "full-rms_norm", "backend": "slow", "seconds": 0.004}
+    times, roofline, _ = plot.draw([product(1, 0.001), product(1, 0.002) | slow, norm], "title").axes
+    assert [label.get_text() for label in times.get_yticklabels()] == ["full-linear-q4_0", "full-rms_norm"]
+    points = {line.get_label(): line.get_xydata().tolist() for line in times.lines}
+    assert points == {"fast": [[1, 0]], "slow": [[2, 0], [4, 1]]}
+    assert [line.get_label() for line in roofline.lines[:2]] == ["q4_0, fast", "q4_0, slow"]
+    assert len(plot.draw([norm], "title").axes) == 1
 
 
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda folder: plot.check_path(folder / "plot.txt"), "end its name with .png"),
-        (lambda folder: plot.check_path(folder / "missing" / "plot.png"), "make the folder"),
-        (lambda folder: plot.draw([], "title"), "none ran"),
+        (lambda folder: check_picture(folder / "plot.txt"), "end its name with .png"),
+        (lambda folder: check_picture(folder / "missing" / "plot.png"), "make the folder"),
+        (lambda folder: plot.draw([], "title"), "nothing to draw"),
         (lambda folder: require("no_such_module", "plot"), r"no-such-module: pip install 'tritspec\[plot\]'"),
     ],
 )
