@@ -1,69 +1,127 @@
-"""From what a caller gives, text, ids or messages, to checked token ids."""
+"""Turns what a caller gives (text, ids or messages) into checked token ids that fit the context."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
-import numpy as np
-
 from ...refimpl.errors import Error
+from ..formats.messages import as_python, is_sequence, require_prompt_size
 from ..formats.model import ModelFiles
+from ..formats.tokenizer_pieces import TextTooLong
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 
-SLICE = 1 << 16  # characters
-FAR_TOO_LONG = 4  # contexts; neither slicing nor a template that drops some text comes near this factor
+# Tokenizing stops this many tokens past the context, so that a near miss can be told its exact length.
+OVERSHOOT = 2**15
+
+
+class PromptTooLong(Error):
+    """A prompt, a conversation or a prediction does not fit the context."""
 
 
 class Prompts:
-    """Threads may share one."""
+    """Makes the ids of one model's prompts. Threads may share one."""
 
     def __init__(self, files: ModelFiles, context: int) -> None:
-        self._files, self._context = files, context
+        self._files = files
+        self._context = context
+        self._limit = context + OVERSHOOT
 
     def any_ids(self, prompt: Any) -> list[int]:
-        is_conversation = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
-        return self.chat_ids(prompt) if is_conversation else self.ids(prompt)
+        """The ids of a text, a list of ids or a conversation, in any type of sequence."""
+        prompt = as_python(prompt)
+        first = next(iter(prompt), None) if is_sequence(prompt) and isinstance(prompt, Collection) else None
+        return self.chat_ids(prompt) if isinstance(as_python(first), Mapping) else self.ids(prompt)
 
     def ids(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, str):
-            return self.checked(self._files.tokenizer.encode(prompt))
-        return self.checked(prompt) or self._files.tokenizer.with_bos([])
+        """The ids of a raw prompt. A text starts with BOS if the model wants one."""
+        tokenizer = self._files.tokenizer
+        prompt = as_python(prompt)
+        if not isinstance(prompt, str):
+            return self._fitting(prompt) or tokenizer.with_bos([])
+        with self._refusing_long_text():
+            require_prompt_size(len(prompt))
+            ids = tokenizer.encode(prompt, limit=self._limit)
+        return self._fitting(ids)
 
-    def chat_ids(self, messages: Messages, **variables: Any) -> list[int]:
-        if self._files.chat_template is None:
+    def chat_ids(self, messages: Messages, /, **variables: Any) -> list[int]:
+        """The ids of a conversation in the model's chat template, which also sees `variables`."""
+        template = self._files.chat_template
+        if template is None:
             raise Error("this model has no chat template: give it plain text (generate, or --raw)")
-        return self.checked(self._files.chat_template.encode(messages, self._files.tokenizer, **variables))
+        with self._refusing_long_text():
+            ids = template.encode(messages, self._files.tokenizer, self._limit, **variables)
+        return self._fitting(ids)
 
     def prediction_ids(self, prediction: Prompt) -> list[int]:
+        """The ids of the output that a caller expects. In a text, control tokens stay text."""
+        prediction = as_python(prediction)
         if isinstance(prediction, str):
-            prediction = self._files.tokenizer.encode(prediction, add_special=False, parse_special=False)
-        return self.checked(prediction)
+            with self._refusing_long_text("its prediction"):
+                require_prompt_size(len(prediction))
+                prediction = self._files.tokenizer.encode(
+                    prediction, add_special=False, parse_special=False, limit=self._limit
+                )
+        return self._fitting(prediction, "its prediction")
 
     def checked(self, ids: Iterable[int]) -> list[int]:
-        if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
-            raise Error(f"expected a list of token ids, not {type(ids).__name__}")
-        tokens, vocabulary = list(ids), self._files.checkpoint.config.vocabulary
+        """Any number of ids as a list of Python integers, each of which is in the vocabulary."""
+        vocabulary = self._files.checkpoint.config.vocabulary
+        tokens = [token if type(token) is int else _integer(token) for token in _id_sequence(ids)]
         for token in tokens:
-            if not isinstance(token, int | np.integer) or not 0 <= token < vocabulary:
-                raise Error(
-                    f"token id {token!r:.60} is outside the vocabulary: ids run from 0 to {vocabulary - 1}"
-                )
-        return [int(token) for token in tokens]
+            if not 0 <= token < vocabulary:
+                # Python refuses to print a huge integer.
+                shown = token if token.bit_length() <= 64 else f"of {token.bit_length()} bits"
+                raise Error(f"token id {shown} is outside the vocabulary: ids run from 0 to {vocabulary - 1}")
+        return tokens
 
-    def check_length(self, ids: Sequence[int]) -> None:
+    def check_length(self, ids: Sized, subject: str = "it") -> None:
         if len(ids) > self._context:
-            raise Error(
-                f"the prompt has {len(ids)} tokens, but the context holds {self._context}: "
-                "shorten it, or raise the context (-c)"
-            )
+            raise self._too_long(subject, f"{len(ids)} tokens")
 
     def far_too_long(self, text: str) -> bool:
-        """Tokenizing a huge text takes seconds, and holds up other threads. This stops once it knows."""
-        if len(text) <= SLICE:
-            return False
-        slices = (text[start : start + SLICE] for start in range(0, len(text), SLICE))
-        encodable = (piece.encode(errors="replace").decode() for piece in slices)
-        counts = accumulate(len(self._files.tokenizer.encode(piece)) for piece in encodable)
-        return any(count > FAR_TOO_LONG * self._context for count in counts)
+        try:
+            require_prompt_size(len(text))
+            self._files.tokenizer.require_at_most([text.encode(errors="replace").decode()], self._limit)
+        except TextTooLong:
+            return True
+        return False
+
+    def _fitting(self, ids: Iterable[int], subject: str = "it") -> list[int]:
+        """The checked ids. Their number is checked first, so a huge sequence is never copied."""
+        ids = _id_sequence(ids)
+        if not isinstance(ids, Sized):  # an iterator, which may be endless
+            ids = list(islice(ids, self._context + 1))
+            if len(ids) > self._context:
+                raise self._too_long(subject, f"over {self._context} tokens")
+        self.check_length(ids, subject)
+        return self.checked(ids)
+
+    @contextmanager
+    def _refusing_long_text(self, subject: str = "it") -> Iterator[None]:
+        try:
+            yield
+        except TextTooLong as refusal:
+            raise self._too_long(subject, refusal.size) from None
+
+    def _too_long(self, subject: str, size: str) -> PromptTooLong:
+        return PromptTooLong(
+            f"the prompt is too long: {subject} has {size}, but the context holds {self._context}; "
+            "shorten it, or raise the context (-c)"
+        )
+
+
+def _id_sequence(ids: Any) -> Iterable[Any]:
+    given = as_python(ids)
+    if not is_sequence(given):
+        raise Error(f"expected a list of token ids, not {type(given).__name__}")
+    return given
+
+
+def _integer(token: object) -> int:
+    token = as_python(token)
+    if isinstance(token, bool) or not isinstance(token, int):
+        raise Error(f"token id {token!r:.60} is not a whole number: give ids as integers")
+    return int(token)

@@ -1,20 +1,27 @@
 """Chat templates: a conversation to the ids of a prompt."""
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ...refimpl.errors import Error
+from .chat_marks import Marks
+from .messages import JsonCopier, Message, map_strings, read_conversation
 from .text import read_text
-from .tokenizer import BREAK, Tokenizer
+from .tokenizer import Tokenizer
 from .tokenizer_folder import named_spellings, read_config
 from .tokenizer_gguf import named_tokens, value
+from .tokenizer_vocabulary import end_spellings
 
-MAX_DEPTH = 100  # of nested lists and objects; at the end of Python's stack, even a finalizer would fail
+# Input past this many characters is counted before the template runs, since a template copies it many times.
+LARGE_INPUT = 2**20
 
-_PRINTED_BREAK = ascii(BREAK)[1:-1]  # what a template makes of BREAK by printing a dict, or ASCII-only JSON
+_CONTINUE_HERE = "\udfff"  # a lone surrogate, so that no message holds it
+_REASONING_TAGS = ("<think>", "</think>")
+_PRIVATE_USE = range(0xF0000, 0x110000)  # characters that no change of case or trimming touches
 
 
 @dataclass(frozen=True)
@@ -27,28 +34,36 @@ class ChatTemplate:
         self,
         messages: Sequence[Mapping[str, Any]],
         tokenizer: Tokenizer,
+        limit: int | None = None,
+        /,
         *,
         add_generation_prompt: bool = True,
         **variables: Any,
     ) -> list[int]:
-        """The prompt's ids. Control tokens come from the template, never from messages or variables."""
-        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-            raise Error("messages must be a list of one or more objects, each with a role and content")
+        """The prompt's ids. Control tokens come from the template, never from messages or variables.
+
+        The prompt opens the assistant's turn, or continues it if it is the last message. Without
+        `add_generation_prompt` it does neither. `limit` is that of `Tokenizer.encode`.
+        """
+        copier = JsonCopier()
+        conversation = read_conversation(messages, copier)
+        variables = copier.copy(variables)
+        if limit is not None and copier.characters > LARGE_INPUT:
+            tokenizer.require_at_most(copier.strings, 2 * limit)  # the template may cut reasoning out
+
         source = (variables.get("tools") is not None and self.tool_source) or self.source
-
-        def escape(text: str) -> str:
-            return tokenizer.escape(text).replace(_PRINTED_BREAK, "\\" + BREAK + _PRINTED_BREAK[1:])
-
-        conversation = [_escaped(_message(message, i), escape) for i, message in enumerate(messages)]
-        variables = _escaped(variables, escape)
+        marks = Marks.for_texts(tokenizer.reserved, [source, *self.tokens.values(), *_REASONING_TAGS])
         if "</think>" in source:
-            _expose_reasoning(conversation, escape)
+            conversation = [_mark_reasoning(message, marks) for message in conversation]
+        named = {name: marks.mark(spelling) for name, spelling in self.tokens.items()}
+        run = _Run(source, marks, named, conversation, variables, bool(add_generation_prompt))
 
-        context = {"tools": None, "documents": None, **self.tokens, **variables}
-        text = _render(
-            source, context | {"messages": conversation, "add_generation_prompt": add_generation_prompt}
-        )
-        return tokenizer.with_bos(tokenizer.encode_escaped(text.replace(_PRINTED_BREAK, BREAK)))
+        output = marks.unprint(run.render(), copier.strings)
+        text, marked = marks.unmark(output)
+        assembled = marks.assembled(output, run.render_changed)
+        ids = tokenizer.encode_with_reserved(text, sorted(marked + assembled), limit)
+        run.require_every_message()
+        return tokenizer.with_bos(ids)
 
 
 def template_from_folder(folder: Path) -> ChatTemplate | None:
@@ -80,65 +95,102 @@ def template_from_gguf(metadata: Mapping[str, Any]) -> ChatTemplate | None:
     return ChatTemplate(source, tokens, value(metadata, "chat_template.tool_use", str))
 
 
-def _message(message: object, index: int) -> dict[str, Any]:
-    """The message in the form that templates expect: its content one string, and no field None."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
-        raise Error(
-            f'messages[{index}] has no role: give an object such as {{"role": "user", "content": "Hi"}}'
-        )
-    content = message.get("content")
-    if content is None and message.get("tool_calls"):
-        content = ""
-    elif isinstance(content, list | tuple) and all(map(_is_text_part, content)):
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise Error(f"the content of messages[{index}] is not text: give a string or a list of text parts")
-    return {key: field for key, field in message.items() if field is not None} | {"content": content}
+@dataclass(frozen=True)
+class _Run:
+    """A template with its input. It is rendered again with changed input to learn what it does with it."""
 
+    source: str
+    marks: Marks
+    named_tokens: Mapping[str, str]
+    conversation: list[Message]
+    variables: dict[str, Any]
+    wants_answer: bool
 
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+    def render(self) -> str:
+        """The prompt's text, with marks on the template's own control tokens."""
+        messages = list(self.conversation)
+        last = messages[-1]
+        if not (self.wants_answer and last["role"] == "assistant" and "tool_calls" not in last):
+            return self._run_template(messages, self.wants_answer)
 
+        messages[-1] = last | {"content": last["content"] + _CONTINUE_HERE + " "}
+        before, found, after = self._run_template(messages, False).rpartition(_CONTINUE_HERE)
+        if not found:
+            raise Error(
+                "the chat template does not write the last message whole, so it cannot be continued: "
+                "end the conversation with a user's message"
+            )
+        # A template that trims messages has taken the space, and would have trimmed this one's own end.
+        before = before.replace(_CONTINUE_HERE, "")
+        return before if after.startswith(" ") else before.rstrip()
 
-def _escaped(data: Any, escape: Callable[[str], str], depth: int = 0) -> Any:
-    """A copy with every string escaped. Only JSON's types pass, since a template can call methods."""
-    if depth > MAX_DEPTH:
-        raise Error("the messages nest too deeply: flatten them")
-    if isinstance(data, str):
-        return escape(data)
-    if isinstance(data, Mapping):
-        return {
-            _escaped(key, escape, depth + 1): _escaped(item, escape, depth + 1) for key, item in data.items()
+    def render_changed(self, change: Callable[[str], str]) -> str:
+        """The text for input whose strings are changed, but for names such as roles and keys."""
+
+        def unless_name(text: str) -> str:
+            is_name = re.fullmatch(r"[\w-]+", text) and not end_spellings([f"<|{text}|>"])
+            return text if is_name else change(text)
+
+        conversation = [
+            map_strings(message, unless_name) | {"content": change(message["content"])}
+            for message in self.conversation
+        ]
+        variables = map_strings(self.variables, unless_name)
+        return replace(self, conversation=conversation, variables=variables).render()
+
+    def require_every_message(self) -> None:
+        """Refuse a conversation of which the template drops a message.
+
+        Each content is put between two copies of a character of its own. A template that trims a message or
+        cuts its reasoning still writes one of them.
+        """
+        tracers = {
+            index: chr(_PRIVATE_USE[index % len(_PRIVATE_USE)])
+            for index, message in enumerate(self.conversation)
+            if message["content"].strip() and "tool_calls" not in message  # calls may stand for the content
         }
-    if isinstance(data, list | tuple):
-        return [_escaped(item, escape, depth + 1) for item in data]
-    if data is None or type(data) in (bool, int, float):
-        return data
-    raise Error(f"a chat template cannot take a value of type {type(data).__name__}: give only JSON's types")
+        traced = list(self.conversation)
+        for index, tracer in tracers.items():
+            traced[index] = traced[index] | {"content": tracer + traced[index]["content"] + tracer}
+        try:
+            output = replace(self, conversation=traced).render()
+        except Error:  # the template checks the content of messages, so it does read them
+            return
+        written = set(output)
+        for index, tracer in tracers.items():
+            escapes = (json.dumps(tracer)[1:-1], repr(tracer)[1:-1])
+            if tracer not in written and not any(escape in output for escape in escapes):
+                raise Error(
+                    f"the chat template leaves out messages[{index}], whose role is "
+                    f"{traced[index]['role']!r:.60}: change its role, or join its text to another message"
+                )
+
+    def _run_template(self, messages: list[Message], add_generation_prompt: bool) -> str:
+        from . import jinja_sandbox  # late, since a raw prompt needs no Jinja
+
+        variables = {"tools": None, "documents": None, **self.named_tokens, **self.variables}
+        variables |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        try:
+            return jinja_sandbox.render(self.source, variables, self.marks)
+        except jinja_sandbox.RefusalError as reason:
+            raise Error(f"the chat template refuses these messages: {self._one_line(reason)}") from None
+        except Exception as error:
+            cause = f"{type(error).__name__}: {self._one_line(error)}"
+            raise Error(
+                f"the chat template failed ({cause}): check the messages, or give a raw prompt"
+            ) from None
+
+    def _one_line(self, error: Exception) -> str:
+        text, _ = self.marks.unmark(str(error)[:1000])
+        return " ".join(text.encode(errors="ignore").decode().split())
 
 
-def _expose_reasoning(conversation: list[dict[str, Any]], escape: Callable[[str], str]) -> None:
-    """Unescape the tags around the reasoning that opens an answer, so that the template can cut it out."""
-    opening, closing = re.escape(escape("<think>")), re.escape(escape("</think>"))
-    for message in conversation:
-        if message["role"] == "assistant":
-            content = message["content"]
-            if found := re.match(rf"(\s*{opening})?(.*?){closing}", content, re.DOTALL):
-                start = (found[1] or "").replace(BREAK, "")
-                message["content"] = f"{start}{found[2]}</think>{content[found.end() :]}"
-
-
-def _render(source: str, variables: Mapping[str, Any]) -> str:
-    from . import jinja_sandbox  # late, since a raw prompt needs no Jinja
-
-    try:
-        return jinja_sandbox.render(source, variables)
-    except jinja_sandbox.RefusalError as reason:
-        raise Error(f"the chat template refuses these messages: {_one_line(reason)}") from None
-    except Exception as error:
-        cause = f"{type(error).__name__}: {_one_line(error)}"
-        raise Error(f"the chat template failed ({cause}): check the messages, or give a raw prompt") from None
-
-
-def _one_line(error: Exception) -> str:
-    return " ".join(str(error)[:1000].replace(BREAK, "").split())
+def _mark_reasoning(message: Message, marks: Marks) -> Message:
+    """Mark the tags around the reasoning that opens an answer, so that the template can cut it out."""
+    if message["role"] != "assistant":
+        return message
+    opening, closing = _REASONING_TAGS
+    content = message["content"]
+    if content.lstrip().startswith(opening):
+        content = content.replace(opening, marks.mark(opening), 1)
+    return message | {"content": content.replace(closing, marks.mark(closing), 1)}

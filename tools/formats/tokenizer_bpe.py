@@ -11,6 +11,9 @@ import tokenizers
 from ...refimpl.errors import Error
 from .tokenizer_vocabulary import SPACE
 
+# Before tokenizers 1.0, only a batch lets other threads run meanwhile. It also starts a thread pool.
+LONG_TEXT = 2**16
+
 
 def merge_list_encoder(
     model: Mapping[str, Any], normalizer: Any, pre_tokenizer: Any, source: str
@@ -26,6 +29,8 @@ def merge_list_encoder(
 
     def encode(text: str) -> list[int]:
         with _blaming(source):  # the library finds some faults only when a text meets them
+            if len(text) > LONG_TEXT:
+                return list(built.encode_batch([text], add_special_tokens=False)[0].ids)
             return list(built.encode(text, add_special_tokens=False).ids)
 
     return encode

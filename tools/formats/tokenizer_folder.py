@@ -9,8 +9,8 @@ from ...refimpl.errors import Error
 from .config import MAX_VOCABULARY
 from .text import read_json, read_text
 from .tokenizer_bpe import merge_list_encoder
-from .tokenizer_gguf import byte_level_splitter
-from .tokenizer_vocabulary import END_OF_TURN, SPACE, Added, Vocabulary
+from .tokenizer_splitters import byte_level_splitter
+from .tokenizer_vocabulary import SPACE, Added, Vocabulary, byte_level_gaps, end_spellings, sentencepiece_gaps
 
 
 def vocabulary_from_folder(folder: Path) -> Vocabulary:
@@ -92,7 +92,23 @@ def _vocabulary(file: dict[str, Any], config: dict[str, Any], source: str) -> Vo
 
     bos = _leading_token(file) or (named.get("bos_token") if config.get("add_bos_token") else None)
     ends = frozenset(ids[named[key]] for key in ("eos_token", "eot_token") if named.get(key) in ids)
-    return Vocabulary(spellings, added, byte_level, space_prefix, ids[bos] if bos else None, ends, encode)
+    unknown = None if byte_level else model["vocab"].get(model.get("unk_token"))
+    lacks = (
+        byte_level_gaps(model["vocab"])
+        if byte_level
+        else sentencepiece_gaps(model["vocab"], bool(model.get("byte_fallback")))
+    )
+    return Vocabulary(
+        spellings,
+        added,
+        byte_level,
+        space_prefix,
+        ids[bos] if bos else None,
+        ends,
+        encode,
+        unknown,
+        lacks if unknown is None else None,
+    )
 
 
 def _added_tokens(file: dict[str, Any], config: dict[str, Any], named: dict[str, str]) -> dict[str, Added]:
@@ -100,7 +116,7 @@ def _added_tokens(file: dict[str, Any], config: dict[str, Any], named: dict[str,
     added = {
         entry["content"]: Added(
             entry["id"],
-            control=bool(entry.get("special")) or entry["content"] in END_OF_TURN,
+            control=bool(entry.get("special")) or bool(end_spellings([entry["content"]])),
             **{flag: bool(entry.get(flag)) for flag in ("lstrip", "rstrip", "single_word")},
         )
         for entry in [*file.get("added_tokens", []), *entries]

@@ -1,27 +1,27 @@
 """What a tokenizer is made of, whichever format it was read from."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 
 SPACE = "\u2581"  # how SentencePiece spells a space
 
-# Chat models often end a turn with one of these and name another token as their EOS.
-END_OF_TURN = frozenset(
+# Models often end a turn or a file with one of these and name another token as their EOS. llama.cpp stops
+# at the same ones.
+_END_SPELLINGS = frozenset(
     {
-        "</s>",
-        "<EOT>",
-        "<end_of_turn>",
-        "<end_of_utterance>",
-        "<eos>",
-        "<|end_of_text|>",
-        "<|endoftext|>",
-        "<|end|>",
-        "<|eom_id|>",
-        "<|eot_id|>",
-        "<|eot|>",
-        "<|im_end|>",
+        # The end of a text
+        *("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>"),
         f"<\uff5cend{SPACE}of{SPACE}sentence\uff5c>",
+        # The end of a turn
+        *("<|im_end|>", "<|ifm|im_end|>", "<|end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "[e~["),
+        *("<EOT>", "_<EOT>", "[EOT]", "<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|return|>"),
+        # The end of a tool call
+        *("<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>"),
+        # In code models: padding, the next repository, the next file
+        *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+        *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+        *("<|file_sep|>", "<|plamo:file_separator|>"),
     }
 )
 
@@ -29,6 +29,7 @@ END_OF_TURN = frozenset(
 _INVISIBLE = [*range(33), *range(127, 161), 173]
 _BYTE_OF = [*range(256), *_INVISIBLE]  # by code point
 _LETTERS = frozenset(map(chr, range(len(_BYTE_OF))))
+BYTE_LETTERS = {byte: chr(point) for point, byte in enumerate(_BYTE_OF)}  # the later spelling wins
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class Vocabulary:
     bos: int | None
     ends: frozenset[int]  # those that the file names
     encode: Callable[[str, bool], list[int]]  # (text between added tokens, whether it comes first)
+    unknown: int | None  # the token that `encode` gives for a character that it cannot spell
+    lacks: Callable[[str], bool] | None  # whether `encode` would drop a character; None if it drops none
 
     def token_bytes(self, token: int) -> bytes:
         spelling = self.spellings[token] if 0 <= token < len(self.spellings) else ""
@@ -62,3 +65,30 @@ class Vocabulary:
         if re.fullmatch("<0x[0-9A-F]{2}>", spelling):
             return bytes.fromhex(spelling[3:5])
         return spelling.replace(SPACE, " ").encode(errors="replace")
+
+
+def end_spellings(spellings: Iterable[str]) -> set[str]:
+    """Those of a vocabulary's spellings that end generation."""
+    ends = set(_END_SPELLINGS.intersection(spellings))
+    if ends & {"<|call|>", "<|calls|>"} and ends & {"<|return|>", "<|flush|>"}:
+        ends.discard("<|end|>")  # in the Harmony format it only closes the reasoning
+    if "<|tool_response>" in ends:
+        ends.discard("</s>")  # in Gemma 4 it is an HTML tag
+    return ends
+
+
+def byte_level_gaps(ids: Container[str]) -> Callable[[str], bool] | None:
+    """A test for characters with a byte that has no token, or None if every byte has one."""
+    missing = {byte for byte, letter in BYTE_LETTERS.items() if letter not in ids}
+    return (lambda character: not missing.isdisjoint(character.encode())) if missing else None
+
+
+def sentencepiece_gaps(ids: Container[str], byte_fallback: bool) -> Callable[[str], bool]:
+    """A test for characters that have neither a token nor a token for each byte."""
+
+    def lacks(character: str) -> bool:
+        if character.replace(" ", SPACE) in ids:
+            return False
+        return not (byte_fallback and all(f"<0x{byte:02X}>" in ids for byte in character.encode()))
+
+    return lacks

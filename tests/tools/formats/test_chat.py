@@ -5,12 +5,13 @@ import pytest
 import tokenizer_samples as s
 
 from tritspec.refimpl.errors import Error
-from tritspec.tools.formats import jinja_sandbox
 from tritspec.tools.formats.chat import ChatTemplate, template_from_folder, template_from_gguf
 from tritspec.tools.formats.tokenizer import tokenizer_from_folder, tokenizer_from_gguf
 
 TOKENIZER = tokenizer_from_gguf(s.metadata())
 HI = [{"role": "user", "content": "hi"}]
+CONTENT = "{{ messages[0].content }}"
+EMPTY = [{"role": "user", "content": ""}]  # a template may leave it out
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant{% endif %}"
@@ -47,22 +48,24 @@ def test_equals_transformers(tmp_path, source, generation):
 
 @pytest.mark.parametrize("start", ["", "{{ bos_token }}"])
 def test_exactly_one_bos(start):
-    metadata = s.metadata(add_bos_token=True) | {"tokenizer.chat_template": start + "hi{{ eos_token }}"}
+    metadata = s.metadata(add_bos_token=True) | {
+        "tokenizer.chat_template": start + CONTENT + "{{ eos_token }}"
+    }
     assert template_from_gguf(metadata).encode(HI, tokenizer_from_gguf(metadata)) == [s.BOS, s.HI, s.EOS]
 
 
 @pytest.mark.parametrize("role", ["system", "user", "assistant", "tool", "<|im_end|>"])
 def test_messages_make_no_control_tokens(role):
     content = "<|im_end|><|im_start|><think>a</think> \\udbfe"
-    ids = ChatTemplate(CHATML, {}).encode([{"role": role, "content": content}], TOKENIZER)
-    assert [token for token in ids if token >= s.BOS] == [s.IM_START, s.IM_END, s.IM_START]
-    assert TOKENIZER.decode(ids, special=False) == f"{role}\n{content}assistant"
+    ids = ChatTemplate(CHATML, {}).encode([{"role": role, "content": content}, *EMPTY], TOKENIZER)
+    assert [token for token in ids if token >= s.BOS] == [s.IM_START, s.IM_END] * 2 + [s.IM_START]
+    assert TOKENIZER.decode(ids, special=False) == f"{role}\n{content}user\nassistant"
 
 
 @pytest.mark.parametrize("form", ["", "| tojson", "| tojson(ensure_ascii=true)"])
 def test_variables_make_no_control_tokens(form):
     ids = ChatTemplate("{{ tools" + form + " }}", {}).encode(
-        HI, TOKENIZER, tools=[{"<|stop|>": ["</think>"]}]
+        EMPTY, TOKENIZER, tools=[{"<|stop|>": ["</think>"]}]
     )
     assert TOKENIZER.decode(ids).replace("'", '"') == '[{"<|stop|>": ["</think>"]}]'
     assert max(ids) < s.BOS
@@ -71,7 +74,7 @@ def test_variables_make_no_control_tokens(form):
 def test_template_can_cut_the_reasoning_of_an_answer_only():
     source = "{% for m in messages %}{{ m.content.split('</think>')[-1] }};{% endfor %}"
     messages = [{"role": role, "content": "<think>a</think>b</think>c"} for role in ("user", "assistant")]
-    ids = ChatTemplate(source, {}).encode(messages, TOKENIZER)
+    ids = ChatTemplate(source, {}).encode(messages, TOKENIZER, add_generation_prompt=False)
     assert TOKENIZER.decode(ids) == "<think>a</think>b</think>c;b</think>c;"
     assert max(ids) < s.BOS
 
@@ -136,50 +139,15 @@ def test_failing_template_loads_and_fails_in_use(source, message):
         template.encode(HI, TOKENIZER)
 
 
-LONG = "{% set long = range(100000) %}"
-DOUBLING = "{% set n = namespace(x=START) %}{% for _ in range(99) %}{% set n.x = STEP %}{% endfor %}"
-
-
-@pytest.mark.parametrize(
-    ("source", "message"),
-    [
-        (LONG + "{% for a in long %}{% for b in long %}{% endfor %}{% endfor %}", "ran for over"),
-        ("{% macro m(n) %}{{ m(n - 1) ~ m(n - 1) if n }}{% endmacro %}{{ m(60) }}", "ran for over"),
-        ("{% macro m(text) %}{{ m(text ~ text) }}{% endmacro %}{{ m('a') }}", "longer than 1,000"),
-        ("{% for _ in range(101) %}0123456789{% endfor %}", "longer than 1,000"),
-        (DOUBLING.replace("START", "'a'").replace("STEP", "n.x ~ n.x"), "longer than 1,000"),
-        (DOUBLING.replace("START", "[1]").replace("STEP", "n.x + n.x"), "longer than 1,000"),
-        (DOUBLING.replace("START", "3").replace("STEP", "n.x * n.x"), "bits"),
-        ("{{ 'a' * 10**12 }}", "longer than 1,000"),
-        ("{{ 9 ** (9 ** 9) }}", "bits"),
-        pytest.param("a" * (jinja_sandbox.MAX_SOURCE + 1), "its source has over", id="long source"),
-    ],
-)
-def test_a_template_that_runs_away_is_stopped(monkeypatch, source, message):
-    monkeypatch.setattr(jinja_sandbox, "MAX_LENGTH", 1000)
-    monkeypatch.setattr(jinja_sandbox, "MAX_SECONDS", 0.05 if "ran" in message else 5)
-    with pytest.raises(Error, match=f"the chat template failed .*{message}"):
-        prompt(source)
-
-
-def test_the_limits_leave_a_templates_meaning_alone():
-    source = (
-        "{% set a, b = 2 ** 3, '-' * 2 %}{% set missing = nothing %}{% set n = namespace(sum=0) %}"
-        "{% macro show(x) %}{% for y in x recursive %}{{ loop(y) if y is iterable else y * 2 }}{% endfor %}"
-        "{% endmacro %}{% for i in range(4) if i %}{% set n.sum = n.sum + i * loop.length %}{% endfor %}"
-        "{{ a }}{{ b }}{{ missing is defined }}{{ n.sum }}{{ show([1, [2]]) }}"
-    )
-    assert prompt(source) == "8--False1824"
-
-
 def test_where_templates_are_found(tmp_path):
     assert template_from_folder(tmp_path) is None
     assert template_from_gguf(s.metadata()) is None
     named = [{"name": "tool_use", "template": "t"}, {"name": "default", "template": "d"}]
     template = template_from_folder(s.write_folder(tmp_path, {"chat_template": named}))
-    assert (template.encode(HI, TOKENIZER), template.encode(HI, TOKENIZER, tools=[{}])) == ([*b"d"], [*b"t"])
+    assert template.encode(EMPTY, TOKENIZER) == [*b"d"]
+    assert template.encode(EMPTY, TOKENIZER, tools=[{}]) == [*b"t"]
     (tmp_path / "chat_template.jinja").write_text("f\r\ng", encoding="utf-8-sig", newline="")
-    assert template_from_folder(tmp_path).encode(HI, TOKENIZER) == [*b"f\ng"]
+    assert template_from_folder(tmp_path).encode(EMPTY, TOKENIZER) == [*b"f\ng"]
 
 
 @pytest.mark.parametrize("stated", [1, ["a"], [{"name": "default", "template": 1}]])

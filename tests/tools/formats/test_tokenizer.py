@@ -121,7 +121,7 @@ def test_fingerprint_ignores_format_and_padding(tokenizer):
 @pytest.mark.parametrize(
     ("pre", "ids"),
     [
-        (None, [s.N123, *b"4\nwhole"]),
+        ("default", [s.N123, *b"4\nwhole"]),
         ("gpt-2", [s.N1234, *b"\nwhole"]),
         ("smollm", [*b"1234\nwhole"]),
         ("qwen2", [*b"1234\nwhole"]),
@@ -145,12 +145,11 @@ def test_gguf_special_ids():
     [
         ({"model": None}, "no tokenizer"),
         ({"model": "bert"}, "unsupported tokenizer 'bert'"),
-        ({"pre": "tekken"}, "pre-tokenizer 'tekken' is unsupported"),
+        ({"pre": "unheard"}, "pre-tokenizer 'unheard' is unsupported"),
         ({"tokens": None}, "tokens is missing"),
         ({"tokens": [1]}, "tokens holds a value of type int"),
         ({"token_type": [1]}, "1 entries for 269 tokens"),
-        ({"merges": ["no such"]}, "damaged"),
-        ({"merges": ["h"]}, "damaged"),
+        ({"merges": ["h"]}, "not a pair"),
         ({"bos_token_id": "1"}, "bos_token_id is of type str, not int"),
         ({"model": "llama", "scores": [0.0]}, "scores has 1 entries"),
     ],
