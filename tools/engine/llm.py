@@ -13,7 +13,7 @@ from . import scoring
 from .engine import Engine
 from .loading import Loaded, Location, load
 from .params import SamplingParams, require_whole
-from .prompts import Messages, Prompt
+from .prompts import Messages, Prompt, opens_reply
 from .request import Request
 from .results import Chunk, Completion
 
@@ -111,7 +111,7 @@ class LLM:
     ) -> Completion:
         """Answer a conversation, through the model's chat template."""
         ids = self._engine.prompts.chat_ids(messages)
-        return self._complete(self._engine.request(ids, params, prediction, reply=_opens_reply(messages)))
+        return self._complete(self._engine.request(ids, params, prediction, reply=opens_reply(messages)))
 
     def stream(
         self,
@@ -168,7 +168,7 @@ class LLM:
         if chunks is not None:
             require_whole("chunks", chunks, 1)
         tokenizer = self._engine.files.tokenizer
-        ids = tokenizer.encode(text, parse_special=False)
+        ids = tokenizer.encode_corpus(text)
         return self._engine.scored(
             lambda score, progress: scoring.perplexity(score, ids, window, chunks, tokenizer.bos, progress)
         )
@@ -177,7 +177,7 @@ class LLM:
         self, given: Any, params: SamplingParams | None, prediction: Prompt | None = None
     ) -> Request:
         ids = self._engine.prompts.any_ids(given)
-        return self._engine.request(ids, params, prediction, reply=_opens_reply(given))
+        return self._engine.request(ids, params, prediction, reply=opens_reply(given))
 
     def _complete(self, request: Request) -> Completion:
         self._engine.complete([request])
@@ -194,11 +194,6 @@ def _completion_of(request: Request) -> Completion:
         raise request.error
     assert request.completion
     return request.completion
-
-
-def _opens_reply(given: Any) -> bool:
-    last = given[-1] if isinstance(given, Sequence) and given else None
-    return isinstance(last, Mapping) and last["role"] != "assistant"
 
 
 def _require_text(text: object) -> None:

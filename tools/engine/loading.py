@@ -120,7 +120,7 @@ def load(
         drafter = open_model(
             draft_model, progress=progress, pre_tokenizer=pre_tokenizer, kernels=backend.all_kernels
         )
-        if drafter.tokenizer.fingerprint != files.tokenizer.fingerprint:
+        if not drafter.tokenizer.agrees_with(files.tokenizer):
             raise Error(
                 f"the draft model {draft_model} has another tokenizer than {model}: use one of its family"
             )

@@ -1,12 +1,19 @@
 """Turns what a caller gives (text, ids or messages) into checked token ids that fit the context."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
 from ...refimpl.errors import Error
-from ..formats.messages import as_python, is_sequence, require_prompt_size
+from ..formats.messages import (
+    JsonCopier,
+    as_python,
+    is_continued,
+    is_sequence,
+    read_conversation,
+    require_prompt_size,
+)
 from ..formats.model import ModelFiles
 from ..formats.tokenizer_pieces import TextTooLong
 
@@ -20,6 +27,8 @@ OVERSHOOT = 2**15
 class PromptTooLong(Error):
     """A prompt, a conversation or a prediction does not fit the context."""
 
+    size = "too many tokens"  # what it has, such as "510 tokens"
+
 
 class Prompts:
     """Makes the ids of one model's prompts. Threads may share one."""
@@ -31,9 +40,7 @@ class Prompts:
 
     def any_ids(self, prompt: Any) -> list[int]:
         """The ids of a text, a list of ids or a conversation, in any type of sequence."""
-        prompt = as_python(prompt)
-        first = next(iter(prompt), None) if is_sequence(prompt) and isinstance(prompt, Collection) else None
-        return self.chat_ids(prompt) if isinstance(as_python(first), Mapping) else self.ids(prompt)
+        return self.chat_ids(prompt) if _is_conversation(prompt) else self.ids(prompt)
 
     def ids(self, prompt: Prompt) -> list[int]:
         """The ids of a raw prompt. A text starts with BOS if the model wants one."""
@@ -107,10 +114,26 @@ class Prompts:
             raise self._too_long(subject, refusal.size) from None
 
     def _too_long(self, subject: str, size: str) -> PromptTooLong:
-        return PromptTooLong(
+        error = PromptTooLong(
             f"the prompt is too long: {subject} has {size}, but the context holds {self._context}; "
             "shorten it, or raise the context (-c)"
         )
+        error.size = size
+        return error
+
+
+def opens_reply(prompt: Any) -> bool:
+    """Whether the output for a prompt that `any_ids` took starts a message, and does not continue a text."""
+    if not _is_conversation(prompt):
+        return False
+    last = read_conversation(list(as_python(prompt))[-1:], JsonCopier())[0]
+    return not (is_continued(last) and last["content"])
+
+
+def _is_conversation(prompt: Any) -> bool:
+    prompt = as_python(prompt)
+    has_items = is_sequence(prompt) and isinstance(prompt, Sized)  # looking would use up an iterator's item
+    return has_items and isinstance(as_python(next(iter(prompt), None)), Mapping)
 
 
 def _id_sequence(ids: Any) -> Iterable[Any]:
@@ -123,5 +146,5 @@ def _id_sequence(ids: Any) -> Iterable[Any]:
 def _integer(token: object) -> int:
     token = as_python(token)
     if isinstance(token, bool) or not isinstance(token, int):
-        raise Error(f"token id {token!r:.60} is not a whole number: give ids as integers")
+        raise Error(f"token id {token!r:.60} is outside the vocabulary: ids are integers")
     return int(token)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...refimpl.errors import Error
 from .chat_marks import Marks
-from .messages import JsonCopier, Message, map_strings, read_conversation
+from .messages import JsonCopier, Message, is_continued, map_strings, read_conversation
 from .text import read_text
 from .tokenizer import Tokenizer
 from .tokenizer_folder import named_spellings, read_config
@@ -110,7 +110,7 @@ class _Run:
         """The prompt's text, with marks on the template's own control tokens."""
         messages = list(self.conversation)
         last = messages[-1]
-        if not (self.wants_answer and last["role"] == "assistant" and "tool_calls" not in last):
+        if not (self.wants_answer and is_continued(last)):
             return self._run_template(messages, self.wants_answer)
 
         messages[-1] = last | {"content": last["content"] + _CONTINUE_HERE + " "}
@@ -174,6 +174,8 @@ class _Run:
             return jinja_sandbox.render(self.source, variables, self.marks)
         except jinja_sandbox.RefusalError as reason:
             raise Error(f"the chat template refuses these messages: {self._one_line(reason)}") from None
+        except MemoryError:  # the machine's fault, since the template's own use is limited
+            raise
         except Exception as error:
             cause = f"{type(error).__name__}: {self._one_line(error)}"
             raise Error(

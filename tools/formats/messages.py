@@ -1,6 +1,6 @@
 """Checks a caller's messages and template variables, and copies them as plain data for a template."""
 
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set, Sized
 from typing import Any, TypeGuard
 
 from ...refimpl.errors import Error
@@ -65,7 +65,7 @@ class JsonCopier:
             return value
         if isinstance(value, Mapping):
             return {self._key(key): self.copy(item, depth + 1) for key, item in value.items()}
-        if is_sequence(value) and hasattr(value, "__len__"):
+        if is_sequence(value) and isinstance(value, Sized):
             return [self.copy(item, depth + 1) for item in value]
         raise Error(
             f"a chat template cannot take a value of type {type(value).__name__}: give only JSON's types"
@@ -81,10 +81,16 @@ class JsonCopier:
 def read_conversation(messages: object, copier: JsonCopier) -> list[Message]:
     """The messages as templates expect them: content is one string, and no field is null."""
     messages = as_python(messages)
-    given = [copier.copy(message) for message in messages] if is_sequence(messages) else []
+    is_list = is_sequence(messages) and isinstance(messages, Sized)
+    given = [copier.copy(message) for message in messages] if is_list else []
     if not given:
         raise Error("messages must be a list of one or more objects, each with a role and content")
     return [_message(message, index) for index, message in enumerate(given)]
+
+
+def is_continued(last: Message) -> bool:
+    """Whether the model goes on with a conversation's last message, and opens no new turn."""
+    return last["role"] == "assistant" and "tool_calls" not in last
 
 
 def map_strings(data: Any, change: Callable[[str], str]) -> Any:

@@ -109,7 +109,7 @@ def open_tokenizer(
         if folder := _folder(path):
             return tokenizer_from_folder(folder)
         metadata, _ = read_gguf(path.with_name(part_names(path.name)[0]))
-    return tokenizer_from_gguf(metadata)
+    return tokenizer_from_gguf(metadata, pre_tokenizer)
 
 
 def short_name(model: str) -> str:
@@ -196,7 +196,7 @@ def _open_gguf(
     metadata, tensors = read_gguf(first)
     checkpoint = checkpoint_from_gguf(first, metadata, tensors, quant, progress=progress, kernels=kernels)
     config = checkpoint.config
-    tokenizer = tokenizer_from_gguf(metadata)
+    tokenizer = tokenizer_from_gguf(metadata, pre_tokenizer)
     template = template_from_gguf(metadata)
     ends = known_tokens(tokenizer.end_tokens, config.vocabulary)
     masking = masking_from_gguf(first, metadata, config) if config.bidirectional else None

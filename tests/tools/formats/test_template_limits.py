@@ -21,37 +21,75 @@ VALUES = (
     "{% set n = 300000000 %}{% set space = namespace(text=text, held=[]) %}"
 )
 GROWING = [
-    *(f"'a' | {call}" for call in ("center(n)", "center(width=n)", "batch(n, 'x') | list", "slice(n) | list")),
-    *(f"'a'.{method}(n)" for method in ("center", "ljust", "rjust", "zfill", "encode().center")),
-    *(f"lines | {call}" for call in ("indent(30000)", "indent(text[:1000])", "wordwrap(1, true, text[:1000])")),
-    *("'a' * n", "n * [1]", "[text] * 900", "('a' | safe).center(n)", "'\t'.expandtabs(n)", "(1).to_bytes(n, 'big')"),
-    *("'%300000000s' % 'a'", "'%*s' % (n, 'a')", "'%.300000000f' % 1.0", "('%(a)s' * 2000) % {'a': text}"),
-    *("'%300000000s' | format('a')", "'%(a(b))300000000s' | format(**{'a(b)': 1})", "'%300000000ld' % 1"),
-    *("'{:300000000}'.format(1)", "'{:{}{}}'.format(1, 30000, '0000')", "'{a:{n}}'.format_map({'a': 1, 'n': n})"),
-    *("('{0.text}' * 1900).format(space)", "'a' | attr('center') | default(1) and ('a' | attr('center'))(n)"),
-    *("text[:8000] | replace('a', text[:8000])", "text[:8000] | replace(new=text[:8000], old='')"),
-    *("text[:8000].replace('', text[:8000])", "text[:8000].translate({97: text[:8000]})"),
-    *("text[:8000] | join(text[:8000])", "text[:8000].join(range(9000) | map('string'))"),
-    *("range(9000) | join(text)", "([space] * 900) | join(attribute='text')", "items | map('center', n) | list"),
-    *("range(90000) | map(attribute='x', default=text) | join", "{}.fromkeys(range(9000), text) | string"),
-    *("[1] | tojson(indent=n)", "items[:400] | tojson(separators=(text[:9000], ''))", "('a.com ' * 900) | urlize(target=text[:9000])"),
-    *("{text[:8000]: items[:400]} | pprint", "strftime_now('%999999999Y' * 999)"),
-]  # fmt: skip
+    "'a' | center(n)",
+    "'a' | center(width=n)",
+    "'a' | batch(n, 'x') | list",
+    "'a' | slice(n) | list",
+    "'a'.center(n)",
+    "'a'.ljust(n)",
+    "'a'.rjust(n)",
+    "'a'.zfill(n)",
+    "'a'.encode().center(n)",
+    "lines | indent(30000)",
+    "lines | indent(text[:1000])",
+    "lines | wordwrap(1, true, text[:1000])",
+    "'a' * n",
+    "n * [1]",
+    "[text] * 900",
+    "('a' | safe).center(n)",
+    "'\t'.expandtabs(n)",
+    "(1).to_bytes(n, 'big')",
+    "'%300000000s' % 'a'",
+    "'%*s' % (n, 'a')",
+    "'%.300000000f' % 1.0",
+    "('%(a)s' * 2000) % {'a': text}",
+    "'%300000000s' | format('a')",
+    "'%(a(b))300000000s' | format(**{'a(b)': 1})",
+    "'%300000000ld' % 1",
+    "'{:300000000}'.format(1)",
+    "'{:{}{}}'.format(1, 30000, '0000')",
+    "'{a:{n}}'.format_map({'a': 1, 'n': n})",
+    "('{0.text}' * 1900).format(space)",
+    "text[:8000] | replace('a', text[:8000])",
+    "text[:8000] | replace(new=text[:8000], old='')",
+    "text[:8000].replace('', text[:8000])",
+    "text[:8000].translate({97: text[:8000]})",
+    "text[:8000] | join(text[:8000])",
+    "text[:8000].join(range(9000) | map('string'))",
+    "range(9000) | join(text)",
+    "([space] * 900) | join(attribute='text')",
+    "items | map('center', n) | list",
+    "range(90000) | map(attribute='x', default=text) | join",
+    "{}.fromkeys(range(9000), text) | string",
+    "[1] | tojson(indent=n)",
+    "items[:400] | tojson(separators=(text[:9000], ''))",
+    "('a.com ' * 900) | urlize(target=text[:9000])",
+    "{text[:8000]: items[:400]} | pprint",
+    "strftime_now('%999999999Y' * 999)",
+    "('a' | attr('center'))(n)",
+]
 DOUBLING = "{% set n = namespace(x=START) %}{% for _ in range(99) %}{% set n.x = STEP %}{% endfor %}"
 RUNAWAYS = [
     *(VALUES + "{{ " + expression + " }}" for expression in GROWING),
-    *(DOUBLING.replace("START", "'a'").replace("STEP", step) for step in ("n.x ~ n.x", "n.x + n.x", "[n.x, n.x]")),
-    *(DOUBLING.replace("START", "'\"'").replace("STEP", step) for step in ("n.x | tojson", "{1: n.x, 2: n.x}")),
+    *(
+        DOUBLING.replace("START", "'a'").replace("STEP", step)
+        for step in ("n.x ~ n.x", "n.x + n.x", "[n.x, n.x]")
+    ),
+    *(
+        DOUBLING.replace("START", "'\"'").replace("STEP", step)
+        for step in ("n.x | tojson", "{1: n.x, 2: n.x}")
+    ),
     DOUBLING.replace("START", "[1]").replace("STEP", "[n.x, n.x] | sum(start=[])"),
     VALUES + "{% for _ in range(90000) %}{{ text }}{% endfor %}",
     VALUES + "{% set all %}{% for _ in range(90000) %}{{ text }}{% endfor %}{% endset %}",
     VALUES + "{% filter upper %}{% for _ in range(90000) %}{{ text }}{% endfor %}{% endfilter %}",
-    VALUES + "{% macro m() %}{% for _ in range(90000) %}{{ text }}{% endfor %}{% endmacro %}{{ m() | length }}",
-    VALUES + "{% for i in range(90000) %}{% set space.held = namespace(a=space.held, b=text[1:]) %}{% endfor %}",
+    VALUES + "{% macro m() %}{% for _ in range(90000) %}{{ text }}{% endfor %}{% endmacro %}{{ m()[0] }}",
+    VALUES
+    + "{% for i in range(90000) %}{% set space.held = namespace(a=space.held, b=text[1:]) %}{% endfor %}",
     "{% set long = range(9000) %}{% set list = [1] * 900 %}{% set all %}"
     "{% for a in long %}{% for b in long %}{{ list }}{% endfor %}{% endfor %}{% endset %}",
     "{% macro m(text) %}{{ m(text ~ text) }}{% endmacro %}{{ m('a') }}",
-]  # fmt: skip
+]
 
 
 def prompt(source, messages=EMPTY):
@@ -117,7 +155,8 @@ def test_the_limits_leave_a_templates_meaning_alone():
         "{% macro show(x) %}{% for y in x recursive %}{{ loop(y) if y is iterable else y * 2 }}{% endfor %}"
         "{% endmacro %}{% for i in range(4) if i %}{% set n.sum = n.sum + i * loop.length %}{% endfor %}"
         "{{ a }}{{ b }}{{ missing is defined }}{{ n.sum }}{{ show([1, [2]]) }}{{ 7 % 4 ~ nothing ~ none }}"
-        "{% for k, v in {'a': (1, 2)} | items %}{{ '%s=%-8s|' % (k, v) }}{{ '{:>3}{x}'.format(k, x=v) }}{% endfor %}"
+        "{% for k, v in {'a': (1, 2)} | items %}{{ '%s=%-8s|' % (k, v) }}"
+        "{{ '{:>3}{x}'.format(k, x=v) }}{% endfor %}"
         "{{ 'abc'[::-1] | map('upper') | join('.') }}{{ ', '.join('ab' | reverse) }}{{ 'a\nb' | indent(2) }}"
         "{% set c | replace('a', 'b', 1) %}aa{% endset %}{{ c }}{{ [{'a': 1}] | pprint }}{{ nothing | join }}"
         "{{ [1, 2, 3] | batch(2, 0) | list }}{{ 2.55 | round(1) }}{{ '%s on 20240101123456' | format('x') }}"

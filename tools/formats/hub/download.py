@@ -130,7 +130,7 @@ class Download:
         tensors = [tensor for _, listed in headers for tensor in listed]
         # The family is the same in each of a repository's files, so no other is suggested for it.
         check(config_from_gguf(shown / parts[0], metadata, embedding_rows=1))
-        tokenizer_from_gguf(metadata)
+        tokenizer_from_gguf(metadata, self.pre_tokenizer)
         for tensor in tensors:
             if tensor.kind not in ENCODINGS:
                 raise _UnusableFileError(f"{tensor} has the unsupported type {tensor.kind}")
