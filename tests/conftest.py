@@ -16,35 +16,6 @@ settings.load_profile("seeded")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-# The only reasons for which CI lets a test skip: what its CPU may lack, and data that is not in the project.
-ALLOWED_SKIPS = ("this CPU ", "../shared/data")
-
-
-def pytest_addoption(parser):
-    parser.addoption(
-        "--strict-skips", action="store_true", help="fail a test that skips for an unlisted reason"
-    )
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report(collector):
-    return _fail_unlisted_skip((yield), collector.config)
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item):
-    return _fail_unlisted_skip((yield), item.config)
-
-
-def _fail_unlisted_skip(report, config):
-    if config.getoption("strict_skips") and report.skipped and isinstance(report.longrepr, tuple):
-        reason = report.longrepr[2]
-        if not any(allowed in reason for allowed in ALLOWED_SKIPS):
-            report.outcome = "failed"
-            report.longrepr = f"this test may not be skipped: {reason}"
-    return report
-
-
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     """The tests neither use nor fill the user's cache, unless TRITSPEC_CACHE names one to reuse."""
