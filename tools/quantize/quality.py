@@ -26,22 +26,23 @@ class Judge:
         self._threads = threads
         self._progress = progress
         self._context = min(WINDOW, files.checkpoint.config.context)
-        original = self._load(files.path, "none")
-        if text is None:  # the model's own writing is a fair test of how far its copy strays
-            text = "".join(_story(original, seed) for seed in range(chunks))
-        self._text = text[: LONG_TOKEN * WINDOW * chunks]
-        tokens = len(files.tokenizer.encode(self._text, parse_special=False))
-        if tokens < LEAST_TOKENS:
-            raise Error(f"the test text has {tokens} tokens: give --test a text of {WINDOW} or more")
-        self._window = min(self._context, tokens)
-        self.before = original.perplexity(self._text, self._window, chunks)
+        with self._load(files.path, "none") as original:
+            if text is None:  # the model's own writing is a fair test of how far its copy strays
+                text = "".join(_story(original, seed) for seed in range(chunks))
+            self._text = text[: LONG_TOKEN * WINDOW * chunks]
+            tokens = len(files.tokenizer.encode(self._text, parse_special=False))
+            if tokens < LEAST_TOKENS:
+                raise Error(f"the test text has {tokens} tokens: give --test a text of {WINDOW} or more")
+            self._window = min(self._context, tokens)
+            self.before = original.perplexity(self._text, self._window, chunks)
         self.after = math.nan
         if not math.isfinite(self.before.perplexity):
             raise Error(f"the perplexity of {files.path} is not finite: check that its weights are sound")
 
     def score_result(self, folder: Path) -> None:
         """Set `after` to the perplexity of the quantised model."""
-        self.after = self._load(folder, None).perplexity(self._text, self._window, self._chunks).perplexity
+        with self._load(folder, None) as result:
+            self.after = result.perplexity(self._text, self._window, self._chunks).perplexity
 
     @property
     def ruined(self) -> bool:
