@@ -18,6 +18,7 @@ from unittest.mock import MagicMock
 import released_interface as interface
 from released_files import write_decoder
 from released_logits import CASES, CORPUS, QUANTIZED, SAMPLES, SMOL_QUANTS, smol_results, tiny_hash
+from safetensors.numpy import load_file, save_file
 
 import tritspec
 from tritspec.tools.formats.model import open_tokenizer
@@ -69,6 +70,12 @@ def write_samples(scratch):
     shutil.rmtree(SAMPLES, ignore_errors=True)
     SAMPLES.mkdir()
     model = write_decoder(scratch, "llama", "F16", layers=1, tie_word_embeddings=True)
+    # A few large weights make the quantiser choose its rotation, which the samples should hold.
+    weights = load_file(model / "model.safetensors")
+    for name, weight in weights.items():
+        if name.endswith("_proj.weight"):
+            weight[:, 5::64] *= 16
+    save_file(weights, model / "model.safetensors")
     for quant in QUANTIZED:
         run("quantize", "-m", model, "--quant", quant, "-o", SAMPLES / quant)
     (scratch / "corpus.txt").write_bytes(CORPUS.encode())

@@ -69,6 +69,7 @@ def folder_generation(
     stated = _stated_end_tokens(settings, config, tokenizer)
     ends = known_tokens([*tokenizer.end_tokens, *stated], sizes.vocabulary)
     if sizes.bidirectional:  # the other keys are about writing left to right
+        settings.forbid("suppress_tokens", "begin_suppress_tokens", "bad_words_ids")
         return ends, GenerationSettings()
     return ends, _from_json(settings, sizes.vocabulary, ends)
 
@@ -110,8 +111,11 @@ def _from_json(settings: Settings, vocabulary: int, ends: frozenset[int]) -> Gen
     return GenerationSettings(sampling, banned, first, refusal)
 
 
-def generation_from_gguf(settings: Settings, vocabulary: int) -> GenerationSettings:
+def generation_from_gguf(settings: Settings, sizes: DecoderConfig) -> GenerationSettings:
     key = "tokenizer.ggml.suppress_tokens"
+    if sizes.bidirectional:
+        settings.forbid(key)
+    vocabulary = sizes.vocabulary
     banned = _possible([(token,) for token in settings.ids(key)], vocabulary)
     if len(banned) == vocabulary:
         raise Error(f"{settings.path} bans every token: correct its {key}")

@@ -200,5 +200,5 @@ def _open_gguf(
     template = template_from_gguf(metadata)
     ends = known_tokens(tokenizer.end_tokens, config.vocabulary)
     masking = masking_from_gguf(first, metadata, config) if config.bidirectional else None
-    generation = generation_from_gguf(Settings(first, metadata), config.vocabulary)
+    generation = generation_from_gguf(Settings(first, metadata), config)
     return ModelFiles(checkpoint, tokenizer, template, ends, first, masking, generation, pre_tokenizer)

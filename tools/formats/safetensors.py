@@ -98,13 +98,19 @@ def _read_shard(path: Path) -> list[FileTensor]:
     length = int.from_bytes(start[:8], "little")
     if not 0 < length <= MAX_HEADER_BYTES or start[8:].lstrip()[:1] not in (b"{", b""):
         raise foreign(path, "safetensors")
+    return read_tensor_list(file, length)
+
+
+def read_tensor_list(file: PinnedFile, length: int) -> list[FileTensor]:
+    """Read a header of `length` bytes, which the caller has found to be within the limit."""
+    path = file.path
     header = file.read(8, length).tobytes()
     try:
         entries = json.loads(header)
     except (ValueError, RecursionError) as error:
         raise damaged(path, "its header is not JSON") from error
     if not isinstance(entries, dict):
-        raise foreign(path, "safetensors")
+        raise damaged(path, "its header is not a JSON object")
     entries.pop("__metadata__", None)
     return [_tensor(file, 8 + length, name, entry) for name, entry in entries.items()]
 

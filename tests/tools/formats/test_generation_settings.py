@@ -5,6 +5,7 @@ import math
 
 import pytest
 from tiny_models import END, write_folder, write_gguf
+from tiny_predictors import write_dream
 
 from tritspec import Error, SamplingParams
 from tritspec.tools.formats.generation import SAMPLING, GenerationSettings
@@ -100,6 +101,15 @@ def test_a_stop_string_that_is_a_token_ends_the_text(opened):
 def test_a_key_that_cannot_be_obeyed_is_refused_by_name(opened, stated):
     with pytest.raises(Error, match=rf"generation_config\.json.* {next(iter(stated))}"):
         opened(stated)
+
+
+def test_a_mask_predictor_is_refused_with_a_ban_and_not_with_its_own_sampling(tmp_path):
+    path = write_dream(tmp_path) / "generation_config.json"
+    path.write_text(json.dumps({"temperature": 0.0, "alg": "origin", "steps": 512, "top_p": None}))
+    assert open_model(tmp_path, mask_predictor=True).generation == GenerationSettings()
+    path.write_text(json.dumps({"suppress_tokens": [9]}))
+    with pytest.raises(Error, match="suppress_tokens"):
+        open_model(tmp_path, mask_predictor=True)
 
 
 def test_gguf_keys(tmp_path):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from huggingface_hub import constants
 from mock_hub import commit_of, serving_hub
+from safetensors.numpy import save_file
 from tiny_models import TEMPLATE, write_folder, write_gguf
 from tiny_predictors import write_dream
 
@@ -265,6 +266,16 @@ def test_a_folder_is_refused_before_its_weights_download(hub, overrides, message
     with pytest.raises(Error, match=message):
         open_model("owner/repo")
     assert "model.safetensors" not in hub.downloads()
+
+
+def test_a_safetensors_type_is_refused_from_the_header(hub):
+    write_folder(hub.folder)
+    save_file({"lm_head.weight": np.zeros((1024, 512), np.int32)}, hub.folder / "model.safetensors")
+    with pytest.raises(Error, match="unsupported type 'I32'"):
+        open_model("owner/repo")
+    assert "model.safetensors" not in hub.downloads()
+    write_folder(hub.folder, vocab_size=4096)
+    assert open_model("owner/repo").checkpoint.config.vocabulary == 4096
 
 
 def test_pickled_weights_are_named_as_the_cause(hub):

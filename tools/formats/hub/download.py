@@ -5,24 +5,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
-import numpy as np
-
 from ....backends.checkpoint import no_progress
 from ....refimpl.decoder import DecoderConfig
 from ....refimpl.errors import Error
-from ....refimpl.packing import Raw
 from ..adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_error
-from ..config import config_from_gguf, config_from_json
-from ..encodings import ENCODINGS
+from ..config import config_from_json
 from ..generation import folder_generation
-from ..gguf import part_names, read_header
-from ..pinned import PinnedFile
+from ..gguf import part_names
 from ..safetensors import INDEX, SINGLE
 from ..settings import Settings
 from ..stated_weights import INDEX_SUFFIX, stated_name
 from ..text import read_json
-from ..tokenizer import tokenizer_from_folder, tokenizer_from_gguf
+from ..tokenizer import tokenizer_from_folder
 from .client import Client, UnreachableError
+from .headers import UnusableFileError, check_gguf, check_safetensors
 from .layout import CONFIG, OPTIONAL, TOKENIZER_CONFIG, VOCABULARIES, weight_names
 from .names import default_gguf, gguf_models, tagged, unsupported_type
 
@@ -69,8 +65,15 @@ class Download:
             self.client.download(weights)
         elif not weights and not self.client.has(SINGLE):
             self.client.download(INDEX)
-        for file in weight_names(folder, name.file):
-            self.client.download(file)
+        shards = weight_names(folder, name.file)
+        try:
+            for shard in shards:
+                if not self.client.snapshot.holds([shard]):
+                    check_safetensors(self.client, shard)
+        except UnusableFileError as error:
+            raise Error(f"{error}: choose a repository that has all of its shards") from None
+        for shard in shards:
+            self.client.download(shard)
         return folder / (name.file or "")
 
     def _tokenizer(self) -> None:
@@ -113,27 +116,12 @@ class Download:
         parts = part_names(file)
         if self.check:
             try:
-                self._check_gguf(parts, self.check)
-            except _UnusableFileError as error:
+                check_gguf(self.client, parts, self.check, self.pre_tokenizer)
+            except UnusableFileError as error:
                 self._refuse_with_others(error, parts[0])
         for part in parts:
             self.client.download(part)
         return self.client.snapshot.folder / file
-
-    def _check_gguf(self, parts: list[str], check: Callable[[DecoderConfig], None]) -> None:
-        """Refuse a model from its name, or from its headers, which are a few megabytes at most."""
-        shown = Path(str(self.client.name), self.client.name.folder)
-        if kind := unsupported_type(parts[0]):
-            raise _UnusableFileError(f"{shown / parts[0]} has the unsupported type {kind}")
-        headers = [read_header(_RemoteFile(self.client, part, shown / part)) for part in parts]
-        metadata = headers[0][0]
-        tensors = [tensor for _, listed in headers for tensor in listed]
-        # The family is the same in each of a repository's files, so no other is suggested for it.
-        check(config_from_gguf(shown / parts[0], metadata, embedding_rows=1))
-        tokenizer_from_gguf(metadata, self.pre_tokenizer)
-        for tensor in tensors:
-            if tensor.kind not in ENCODINGS:
-                raise _UnusableFileError(f"{tensor} has the unsupported type {tensor.kind}")
 
     def _refuse_with_others(self, error: Error, refused: str) -> NoReturn:
         repository = Client(replace(self.client.name, folder=""), no_progress)
@@ -145,38 +133,9 @@ class Download:
         raise Error(f"{error}{_suggestions(others)}") from None
 
 
-class _UnusableFileError(Error):
-    """Another file of the same repository may do."""
-
-
-class _RemoteFile(PinnedFile):
-    """As much of a file on the hub as reading a GGUF header needs."""
-
-    def __init__(self, client: Client, file: str, shown: Path) -> None:
-        self._client = client
-        self._file = file
-        self.path = shown
-        size = client.size(file)
-        if size is None:
-            raise _UnusableFileError(f"{shown} is neither on disk nor on the hub")
-        self.size = size
-        self._start = b""
-        if self.read(0, min(size, 4)).tobytes() != b"GGUF":
-            raise _UnusableFileError(f"{shown} is not a GGUF file")
-
-    def read(self, offset: int, size: int) -> Raw:
-        end = offset + size
-        if end > len(self._start):
-            stop = min(max(end, 2 * len(self._start)), self.size)  # doubling keeps the requests few
-            self._start += self._client.read(self._file, len(self._start), stop)
-        if end > len(self._start):
-            raise UnreachableError(f"the hub sent only part of {self.path}: try again")
-        return np.frombuffer(self._start[offset:end], np.uint8)
-
-
 def _suggestions(files: list[str]) -> str:
     usable = sorted(file for file in files if not unsupported_type(file))
     if not usable:
-        return ", and no other file there can run: choose another repository"
+        return ", and no other GGUF file there can run: choose another repository, or its safetensors"
     more = f" and {len(usable) - MOST_SHOWN} more" if len(usable) > MOST_SHOWN else ""
     return f": choose from {', '.join(usable[:MOST_SHOWN])}{more}"
