@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .gguf import read_gguf
-from .text import read_json, read_text
+from .text import read_json, read_text, reading
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
@@ -23,7 +23,12 @@ def tokenizer_content(path: Path) -> dict[str, Any]:
     content: dict[str, Any] = {
         name: read_json(path / name) for name in TOKENIZER_FILES if (path / name).is_file()
     }
-    if "tokenizer.json" not in content and (path / "vocab.json").is_file():
+    if "tokenizer.json" not in content and all(
+        (path / name).is_file() for name in ("vocab.json", "merges.txt")
+    ):
         content["vocab.json"] = read_json(path / "vocab.json")
         content["merges.txt"] = read_text(path / "merges.txt")
+    elif "tokenizer.json" not in content:
+        with reading(path / "tokenizer.model"):
+            content["tokenizer.model"] = hashlib.sha256((path / "tokenizer.model").read_bytes()).hexdigest()
     return content

@@ -100,6 +100,13 @@ def test_a_tokenizer_comes_without_the_weights_which_can_follow(hub):
     assert open_model("owner/repo").checkpoint.config.layers == 2
 
 
+def test_a_repository_may_hold_only_a_tokenizer(hub):
+    write_folder(hub.folder)
+    (hub.folder / "config.json").unlink()
+    (hub.folder / "model.safetensors").unlink()
+    assert open_tokenizer("owner/repo").size == 272
+
+
 def test_a_vocabulary_and_its_merges_come_in_place_of_tokenizer_json(hub):
     write_dream(hub.folder)
     assert open_model("owner/repo", mask_predictor=True).tokenizer.size == 272

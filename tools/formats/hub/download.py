@@ -42,23 +42,34 @@ class Download:
         if name.file and name.file.endswith(".gguf"):
             return self._gguf(name.file)
 
+        if self.check is None:
+            return self._tokenizer_alone()
+        return self._safetensors(self.check)
+
+    def _tokenizer_alone(self) -> Path:
+        """Download a tokenizer, which needs no model beside it."""
+        if first := next(filter(self.client.exists, (CONFIG, TOKENIZER_CONFIG, "tokenizer.json")), None):
+            self.client.download(first)
+            if any(self.client.has(files[0]) for files in VOCABULARIES):
+                self._tokenizer()
+                return self.client.snapshot.folder
+        return self._without_safetensors("tokenizer.json")
+
+    def _safetensors(self, check: Callable[[DecoderConfig], None]) -> Path:
+        name = self.client.name
         if not self.client.exists(CONFIG):
             return self._without_safetensors(CONFIG)
         self.client.download(CONFIG)
         folder = self.client.snapshot.folder
         config = Settings(Path(str(name)), read_json(folder / CONFIG))
         weights = name.file or stated_name(config)
-        if self.check is None and any(self.client.has(files[0]) for files in VOCABULARIES):
-            self._tokenizer()
-            return folder
         if not any(map(self.client.has, [weights] if weights else [SINGLE, INDEX])):
             return self._without_safetensors(weights or SINGLE)
 
         if name.file in ADAPTER_WEIGHTS or not name.file:
             self._refuse_adapter()
         sizes = config_from_json(config.path, config.values)
-        if self.check:
-            self.check(sizes)
+        check(sizes)
         self._tokenizer()
         folder_generation(folder, config, sizes, tokenizer_from_folder(folder))  # for its refusals
         if weights and weights.endswith(INDEX_SUFFIX):
@@ -82,8 +93,8 @@ class Download:
             self.client.offer(file)
         if not any(all(map(self.client.offer, files)) for files in VOCABULARIES):
             raise Error(
-                f"{self.client.name} has neither tokenizer.json nor vocab.json and merges.txt:"
-                " choose a repository that has, or a GGUF file"
+                f"{self.client.name} has no tokenizer.json, vocab.json and merges.txt, or tokenizer.model:"
+                " choose a repository that has one, or a GGUF file"
             )
 
     def _refuse_adapter(self) -> None:

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
+from ..chat import template_from_folder
 from ..generation import GENERATION_CONFIG
 from ..gguf import part_names
 from ..safetensors import INDEX, SINGLE, shard_names, weight_files
 from ..settings import Settings
 from ..stated_weights import stated_name, stated_weights
 from ..text import read_json
-from ..tokenizer_folder import read_config
 from .cache import Snapshot
 from .names import DEFAULT_TAGS, HubName, default_gguf, gguf_models, tagged
 
@@ -20,9 +20,10 @@ OPTIONAL = (
     "special_tokens_map.json",
     "added_tokens.json",
     TEMPLATE,
+    "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
 )
-VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"))  # the first that exists is used
+VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))  # best first
 
 
 def cached_path(snapshot: Snapshot, name: HubName, weights: bool, offline: bool = False) -> Path | None:
@@ -48,7 +49,7 @@ def may_lack_template(snapshot: Snapshot) -> bool:
     """Tell whether the hub may have a chat template where the snapshot has none."""
     if snapshot.holds([TEMPLATE]) or snapshot.on_hub(TEMPLATE) is False:
         return False
-    if read_config(snapshot.folder).get("chat_template"):
+    if template_from_folder(snapshot.folder):
         return False
     return not snapshot.holds([CONFIG]) or _config(snapshot.folder).get("model_type") != "roberta"
 
