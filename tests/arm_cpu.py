@@ -13,8 +13,14 @@ from subprocess import PIPE
 import numpy as np
 import pytest
 
-from tritspec.backends.llvm import backend, draw, jit, kernel, ngram, pool, program, trits
-from tritspec.backends.llvm.arena import aligned
+from tritspec.backends.codegen import call as kernel
+from tritspec.backends.codegen import jit
+from tritspec.backends.codegen.arena import aligned
+from tritspec.backends.llvm import backend
+from tritspec.backends.llvm.kernels import sample as draw
+from tritspec.backends.llvm.kernels import trits
+from tritspec.backends.llvm.ngram import caches as ngram
+from tritspec.backends.llvm.runtime import pool, program
 
 QEMU, AS, LD, OBJCOPY = TOOLS = "qemu-aarch64", *(f"aarch64-linux-gnu-{x}" for x in ("as", "ld", "objcopy"))
 needs_arm_tools = pytest.mark.skipif(

@@ -16,9 +16,9 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
+from tritspec.backends.codegen import jit
+from tritspec.backends.codegen.targets import Hardware
 from tritspec.backends.cuda import device, thread
-from tritspec.backends.llvm import jit
-from tritspec.backends.llvm.targets import Hardware
 
 HOST = jit.best_target()
 needs_halves = pytest.mark.skipif(not isinstance(HOST, Hardware), reason="this CPU has no float16 conversion")

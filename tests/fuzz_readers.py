@@ -36,14 +36,18 @@ with atheris.instrument_imports(include=["tritspec"]) if __name__ == "__main__" 
     from tritspec.tools.batch import output, rows
     from tritspec.tools.batch.job import Job
     from tritspec.tools.engine.llm import engine_of
-    from tritspec.tools.engine.ngram_build import static_pairs, write_sum
-    from tritspec.tools.engine.ngram_store import NgramStore
-    from tritspec.tools.formats import bitnet, chat, config, gguf, quantized, tokenizer_folder, tokenizer_gguf
+    from tritspec.tools.engine.ngram.build import static_pairs, write_sum
+    from tritspec.tools.engine.ngram.store import NgramStore
+    from tritspec.tools.formats import bitnet, config, quantized
+    from tritspec.tools.formats.containers import gguf
     from tritspec.tools.formats.lines import read_lines
     from tritspec.tools.formats.model import open_tokenizer
-    from tritspec.tools.formats.ngram import CacheFile
-    from tritspec.tools.formats.ngram_file import HEADER, Stamp
+    from tritspec.tools.formats.ngram.files import CacheFile
+    from tritspec.tools.formats.ngram.native import HEADER, Stamp
+    from tritspec.tools.formats.templates import chat
     from tritspec.tools.formats.text import read_json
+    from tritspec.tools.formats.tokenizers import folder as tokenizer_folder
+    from tritspec.tools.formats.tokenizers import gguf as tokenizer_gguf
     from tritspec.tools.wire import fields, requests, sampling
 
 MAX_MEGABYTES, MAX_SECONDS = 1024, 10  # for the process, and for one input

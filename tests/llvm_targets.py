@@ -1,7 +1,7 @@
 """Every LLVM target as this CPU can run it: for real, or at its own widths on portable leaves."""
 
-from tritspec.backends.llvm.jit import why_unavailable
-from tritspec.backends.llvm.targets import TARGETS, Neon
+from tritspec.backends.codegen.jit import why_unavailable
+from tritspec.backends.codegen.targets import TARGETS, Neon
 
 RUNNABLE = [target for target in TARGETS.values() if not why_unavailable(target)]
 EVERY_TARGET = [

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...refimpl.attention import View, score_scale
-from ..llvm.arithmetic import exp, to_half
-from ..llvm.kernel import Call, Float, FloatPointer, HalfPointer, Int, IntPointer
-from ..llvm.vector import F32, Pointer, Value, Variable
+from ..codegen.arithmetic import exp, to_half
+from ..codegen.call import Call, Float, FloatPointer, HalfPointer, Int, IntPointer
+from ..codegen.vector import F32, Pointer, Value, Variable
 from .device import Device, DeviceArray
 from .thread import Thread
 

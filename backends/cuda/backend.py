@@ -2,13 +2,13 @@
 
 from functools import partial
 
+from ..codegen.jit import best_target
 from ..contract import Backend
 from ..llvm.backend import llvm_backend
-from ..llvm.jit import best_target
-from ..llvm.trits import packing_kernels
+from ..llvm.kernels.trits import packing_kernels
 from .device import open_device
-from .kernels import ON_DEVICE, SingleKernels
 from .model import load_cuda
+from .standalone import ON_DEVICE, SingleKernels
 
 
 def cuda_backend() -> Backend:

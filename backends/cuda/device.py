@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ...refimpl.errors import Error
-from ..llvm.kernel import Array, Call, check_pointer, parameters
-from ..llvm.vector import F32, Pointer, Type
+from ..codegen.call import Array, Call, check_pointer, parameters
+from ..codegen.vector import F32, Pointer, Type
 from .thread import CAPABILITY, ENTRY, build, ptx
 
 BLOCK = 64  # threads. One row's product has only a few thousand, and small blocks spread them over the GPU.

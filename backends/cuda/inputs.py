@@ -3,9 +3,9 @@
 import numpy as np
 
 from ...refimpl.inputs import SMALLEST_SCALE
-from ..llvm.arithmetic import rint
-from ..llvm.kernel import BytePointer, Call, FloatPointer, Int
-from ..llvm.vector import F32, I8, I32
+from ..codegen.arithmetic import rint
+from ..codegen.call import BytePointer, Call, FloatPointer, Int
+from ..codegen.vector import F32, I8, I32
 from .device import Device, DeviceArray
 from .thread import Thread
 

@@ -7,9 +7,9 @@ import numpy as np
 from ...refimpl.arithmetic import Halves
 from ...refimpl.errors import Error
 from ...refimpl.kv import Ledger, Place, Row
+from ..codegen.arithmetic import to_half
+from ..codegen.call import Call, FloatPointer, HalfPointer, Int, IntPointer
 from ..contract import ModelPlan
-from ..llvm.arithmetic import to_half
-from ..llvm.kernel import Call, FloatPointer, HalfPointer, Int, IntPointer
 from .attention import Seen, upload_views
 from .device import Device, DeviceArray
 from .thread import Thread

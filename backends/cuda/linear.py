@@ -13,11 +13,11 @@ import numpy as np
 
 from ...refimpl.arithmetic import STRIDES
 from ...refimpl.weights import Layout
-from ..llvm.kernel import BytePointer, Call, FloatPointer, Int
-from ..llvm.packing import MaskBlock, sign_layout
-from ..llvm.vector import F32, I32, Pointer, Value, Variable
-from ..llvm.weights import CHUNK, Block, Packed, line_reader, load_floats, unpack_quad
-from ..llvm.widely_linear import add_complex_product
+from ..codegen.call import BytePointer, Call, FloatPointer, Int
+from ..codegen.panels import CHUNK, Block, Packed, line_reader, load_floats, unpack_quad
+from ..codegen.ternary_panels import MaskBlock, sign_layout
+from ..codegen.vector import F32, I32, Pointer, Value, Variable
+from ..codegen.widely_linear import add_complex_product
 from .device import Device, DeviceArray
 from .inputs import quantize_inputs
 from .thread import GPU, Thread

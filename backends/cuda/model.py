@@ -13,14 +13,14 @@ from ...refimpl.eager import EagerOps, Kernels
 from ...refimpl.kv import Row
 from ...refimpl.rope import rope_table
 from ..checkpoint import Progress
+from ..codegen.panels import Packed
+from ..codegen.repack import load_weights
 from ..contract import TOP_K, Model, ModelPlan, Outputs
-from ..llvm.repack import load_weights
-from ..llvm.weights import Packed
 from .attention import Seen, attention
 from .device import Device, DeviceArray
-from .kernels import ON_DEVICE
 from .kv import DeviceCache
 from .rowwise import select
+from .standalone import ON_DEVICE
 from .thread import GPU
 from .weights import embed, upload_matrix
 

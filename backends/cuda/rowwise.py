@@ -2,10 +2,10 @@
 
 from ...refimpl.arithmetic import STRIDES
 from ...refimpl.hadamard import DISTANCES, POINTS
-from ..llvm import arithmetic
-from ..llvm.arithmetic import exp
-from ..llvm.kernel import Call, Emitter, Float, FloatPointer, Int, IntPointer
-from ..llvm.vector import F32, Pointer, Value
+from ..codegen import arithmetic
+from ..codegen.arithmetic import exp
+from ..codegen.call import Call, Emitter, Float, FloatPointer, Int, IntPointer
+from ..codegen.vector import F32, Pointer, Value
 from .device import Device, DeviceArray
 from .thread import Thread
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from ..llvm.jit import bare_machine, optimized
-from ..llvm.kernel import Emitter, Kernel, parameters
-from ..llvm.targets import Hardware
-from ..llvm.vector import I32, I64, POINTER, VOID, Builder, Pointer, Type, Value, bits_of
+from ..codegen.call import Emitter, Kernel, parameters
+from ..codegen.jit import bare_machine, optimized
+from ..codegen.targets import Hardware
+from ..codegen.vector import I32, I64, POINTER, VOID, Builder, Pointer, Type, Value, bits_of
 
 ENTRY = "kernel"
 CAPABILITY = 61  # the first with dp4a. The driver compiles this PTX for any later GPU.

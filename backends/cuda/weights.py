@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from ..llvm import embed as cpu
-from ..llvm.weights import Packed
+from ..codegen import embed as cpu
+from ..codegen.panels import Packed
 from .device import Device, DeviceArray
 
 

@@ -1,1 +1,1 @@
-"""SIMD kernels that llvmlite compiles for this CPU. docs/architecture.md gives the tour."""
+"""SIMD kernels that llvmlite compiles for this CPU. docs/contributing.md gives the tour."""

@@ -4,13 +4,13 @@ from functools import partial
 
 from ...refimpl.eager import REFERENCE
 from ...refimpl.errors import Error
+from ..codegen.jit import best_target, why_unavailable
+from ..codegen.targets import TARGETS, Target
 from ..contract import Backend, Streamer
-from .jit import best_target, why_unavailable
-from .kernels import SingleKernels
-from .memory import least_memory, load_within
-from .model import load_native
-from .ngram import NativeCaches
-from .targets import TARGETS, Target
+from .ngram.caches import NativeCaches
+from .runtime.memory import least_memory, load_within
+from .runtime.model import load_native
+from .standalone import SingleKernels
 
 
 def llvm_backend(target_name: str = "") -> Backend:

@@ -9,7 +9,7 @@ from tiny_ternary import write_bitnet, write_ternary_gguf
 from tritspec import LLM
 from tritspec.backends import registry
 from tritspec.backends.contract import Backend
-from tritspec.backends.llvm import trits
+from tritspec.backends.llvm.kernels import trits
 from tritspec.refimpl.eager import REFERENCE
 from tritspec.tools.quantize.model import open_source, write_quantized
 

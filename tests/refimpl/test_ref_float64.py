@@ -88,9 +88,13 @@ def test_a_matrixs_values_are_its_planes_formula(layout):
 
     terms = []
     for plane in matrix.planes:
-        terms.append(spread(plane.scales, layout.group) * spread(plane.sub_scales, layout.sub_group) * plane.codes)
+        terms.append(
+            spread(plane.scales, layout.group) * spread(plane.sub_scales, layout.sub_group) * plane.codes
+        )
         if layout.offset:
-            terms.append(spread(plane.offset_scales, layout.group) * spread(plane.sub_offsets, layout.sub_group))
+            terms.append(
+                spread(plane.offset_scales, layout.group) * spread(plane.sub_offsets, layout.sub_group)
+            )
     assert (np.abs(dequantize(matrix) - sum(terms)) <= 2**-22 * sum(map(np.abs, terms))).all()
 
 
@@ -110,7 +114,9 @@ def test_round_absmean_takes_the_nearest_multiple_of_the_mean_size():
     assert trits.tolist() == nearest.tolist()
 
 
-@pytest.mark.parametrize(("top_k", "top_p", "min_p"), [(0, 0.9, 0), (40, 0.7, 0), (0, 1, 0.05), (200, 0.95, 0.1)])
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "min_p"), [(0, 0.9, 0), (40, 0.7, 0), (0, 1, 0.05), (200, 0.95, 0.1)]
+)
 def test_the_filters_keep_what_they_would_of_the_softmax(top_k, top_p, min_p):
     logits = 2 * np.random.default_rng(0).standard_normal(1000, np.float32)
     ranking = np.argsort(-logits)[: top_k or None]

@@ -8,8 +8,8 @@ import pytest
 from released_logits import CASES, CORPUS, SAMPLES, SMOL_QUANTS, smol_results, tiny_hash
 
 from tritspec.tools.formats.model import open_tokenizer
-from tritspec.tools.formats.ngram import CacheFile
-from tritspec.tools.formats.ngram_file import Stamp
+from tritspec.tools.formats.ngram.files import CacheFile
+from tritspec.tools.formats.ngram.native import Stamp
 
 RELEASED = json.loads(Path(__file__).with_name("results.json").read_text())
 

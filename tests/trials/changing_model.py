@@ -19,8 +19,8 @@ from tritspec import Error
 from tritspec.backends.contract import ModelPlan
 from tritspec.backends.registry import get_backend, load_models
 from tritspec.refimpl.kv import chain
+from tritspec.tools.formats.containers.pinned import PinnedFile
 from tritspec.tools.formats.model import open_model
-from tritspec.tools.formats.pinned import PinnedFile
 
 
 def rename_over(path, content):

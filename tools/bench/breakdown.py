@@ -17,19 +17,19 @@ from typing import Any
 
 import numpy as np
 
+from ...backends.codegen.call import Call, Int, Kernel, LongPointer
+from ...backends.codegen.jit import bind
+from ...backends.codegen.vector import I64
 from ...backends.contract import Backend
-from ...backends.llvm.jit import bind
-from ...backends.llvm.kernel import Call, Int, Kernel, LongPointer
-from ...backends.llvm.model import NativeModel
-from ...backends.llvm.pool import Pool
-from ...backends.llvm.program import Phase, Program
-from ...backends.llvm.vector import I64
+from ...backends.llvm.runtime.model import NativeModel
+from ...backends.llvm.runtime.pool import Pool
+from ...backends.llvm.runtime.program import Phase, Program
 from ...refimpl.errors import Error
 from ..engine.loading import Loaded, load
 from ..engine.params import SamplingParams
 from ..engine.request import Request
-from .race import chat_prompt
-from .workload import DEFAULT_WORKLOAD, read_workload
+from .harness.race import chat_prompt
+from .harness.workload import DEFAULT_WORKLOAD, read_workload
 
 PARTS = ("matmul", "attention", "rest of the step")
 _PART_OF = {"_emit_linear": 0, "_emit_attention": 1}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...backends.llvm.weights import packed_shape
+from ...backends.codegen.panels import packed_shape
 from ...refimpl.weights import LowBit, Matrix
 from ..conform.contracts import CONTRACTS
 from ..conform.samples import sample_arguments

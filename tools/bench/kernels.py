@@ -9,7 +9,7 @@ import pytest
 from numpy.typing import NDArray
 
 from ...backends.contract import Backend
-from ...backends.llvm.bandwidth import BandwidthMeter
+from ...backends.llvm.runtime.bandwidth import BandwidthMeter
 from ...backends.registry import backend_names, get_backend
 from ...refimpl.eager import REFERENCE
 from ...refimpl.errors import Error

@@ -22,17 +22,17 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument
 
-from ...backends.llvm.jit import best_target
-from ...backends.llvm.memory import StreamedModel
-from ...backends.llvm.repack import Image
+from ...backends.codegen.jit import best_target
+from ...backends.codegen.repack import Image
+from ...backends.llvm.runtime.memory import StreamedModel
 from ..engine.drafting.settings import DraftSettings
 from ..engine.loading import Loaded, load
 from ..engine.request import Request
 from ..engine.results import Stats
 from ..formats.model import open_model
-from .race import PLAIN, OurRunner, Run, chat_prompt, measure_tasks, race
-from .script import run_script
-from .workload import DEFAULT_WORKLOAD, read_workload
+from .harness.race import PLAIN, OurRunner, Run, chat_prompt, measure_tasks, race
+from .harness.script import run_script
+from .harness.workload import DEFAULT_WORKLOAD, read_workload
 
 SHARES = {"half": 2, "quarter": 4}
 RACES = {"warm": (("chat", "edit"), 32), "cold": (("chat",), 24)}  # the tasks, and each answer's tokens

@@ -23,14 +23,14 @@ from ..engine.drafting.adapld import taps
 from ..engine.drafting.settings import ADAPLD_PAYS_FROM, MODES, DraftSettings, settings_for
 from ..engine.drafting.speculator import Speculator
 from ..engine.loading import Loaded, load
-from ..engine.ngram_store import NgramStore
+from ..engine.ngram.store import NgramStore
 from ..engine.params import SamplingParams
 from ..engine.request import Request
-from ..engine.scheduler import Scheduler
-from .race import OurRunner, chat_prompt, race
-from .recording import Playback, Recording, trace
-from .script import run_script
-from .workload import read_workload
+from ..engine.scheduling.scheduler import Scheduler
+from .harness.race import OurRunner, chat_prompt, race
+from .harness.recording import Playback, Recording, trace
+from .harness.script import run_script
+from .harness.workload import read_workload
 
 MAX_TOKENS = 128
 SWEEP: dict[str, Sequence[Any]] = {

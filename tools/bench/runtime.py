@@ -22,10 +22,10 @@ from ...refimpl.kv import Row, chain
 from ..engine.drafting.settings import DraftSettings
 from ..engine.loading import Loaded, load
 from ..formats.model import open_model
-from .race import PLAIN, OurRunner, measure_tasks
-from .script import run_script
-from .steps import Ours
-from .workload import DEFAULT_WORKLOAD, read_workload
+from .harness.race import PLAIN, OurRunner, measure_tasks
+from .harness.script import run_script
+from .harness.steps import Ours
+from .harness.workload import DEFAULT_WORKLOAD, read_workload
 
 ROUNDS = 30
 

@@ -18,10 +18,10 @@ from ...backends.cpu import default_threads
 from ...refimpl.errors import Error
 from ..engine.llm import LLM
 from ..engine.params import SamplingParams
-from .peer import LlamaCpp
-from .script import run_script
-from .serving_client import Server, serving
-from .steps import SETTLE_SECONDS, seconds
+from .harness.peer import LlamaCpp
+from .harness.script import run_script
+from .harness.serving_client import Server, serving
+from .harness.steps import SETTLE_SECONDS, seconds
 
 CLIENTS = 4
 ASKS = ("Explain {} to a child.", "Write a short essay on {}.", "What do people get wrong about {}?")

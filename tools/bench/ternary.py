@@ -16,26 +16,26 @@ import numpy as np
 import typer
 from numpy.typing import NDArray
 
+from ...backends.codegen.arena import reserve
+from ...backends.codegen.call import count
+from ...backends.codegen.jit import best_target
+from ...backends.codegen.panels import Packed, packed_shape
 from ...backends.files import new_folder
-from ...backends.llvm.arena import reserve
-from ...backends.llvm.inputs import prepare_inputs, prepared_bytes
-from ...backends.llvm.jit import best_target
-from ...backends.llvm.kernel import count
-from ...backends.llvm.linear import linear
-from ...backends.llvm.pool import Pool
-from ...backends.llvm.program import Phase, Program
-from ...backends.llvm.weights import Packed, packed_shape
+from ...backends.llvm.kernels.inputs import prepare_inputs, prepared_bytes
+from ...backends.llvm.kernels.linear import linear
+from ...backends.llvm.runtime.pool import Pool
+from ...backends.llvm.runtime.program import Phase, Program
 from ...refimpl.decoder import weight_shapes
 from ...refimpl.weights import Layout, complex_layout, ternary_layout
 from ...refimpl.widely_linear import PARTS
 from ..engine.loading import load
 from ..formats.checkpoint import SAFETENSORS, file_name, is_projection
 from ..formats.config import config_from_json
+from ..formats.containers.safetensors import SINGLE, write_safetensors
 from ..formats.model import open_model
-from ..formats.safetensors import SINGLE, write_safetensors
-from .peer import LlamaCpp
-from .script import run_script
-from .steps import SETTLE_SECONDS, Ours, Side
+from .harness.peer import LlamaCpp
+from .harness.script import run_script
+from .harness.steps import SETTLE_SECONDS, Ours, Side
 
 BITNET_2B = {
     "model_type": "bitnet",

@@ -7,19 +7,19 @@ from typing import Annotated, NoReturn
 import typer
 
 from ...refimpl.errors import Error
-from . import explain, ngram
-from .batch import batch
-from .bench import bench
-from .chat import chat
-from .conform import conform
-from .diffuse import diffuse
-from .generate import generate
-from .info import info
+from .commands import explain, ngram
+from .commands.batch import batch
+from .commands.bench import bench
+from .commands.chat import chat
+from .commands.conform import conform
+from .commands.diffuse import diffuse
+from .commands.generate import generate
+from .commands.info import info
+from .commands.perplexity import perplexity
+from .commands.quantize import quantize
+from .commands.serve import serve
 from .parsing import StrictGroup
-from .perplexity import perplexity
 from .process import command_process
-from .quantize import quantize
-from .serve import serve
 from .terminal import one_line
 
 app = typer.Typer(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...refimpl.errors import Error
-from ..formats.tokenizer import Tokenizer
+from ..formats.tokenizers.tokenizer import Tokenizer
 from .llm import LLM, engine_of
 from .params import SamplingParams
 from .request import Request

@@ -13,15 +13,15 @@ from ...backends.checkpoint import Progress, no_progress
 from ...backends.contract import MAX_ROWS
 from ...refimpl.errors import Error
 from .loading import SEQUENCES, Loaded
-from .origin import LOCAL, Origin
 from .owner import Owner
 from .params import SamplingParams
 from .prompts import Prompt, Prompts
 from .request import Request
 from .results import Chunk
-from .scheduler import Scheduler
+from .scheduling.origin import LOCAL, Origin
+from .scheduling.scheduler import Scheduler
+from .scheduling.stepper import Stepper, Submission
 from .scoring import Scorer
-from .stepper import Stepper, Submission
 
 JOBS_AHEAD = 2 * SEQUENCES  # so that a sequence that comes free always finds a request waiting
 

@@ -20,9 +20,9 @@ from .budget import fit_to_budget
 from .drafting.adapld import taps
 from .drafting.settings import DraftSettings, check_mode, settings_for
 from .drafting.speculator import Speculator
-from .ngram_store import NgramStore
+from .ngram.store import NgramStore
 from .params import require_whole
-from .scheduler import Scheduler
+from .scheduling.scheduler import Scheduler
 
 SEQUENCES = 16  # that generate at once; more requests wait their turn
 MAX_CONTEXT = 1 << 20

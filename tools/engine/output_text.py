@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from ..formats.tokenizer import TextStream, Tokenizer
+from ..formats.tokenizers.tokenizer import TextStream, Tokenizer
 from .stops import StopFilter
 
 

@@ -6,7 +6,8 @@ from itertools import islice
 from typing import Any
 
 from ...refimpl.errors import Error
-from ..formats.messages import (
+from ..formats.model import ModelFiles
+from ..formats.templates.messages import (
     JsonCopier,
     as_python,
     is_continued,
@@ -14,8 +15,7 @@ from ..formats.messages import (
     read_conversation,
     require_prompt_size,
 )
-from ..formats.model import ModelFiles
-from ..formats.tokenizer_pieces import TextTooLong
+from ..formats.tokenizers.pieces import TextTooLong
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]

@@ -8,12 +8,12 @@ from ...refimpl.arithmetic import Floats
 from ...refimpl.errors import Error
 from ...refimpl.memory import PAGE
 from ..formats.model import ModelFiles
-from .origin import LOCAL, Origin
 from .output_text import OutputText
-from .overlap import common_length, common_subsequence_length
 from .params import SamplingParams
 from .results import Chunk, Completion, FinishReason, Logprob, Stats
 from .sampler import Sampler
+from .scheduling.origin import LOCAL, Origin
+from .scheduling.overlap import common_length, common_subsequence_length
 from .scoring import logprob
 
 

@@ -13,9 +13,9 @@ from ...refimpl.errors import Error
 from ...refimpl.packing import Raw
 from ...refimpl.ternary import round_absmean
 from ...refimpl.weights import LowBit, one_scale, ternary_layout, whole_row
-from .inventory import Inventory
+from .containers.inventory import Inventory
+from .containers.tensors import FileTensor, half_split, naming, read_bytes, read_floats, stored_tensor
 from .settings import Settings
-from .tensors import FileTensor, half_split, naming, read_bytes, read_floats, stored_tensor
 
 
 @dataclass(frozen=True)

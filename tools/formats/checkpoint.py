@@ -18,9 +18,9 @@ from ...refimpl.decoder import DecoderConfig, weight_shapes
 from ...refimpl.eager import REFERENCE, Kernels
 from ...refimpl.errors import Error
 from .config import ATTENTION, MAX_VOCABULARY, MLP, Quantization
+from .containers.inventory import Inventory
+from .containers.tensors import FileTensor, content_digest
 from .conversion import converted
-from .inventory import Inventory
-from .tensors import FileTensor, content_digest
 
 # Our name for each weight, then its names in the first two of these. LLaDA's safetensors have their own.
 SAFETENSORS, GGUF, LLADA = range(3)

@@ -11,7 +11,7 @@ from ...backends.cache import WEIGHT_SOURCE, Entry
 from ...backends.checkpoint import Progress, StoredTensor, digest
 from ...refimpl.arithmetic import Floats, split
 from ...refimpl.weights import LAYOUTS
-from .tensors import FileTensor, content_digest, read_magnitudes, stored_tensor
+from .containers.tensors import FileTensor, content_digest, read_magnitudes, stored_tensor
 from .ternary import as_fairy2i, as_ternary, exact_ternary_group
 
 # A group's scale is its largest magnitude over this code (spec WEIGHT-5 and WEIGHT-6).

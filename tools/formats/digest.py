@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from .gguf import read_gguf
+from .containers.gguf import read_gguf
 from .text import read_json, read_text, reading
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")

@@ -10,7 +10,7 @@ from ...refimpl.decoder import DecoderConfig
 from ...refimpl.errors import Error
 from .settings import Settings
 from .text import read_json
-from .tokenizer import Tokenizer
+from .tokenizers.tokenizer import Tokenizer
 
 GENERATION_CONFIG = "generation_config.json"
 

@@ -17,9 +17,9 @@ from ...refimpl.weights import Layout, LowBit, Matrix, dequantize
 from .bitnet import i2_s_matrix
 from .checkpoint import GGUF, file_name, identified, is_projection, stored_biases
 from .config import config_from_gguf
+from .containers.inventory import Inventory
+from .containers.tensors import FileTensor, damaged, read_floats
 from .conversion import converted
-from .inventory import Inventory
-from .tensors import FileTensor, damaged, read_floats
 
 INTERLEAVING = ("llama", "llada")  # the architectures whose converter puts each RoPE pair side by side
 ROTATED = (".query", ".key", ".query_bias", ".key_bias")

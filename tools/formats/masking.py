@@ -7,7 +7,7 @@ from typing import Any
 
 from ...refimpl.decoder import DecoderConfig
 from .settings import Settings
-from .tokenizer import Tokenizer
+from .tokenizers.tokenizer import Tokenizer
 
 MASKS = {"roberta": "<mask>", "llada": "<|mdm_mask|>", "Dream": "<|mask|>"}  # if the config gives no id
 

@@ -14,23 +14,23 @@ from ...refimpl.errors import Error
 from ...refimpl.weights import QUANTIZERS
 from . import DEFAULT_MODEL, hub
 from .adapters import ADAPTER_WEIGHTS, adapter_error, refuse_adapter_folder, refuse_adapter_tensors
-from .chat import ChatTemplate, template_from_folder, template_from_gguf
 from .checkpoint import LLADA, SAFETENSORS, checkpoint_from_safetensors
 from .config import config_from_json, quantization_from_json, require_kind
+from .containers.gguf import part_names, read_gguf
+from .containers.safetensors import read_safetensors
 from .digest import hash_json, tokenizer_content
 from .generation import GenerationSettings, folder_generation, generation_from_gguf, known_tokens
-from .gguf import part_names, read_gguf
 from .gguf_checkpoint import checkpoint_from_gguf
 from .hub.names import parse_name
-from .hub_template import MissingTemplate
 from .masking import Masking, masking_from_gguf, masking_from_json
 from .roberta import roberta_checkpoint
-from .safetensors import read_safetensors
 from .settings import Settings
 from .stated_weights import stated_weights
+from .templates.chat import ChatTemplate, template_from_folder, template_from_gguf
+from .templates.uncached import MissingTemplate
 from .ternary import with_float_inputs
 from .text import read_json
-from .tokenizer import Tokenizer, tokenizer_from_folder, tokenizer_from_gguf
+from .tokenizers.tokenizer import Tokenizer, tokenizer_from_folder, tokenizer_from_gguf
 
 QUANTS = (*QUANTIZERS, "fairy2i", "none")
 

@@ -13,9 +13,9 @@ from ...refimpl.errors import Error
 from ...refimpl.hadamard import POINTS
 from ...refimpl.weights import Layout, LowBit, Plane, complex_layout, ternary_layout
 from ...refimpl.widely_linear import from_signs, to_signs
-from .inventory import Inventory
+from .containers.inventory import Inventory
+from .containers.tensors import naming, read_bytes, read_floats, stored_tensor
 from .settings import Settings
-from .tensors import naming, read_bytes, read_floats, stored_tensor
 
 METHOD, VERSION = "tritspec", 1
 QUANTS = {

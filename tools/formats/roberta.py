@@ -7,9 +7,9 @@ from ...backends.checkpoint import Checkpoint, Progress, no_progress
 from ...refimpl.decoder import DecoderConfig, weight_shapes
 from .checkpoint import identified, match_tables
 from .config import UNUSED_POSITIONS
+from .containers.inventory import Inventory
+from .containers.tensors import FileTensor, damaged, stored_tensor
 from .conversion import converted
-from .inventory import Inventory
-from .tensors import FileTensor, damaged, stored_tensor
 
 _EMBEDDINGS, _LAYER = "roberta.embeddings", "roberta.encoder.layer.{}"
 NAMES = {

@@ -21,7 +21,7 @@ from ...refimpl.weights import (
     whole_row,
 )
 from ...refimpl.widely_linear import PARTS, round_phases, to_widely_linear
-from .tensors import FileTensor, read_magnitudes
+from .containers.tensors import FileTensor, read_magnitudes
 
 GROUPS = (32, 64, 128, 256)
 FAIRY2I_STAGES = 2

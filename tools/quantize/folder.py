@@ -5,9 +5,9 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from ..formats.containers.safetensors import weight_files
 from ..formats.model import ModelFiles
 from ..formats.quantized import Quantized
-from ..formats.safetensors import weight_files
 from ..formats.text import read_json, reading
 
 CONFIG = "config.json"

@@ -16,9 +16,9 @@ from ...refimpl.decoder import decoder
 from ...refimpl.errors import Error
 from ...refimpl.weights import Layout, LowBit, dequantize
 from ..formats.checkpoint import SAFETENSORS, file_name, is_projection
+from ..formats.containers.safetensors import SINGLE, write_safetensors
 from ..formats.model import ModelFiles, open_model
 from ..formats.quantized import QUANTS, Quantized, plane_shape, stored_arrays
-from ..formats.safetensors import SINGLE, write_safetensors
 from ..formats.text import read_json
 from .calibration import CalibrationOps
 from .folder import CONFIG, companion_files, copy_files, source_folder, source_weights, write_config

@@ -58,7 +58,13 @@ class Metrics:
 
     def _count(self, request: Request) -> None:
         stats, completion = request.stats, request.completion
-        outcome = completion.finish_reason if completion else "error" if request.error or request.failure else "cancelled"
+        outcome = (
+            completion.finish_reason
+            if completion
+            else "error"
+            if request.error or request.failure
+            else "cancelled"
+        )
         self._ended.labels(outcome).inc()
         if completion or stats.prefill_seconds:
             for field, counter in self._sums.items():

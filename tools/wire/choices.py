@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from ..engine.request import Request
 from ..engine.results import FinishReason, Logprob
-from ..formats.tokenizer import Tokenizer
+from ..formats.tokenizers.tokenizer import Tokenizer
 from .fields import Json
 
 UNLIKELY = -9999.0  # JSON has no infinity

@@ -9,12 +9,12 @@ from tiny_models import write_folder
 from tiny_predictors import write_roberta
 
 from tritspec import LLM, Diffuser, Error, SamplingParams
+from tritspec.backends.codegen.call import BytePointer, Call, FloatPointer, Int
+from tritspec.backends.codegen.vector import F32
 from tritspec.backends.contract import ModelPlan
 from tritspec.backends.cuda import kv
 from tritspec.backends.cuda.device import Device
 from tritspec.backends.cuda.thread import Thread
-from tritspec.backends.llvm.kernel import BytePointer, Call, FloatPointer, Int
-from tritspec.backends.llvm.vector import F32
 from tritspec.backends.registry import get_backend, load_models
 from tritspec.refimpl.kv import chain
 from tritspec.tools.conform.check import assert_same_bits

@@ -6,9 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from tritspec import Error
-from tritspec.backends.llvm import arm, jit, linear, workers
-from tritspec.backends.llvm.kernel import Call
-from tritspec.backends.llvm.targets import TARGETS
+from tritspec.backends.codegen import arm, jit
+from tritspec.backends.codegen.call import Call
+from tritspec.backends.codegen.targets import TARGETS
+from tritspec.backends.llvm.kernels import linear
+from tritspec.backends.llvm.runtime import workers
 from tritspec.backends.registry import get_backend
 from tritspec.refimpl.weights import LAYOUTS
 

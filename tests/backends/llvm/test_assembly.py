@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import tiny_models
 
+from tritspec.backends.codegen import jit
+from tritspec.backends.codegen.call import Call
+from tritspec.backends.codegen.targets import TARGETS
 from tritspec.backends.contract import ModelPlan
-from tritspec.backends.llvm import jit, linear
-from tritspec.backends.llvm.kernel import Call
-from tritspec.backends.llvm.targets import TARGETS
-from tritspec.backends.llvm.workers import emit_lead, emit_serve
+from tritspec.backends.llvm.kernels import linear
+from tritspec.backends.llvm.runtime.workers import emit_lead, emit_serve
 from tritspec.backends.registry import get_backend, load_models
 from tritspec.refimpl.weights import LAYOUTS
 from tritspec.tools.formats.model import open_model

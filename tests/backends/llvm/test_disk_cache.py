@@ -6,9 +6,10 @@ import pytest
 
 from tritspec import Error
 from tritspec.backends import cache
-from tritspec.backends.llvm import jit, rowwise
-from tritspec.backends.llvm.arena import Buffer, allocate
-from tritspec.backends.llvm.repack import load_weights
+from tritspec.backends.codegen import jit
+from tritspec.backends.codegen.arena import Buffer, allocate
+from tritspec.backends.codegen.repack import load_weights
+from tritspec.backends.llvm.kernels import rowwise
 from tritspec.tools.formats.model import open_model
 
 DAMAGE = {

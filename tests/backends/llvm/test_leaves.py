@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from llvm_targets import RUNNABLE, target_name
 
-from tritspec.backends.llvm.arithmetic import to_half
-from tritspec.backends.llvm.jit import bind
-from tritspec.backends.llvm.kernel import Call, FloatPointer, HalfPointer, Int
+from tritspec.backends.codegen.arithmetic import to_half
+from tritspec.backends.codegen.call import Call, FloatPointer, HalfPointer, Int
+from tritspec.backends.codegen.jit import bind
 from tritspec.refimpl import arithmetic
 from tritspec.tools.conform.check import assert_same_bits
 

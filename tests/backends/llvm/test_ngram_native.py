@@ -3,13 +3,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tritspec.backends.llvm import ngram as native
+from tritspec.backends.llvm.ngram import caches as native
 from tritspec.backends.ngram import MAX_DRAFT, ReferenceCaches, ngram_caches
 from tritspec.backends.ngram_table import Table, combine, empty_table, tabulate
 from tritspec.backends.registry import get_backend
 from tritspec.refimpl.ngram import CONTEXT, MAX_COUNT, THRESHOLDS, Drafted
 from tritspec.tools.conform.ngram import check_ngram
-from tritspec.tools.engine.ngram_build import static_pairs
+from tritspec.tools.engine.ngram.build import static_pairs
 
 LLVM = get_backend("llvm")
 

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from tritspec.backends.cancellation import Cancellation, Cancelled
-from tritspec.backends.llvm.jit import best_target
-from tritspec.backends.llvm.kernel import Call, Int, LongPointer, count
-from tritspec.backends.llvm.pool import Pool
-from tritspec.backends.llvm.program import Phase, Program
+from tritspec.backends.codegen.call import Call, Int, LongPointer, count
+from tritspec.backends.codegen.jit import best_target
+from tritspec.backends.llvm.runtime.pool import Pool
+from tritspec.backends.llvm.runtime.program import Phase, Program
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and fork")
 

@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 
 from tritspec.backends.checkpoint import Checkpoint
+from tritspec.backends.codegen.arena import allocate
+from tritspec.backends.codegen.jit import best_target
+from tritspec.backends.codegen.panels import pack
 from tritspec.backends.contract import ModelPlan
-from tritspec.backends.llvm.arena import allocate
-from tritspec.backends.llvm.graph import Graph
-from tritspec.backends.llvm.jit import best_target
-from tritspec.backends.llvm.kv import PagedCache
-from tritspec.backends.llvm.pool import Pool
-from tritspec.backends.llvm.program import Program
-from tritspec.backends.llvm.step import StepInputs
-from tritspec.backends.llvm.weights import pack
+from tritspec.backends.llvm.lowering import Graph
+from tritspec.backends.llvm.runtime.kv import PagedCache
+from tritspec.backends.llvm.runtime.pool import Pool
+from tritspec.backends.llvm.runtime.program import Program
+from tritspec.backends.llvm.runtime.step import StepInputs
 from tritspec.refimpl.decoder import DecoderConfig
 from tritspec.refimpl.eager import EagerOps
 from tritspec.refimpl.kv import KVCache, Row

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 from tritspec import Error
 from tritspec.backends.contract import MAX_ROWS, ModelPlan
-from tritspec.backends.llvm import streaming
-from tritspec.backends.llvm.weight_file import WeightFile
+from tritspec.backends.llvm.runtime import streaming
+from tritspec.backends.llvm.runtime.weight_file import WeightFile
 from tritspec.backends.registry import get_backend, load_models
 from tritspec.refimpl.kv import Row, chain
 from tritspec.tools.conform.check import assert_same_bits

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from llvm_targets import EVERY_TARGET, target_name
 
-from tritspec.backends.llvm import jit
-from tritspec.backends.llvm.kernel import count
-from tritspec.backends.llvm.kernels import SingleKernels
-from tritspec.backends.llvm.linear import linear as linear_call
-from tritspec.backends.llvm.targets import TARGETS, X86, Target
-from tritspec.backends.llvm.weights import pack
+from tritspec.backends.codegen import jit
+from tritspec.backends.codegen.call import count
+from tritspec.backends.codegen.panels import pack
+from tritspec.backends.codegen.targets import TARGETS, X86, Target
+from tritspec.backends.llvm.kernels.linear import linear as linear_call
+from tritspec.backends.llvm.standalone import SingleKernels
 from tritspec.refimpl.linear import linear
 from tritspec.refimpl.weights import LowBit, Plane
 from tritspec.refimpl.widely_linear import from_signs

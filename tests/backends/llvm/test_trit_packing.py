@@ -8,10 +8,11 @@ import pytest
 from llvm_targets import EVERY_TARGET, target_name
 
 from tritspec import Error
-from tritspec.backends.llvm import jit, trits
+from tritspec.backends.codegen import jit
+from tritspec.backends.codegen.call import Call
+from tritspec.backends.codegen.targets import TARGETS
 from tritspec.backends.llvm.backend import backend_for
-from tritspec.backends.llvm.kernel import Call
-from tritspec.backends.llvm.targets import TARGETS
+from tritspec.backends.llvm.kernels import trits
 from tritspec.backends.registry import get_backend
 from tritspec.refimpl.eager import REFERENCE
 

@@ -18,10 +18,10 @@ from trials.changing_model import rename_over, write_in_place
 from tritspec import Error
 from tritspec.backends import cache
 from tritspec.backends.checkpoint import Checkpoint, no_progress, weights_digest
-from tritspec.backends.llvm.repack import Image, load_weights
-from tritspec.backends.llvm.weight_file import WeightFile
-from tritspec.tools.formats import pinned
-from tritspec.tools.formats.gguf import read_gguf
+from tritspec.backends.codegen.repack import Image, load_weights
+from tritspec.backends.llvm.runtime.weight_file import WeightFile
+from tritspec.tools.formats.containers import pinned
+from tritspec.tools.formats.containers.gguf import read_gguf
 from tritspec.tools.formats.model import open_model
 
 PANEL = 16
@@ -281,7 +281,7 @@ def test_a_limit_that_is_no_size_is_refused(tiny, monkeypatch):
 
 def test_new_source_replaces_an_entry(tiny, folder, monkeypatch):
     packed(opened(tiny))
-    monkeypatch.setattr("tritspec.backends.llvm.repack.WEIGHT_SOURCE", "edited")
+    monkeypatch.setattr("tritspec.backends.codegen.repack.WEIGHT_SOURCE", "edited")
     assert is_repacked(opened(tiny))
     assert len(list(folder.glob("weights/*"))) == 1
 

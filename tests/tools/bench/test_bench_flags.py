@@ -10,8 +10,8 @@ import pytest
 from tritspec import Error
 from tritspec.backends.registry import get_backend
 from tritspec.tools.bench import chart, kernel_run
-from tritspec.tools.bench.picture_file import check_picture
-from tritspec.tools.cli.bench_flags import RequestFlags, StepFlags, TimedModel
+from tritspec.tools.bench.harness.picture_file import check_picture
+from tritspec.tools.cli.commands.bench_flags import RequestFlags, StepFlags, TimedModel
 
 NOT_FOR_KERNELS = {
     "model": "-m x",

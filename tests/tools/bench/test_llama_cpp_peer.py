@@ -9,9 +9,10 @@ import pytest
 import tiny_models
 
 from tritspec import LLM, Error
-from tritspec.tools.bench import peer, race, serving, steps
-from tritspec.tools.bench.peer import LlamaCpp
-from tritspec.tools.bench.peer_drafts import LENGTHS, Contest
+from tritspec.tools.bench import serving
+from tritspec.tools.bench.harness import peer, race, steps
+from tritspec.tools.bench.harness.peer import LlamaCpp
+from tritspec.tools.bench.harness.peer_drafts import LENGTHS, Contest
 from tritspec.tools.engine.loading import load
 
 llama_cpp = pytest.importorskip("llama_cpp", reason="llama-cpp-python, the `peer` extra, is not installed")

@@ -4,7 +4,7 @@ import pytest
 import tiny_models
 
 from tritspec.tools.bench import breakdown, replay, runtime
-from tritspec.tools.bench.workload import read_workload
+from tritspec.tools.bench.harness.workload import read_workload
 from tritspec.tools.engine.drafting import settings
 from tritspec.tools.engine.drafting.settings import DraftSettings
 from tritspec.tools.engine.loading import load

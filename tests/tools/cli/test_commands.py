@@ -34,7 +34,7 @@ def report(run):
 
 @pytest.fixture(autouse=True)
 def small_bandwidth_test(monkeypatch):
-    monkeypatch.setattr("tritspec.backends.llvm.bandwidth.SIZE", 1 << 22)
+    monkeypatch.setattr("tritspec.backends.llvm.runtime.bandwidth.SIZE", 1 << 22)
 
 
 def test_text_goes_to_standard_output_and_rates_to_standard_error(run, tiny):

@@ -5,7 +5,8 @@ import pytest
 import typer
 
 from tritspec import Error
-from tritspec.tools.cli import app, explain
+from tritspec.tools.cli import app
+from tritspec.tools.cli.commands import explain
 
 PICTURES = Path(__file__).parents[3] / "docs" / "pictures"
 TOPICS = list(typer.main.get_command(explain.app).commands)

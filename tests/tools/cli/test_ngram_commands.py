@@ -8,10 +8,10 @@ from typer.testing import CliRunner
 
 from tritspec.backends.registry import get_backend
 from tritspec.refimpl.errors import Error
-from tritspec.tools.cli.ngram import app, merge
-from tritspec.tools.engine.ngram_store import NgramStore
+from tritspec.tools.cli.commands.ngram import app, merge
+from tritspec.tools.engine.ngram.store import NgramStore
 from tritspec.tools.formats.model import open_tokenizer
-from tritspec.tools.formats.ngram import CacheFile
+from tritspec.tools.formats.ngram.files import CacheFile
 
 
 @pytest.fixture(autouse=True)

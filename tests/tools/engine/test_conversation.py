@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tritspec import LLM, Error, SamplingParams
 from tritspec.tools.engine.conversation import Conversation, respell
-from tritspec.tools.formats.tokenizer import tokenizer_from_folder
+from tritspec.tools.formats.tokenizers.tokenizer import tokenizer_from_folder
 
 PARAMS = SamplingParams(max_tokens=40)
 # As reasoning models' templates do, it cuts the start off every earlier answer.

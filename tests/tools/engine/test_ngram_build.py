@@ -7,12 +7,12 @@ from tritspec.backends.ngram import ngram_caches
 from tritspec.backends.ngram_table import empty_table
 from tritspec.backends.registry import get_backend
 from tritspec.refimpl.errors import Error
-from tritspec.tools.engine import ngram_build
-from tritspec.tools.engine.ngram_build import static_pairs, write_sum
-from tritspec.tools.engine.ngram_stats import replay_text
-from tritspec.tools.formats import ngram_file
-from tritspec.tools.formats.ngram import CacheFile
-from tritspec.tools.formats.ngram_file import Stamp
+from tritspec.tools.engine.ngram import build as ngram_build
+from tritspec.tools.engine.ngram.build import static_pairs, write_sum
+from tritspec.tools.engine.ngram.stats import replay_text
+from tritspec.tools.formats.ngram import native as ngram_file
+from tritspec.tools.formats.ngram.files import CacheFile
+from tritspec.tools.formats.ngram.native import Stamp
 
 STAMP = Stamp("f" * 32, vocabulary=300)
 

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from tritspec.backends.files import locked
-from tritspec.tools.engine import ngram_dynamic
-from tritspec.tools.engine.ngram_dynamic import DYNAMIC_LIMIT, DynamicFile, merged_within
-from tritspec.tools.formats.ngram import CacheFile, write_cache
-from tritspec.tools.formats.ngram_file import Stamp
+from tritspec.tools.engine.ngram import dynamic as ngram_dynamic
+from tritspec.tools.engine.ngram.dynamic import DYNAMIC_LIMIT, DynamicFile, merged_within
+from tritspec.tools.formats.ngram.files import CacheFile, write_cache
+from tritspec.tools.formats.ngram.native import Stamp
 
 STAMP = Stamp("a" * 32, 2000)
 PATIENCE = 60  # seconds, after which a test gives up on another thread or process
@@ -187,7 +187,7 @@ import sys
 from types import SimpleNamespace
 from tritspec.backends.registry import get_backend
 from tritspec.tools.engine import ngram_dynamic
-from tritspec.tools.engine.ngram_store import NgramStore
+from tritspec.tools.engine.ngram.store import NgramStore
 
 def request(token):
     store.start([token, 9]).finish()

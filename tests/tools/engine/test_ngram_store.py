@@ -7,11 +7,11 @@ from tritspec.backends.ngram_table import Table, combine
 from tritspec.backends.registry import get_backend
 from tritspec.refimpl.errors import Error
 from tritspec.refimpl.ngram import CONTEXT, DYNAMIC, STATIC, Drafted
-from tritspec.tools.engine import ngram_store
-from tritspec.tools.engine.ngram_build import static_pairs, write_sum
-from tritspec.tools.engine.ngram_store import NgramStore
-from tritspec.tools.formats.ngram import CacheFile
-from tritspec.tools.formats.ngram_file import Stamp
+from tritspec.tools.engine.ngram import store as ngram_store
+from tritspec.tools.engine.ngram.build import static_pairs, write_sum
+from tritspec.tools.engine.ngram.store import NgramStore
+from tritspec.tools.formats.ngram.files import CacheFile
+from tritspec.tools.formats.ngram.native import Stamp
 
 
 def tokenizer(fingerprint="a" * 32, padding=0):

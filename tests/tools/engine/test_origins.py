@@ -11,10 +11,10 @@ from tritspec import LLM, SamplingParams
 from tritspec.refimpl.memory import PAGE
 from tritspec.tools.bench.replay import FixedCosts
 from tritspec.tools.engine.drafting import scopes
-from tritspec.tools.engine.fairness import TimeShares
 from tritspec.tools.engine.llm import engine_of
 from tritspec.tools.engine.loading import SEQUENCES
-from tritspec.tools.engine.origin import Origin
+from tritspec.tools.engine.scheduling.fairness import TimeShares
+from tritspec.tools.engine.scheduling.origin import Origin
 
 PARAMS = SamplingParams(30, temperature=2, seed=1, ignore_eos=True)
 SECRET = np.random.default_rng(0).integers(3, 272, 100).tolist()
@@ -134,7 +134,7 @@ def test_an_expensive_origin_sits_out_steps(tiny, monkeypatch):
         return step(rows)
 
     monkeypatch.setattr(
-        "tritspec.tools.engine.scheduler.time", SimpleNamespace(perf_counter=lambda: clock[0])
+        "tritspec.tools.engine.scheduling.scheduler.time", SimpleNamespace(perf_counter=lambda: clock[0])
     )
     monkeypatch.setattr(scheduler.model, "step", counted)
     many = Origin("a")

@@ -18,7 +18,7 @@ from trials.interrupts import interrupt_at_line, run_trial
 from tritspec import LLM, Diffuser, Error, SamplingParams
 from tritspec.tools.engine import owner
 from tritspec.tools.engine.llm import engine_of
-from tritspec.tools.engine.stepper import READ_AHEAD
+from tritspec.tools.engine.scheduling.stepper import READ_AHEAD
 
 PARAMS = SamplingParams(24, temperature=1, seed=1, ignore_eos=True, logprobs=1)
 ENDLESS = replace(PARAMS, max_tokens=None)

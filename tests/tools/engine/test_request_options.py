@@ -11,7 +11,7 @@ from tiny_models import END, TOKENS
 from tritspec import LLM, Error, SamplingParams
 from tritspec.refimpl.sampling import penalize
 from tritspec.tools.engine.output_text import OutputText
-from tritspec.tools.formats.tokenizer import tokenizer_from_folder
+from tritspec.tools.formats.tokenizers.tokenizer import tokenizer_from_folder
 
 PLAIN = SamplingParams(12, ignore_eos=True)
 START = TOKENS.index("<|im_start|>")

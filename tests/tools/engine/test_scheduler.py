@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from tritspec import LLM, SamplingParams
 from tritspec.tools.engine.llm import engine_of
 from tritspec.tools.engine.loading import SEQUENCES
-from tritspec.tools.engine.overlap import common_subsequence_length
-from tritspec.tools.engine.scheduler import PROMPT_ROWS_WHILE_DECODING, share_rows
+from tritspec.tools.engine.scheduling.overlap import common_subsequence_length
+from tritspec.tools.engine.scheduling.scheduler import PROMPT_ROWS_WHILE_DECODING, share_rows
 
 LONG = SamplingParams(None, temperature=1, seed=1, ignore_eos=True, logprobs=1, frequency_penalty=0.1)
 SHORT = replace(LONG, max_tokens=2)
@@ -105,7 +105,7 @@ def test_answers_that_outgrow_the_cache_take_turns_and_lose_nothing(tiny, alone,
     monkeypatch.setattr(
         "tritspec.tools.engine.loading.kv_bytes", lambda config: 2**60
     )  # room for one context
-    monkeypatch.setattr("tritspec.tools.engine.sequences.HEADROOM", 4)
+    monkeypatch.setattr("tritspec.tools.engine.scheduling.sequences.HEADROOM", 4)
     monkeypatch.setattr("tritspec.tools.engine.drafting.settings.ADAPLD_PAYS_FROM", 0)
     engine, params = ByHand(LLM(tiny, draft_model=tiny, threads=1)), replace(LONG, max_tokens=110)
     engine.scheduler.speculator.settings = replace(engine.scheduler.speculator.settings, fixed_size=5)

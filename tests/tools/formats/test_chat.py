@@ -5,8 +5,8 @@ import pytest
 import tokenizer_samples as s
 
 from tritspec.refimpl.errors import Error
-from tritspec.tools.formats.chat import ChatTemplate, template_from_folder, template_from_gguf
-from tritspec.tools.formats.tokenizer import tokenizer_from_folder, tokenizer_from_gguf
+from tritspec.tools.formats.templates.chat import ChatTemplate, template_from_folder, template_from_gguf
+from tritspec.tools.formats.tokenizers.tokenizer import tokenizer_from_folder, tokenizer_from_gguf
 
 TOKENIZER = tokenizer_from_gguf(s.metadata())
 HI = [{"role": "user", "content": "hi"}]
@@ -157,5 +157,5 @@ def test_malformed_template_entry(tmp_path, stated):
 
 
 def test_jinja_is_imported_late():
-    code = "import sys, tritspec.tools.formats.chat; print('jinja2' in sys.modules)"
+    code = "import sys, tritspec.tools.formats.templates.chat; print('jinja2' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

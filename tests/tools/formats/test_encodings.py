@@ -4,8 +4,8 @@ import pytest
 from tiny_models import KINDS
 
 from tritspec.refimpl.weights import LAYOUTS, dequantize
-from tritspec.tools.formats.encodings import ENCODINGS
-from tritspec.tools.formats.gguf import TENSOR_TYPES
+from tritspec.tools.formats.containers.encodings import ENCODINGS
+from tritspec.tools.formats.containers.gguf import TENSOR_TYPES
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -11,9 +11,9 @@ from fuzz_readers import READERS
 from tokenizer_samples import added_token, metadata, write_folder
 
 from tritspec import Error
-from tritspec.tools.formats import tokenizer_bpe
 from tritspec.tools.formats.model import open_model
-from tritspec.tools.formats.tokenizer import tokenizer_from_folder, tokenizer_from_gguf
+from tritspec.tools.formats.tokenizers import bpe as tokenizer_bpe
+from tritspec.tools.formats.tokenizers.tokenizer import tokenizer_from_folder, tokenizer_from_gguf
 
 INPUTS = 150
 

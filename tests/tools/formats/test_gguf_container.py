@@ -5,7 +5,7 @@ import pytest
 from tiny_models import TOKENS, write_gguf
 
 from tritspec import Error
-from tritspec.tools.formats.gguf import read_gguf
+from tritspec.tools.formats.containers.gguf import read_gguf
 from tritspec.tools.formats.model import open_model
 
 

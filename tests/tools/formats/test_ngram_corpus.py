@@ -4,10 +4,10 @@ import pytest
 from tokenizer_samples import metadata, write_folder
 
 from tritspec.refimpl.errors import Error
-from tritspec.tools.formats import ngram_corpus
 from tritspec.tools.formats.model import open_tokenizer
-from tritspec.tools.formats.ngram_corpus import read_tokens
-from tritspec.tools.formats.tokenizer import tokenizer_from_gguf
+from tritspec.tools.formats.ngram import corpus as ngram_corpus
+from tritspec.tools.formats.ngram.corpus import read_tokens
+from tritspec.tools.formats.tokenizers.tokenizer import tokenizer_from_gguf
 
 TEXT = "hi hi  1234 <|stop|> é😀 hi\n\n\t\t12 hi.\n" * 40
 BYTE_LEVEL = metadata(add_bos_token=True)

@@ -7,9 +7,10 @@ import xxhash
 
 from tritspec.backends.ngram_table import combine
 from tritspec.refimpl.errors import Error
-from tritspec.tools.formats import ngram_file, ngram_llamacpp
-from tritspec.tools.formats.ngram import CacheFile, write_cache
-from tritspec.tools.formats.ngram_file import HEADER, Stamp
+from tritspec.tools.formats.ngram import llamacpp as ngram_llamacpp
+from tritspec.tools.formats.ngram import native as ngram_file
+from tritspec.tools.formats.ngram.files import CacheFile, write_cache
+from tritspec.tools.formats.ngram.native import HEADER, Stamp
 
 SAMPLE = Path(__file__).with_name("sample_v1.ngram")  # written by the first release: never regenerate it
 STAMP = Stamp("0123456789abcdef" * 2, vocabulary=10)

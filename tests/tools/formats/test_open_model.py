@@ -14,7 +14,7 @@ from tiny_models import END, FAMILIES, KINDS, make_config, make_weights, write_f
 from tritspec import Error
 from tritspec.refimpl.decoder import weight_shapes
 from tritspec.refimpl.weights import LAYOUTS, QUANTIZERS, dequantize
-from tritspec.tools.formats.gguf import read_gguf
+from tritspec.tools.formats.containers.gguf import read_gguf
 from tritspec.tools.formats.model import open_model
 
 UP = "model.layers.1.mlp.up_proj.weight"

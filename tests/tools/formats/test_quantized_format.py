@@ -12,8 +12,8 @@ from tritspec import Error
 from tritspec.refimpl.weights import LowBit, Plane
 from tritspec.tools.formats.checkpoint import checkpoint_from_safetensors
 from tritspec.tools.formats.config import config_from_json, quantization_from_json
+from tritspec.tools.formats.containers.safetensors import read_safetensors
 from tritspec.tools.formats.quantized import QUANTS, stored_arrays
-from tritspec.tools.formats.safetensors import read_safetensors
 from tritspec.tools.formats.text import read_json
 
 SAMPLES = Path(__file__).with_name("quantized_v1")

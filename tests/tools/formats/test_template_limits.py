@@ -7,9 +7,10 @@ import pytest
 import tokenizer_samples as s
 
 from tritspec.refimpl.errors import Error
-from tritspec.tools.formats import jinja_limits, jinja_sandbox
-from tritspec.tools.formats.chat import ChatTemplate
-from tritspec.tools.formats.tokenizer import tokenizer_from_gguf
+from tritspec.tools.formats.templates import limits as jinja_limits
+from tritspec.tools.formats.templates import sandbox as jinja_sandbox
+from tritspec.tools.formats.templates.chat import ChatTemplate
+from tritspec.tools.formats.tokenizers.tokenizer import tokenizer_from_gguf
 
 TOKENIZER = tokenizer_from_gguf(s.metadata())
 EMPTY = [{"role": "user", "content": ""}]

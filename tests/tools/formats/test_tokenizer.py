@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tritspec.refimpl.errors import Error
-from tritspec.tools.formats.tokenizer import tokenizer_from_folder, tokenizer_from_gguf
+from tritspec.tools.formats.tokenizers.tokenizer import tokenizer_from_folder, tokenizer_from_gguf
 
 DATA = Path(__file__).resolve().parents[4] / "shared" / "data"
 TEXTS = st.lists(st.text(max_size=6) | st.sampled_from([*s.CONTROL, *s.SHOWN, " hi", "<", "|>"])).map("".join)

@@ -8,7 +8,7 @@ import tokenizer_samples as s
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tritspec.tools.formats.tokenizer import tokenizer_from_folder, tokenizer_from_gguf
+from tritspec.tools.formats.tokenizers.tokenizer import tokenizer_from_folder, tokenizer_from_gguf
 
 sentencepiece = pytest.importorskip("sentencepiece")
 

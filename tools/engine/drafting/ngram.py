@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ....refimpl.acceptance import Guess
 from ....refimpl.ngram import Drafted
 from ....refimpl.tree import Path
-from ..ngram_store import NgramStore
+from ..ngram.store import NgramStore
 from .drafter import Drafter, Verified
 
 AHEAD = 4

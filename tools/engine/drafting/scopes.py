@@ -9,9 +9,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from ....refimpl.acceptance import Weights
-from ..ngram_dynamic import DYNAMIC_LIMIT
-from ..ngram_store import NgramStore
-from ..origin import LOCAL, Origin
+from ..ngram.dynamic import DYNAMIC_LIMIT
+from ..ngram.store import NgramStore
+from ..scheduling.origin import LOCAL, Origin
 from .recycled import TABLE_LIMIT, Table
 from .settings import DraftSettings
 

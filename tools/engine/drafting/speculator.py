@@ -9,7 +9,7 @@ from ....refimpl.acceptance import Guess, Weights, learn
 from ....refimpl.costs import StepCosts
 from ....refimpl.planner import Candidate, best_first, choose
 from ....refimpl.tree import Path, Tree, merge
-from ..ngram_store import NgramStore
+from ..ngram.store import NgramStore
 from ..request import Request
 from .adapld import AdaPLDDrafter, States
 from .drafter import Drafter, Verified

@@ -10,13 +10,13 @@ from ....refimpl.decoder import DecoderConfig
 from ....refimpl.errors import Error
 from ..adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_error
 from ..config import config_from_json
+from ..containers.gguf import part_names
+from ..containers.safetensors import INDEX, SINGLE
 from ..generation import folder_generation
-from ..gguf import part_names
-from ..safetensors import INDEX, SINGLE
 from ..settings import Settings
 from ..stated_weights import INDEX_SUFFIX, stated_name
 from ..text import read_json
-from ..tokenizer import tokenizer_from_folder
+from ..tokenizers.tokenizer import tokenizer_from_folder
 from .client import Client, UnreachableError
 from .headers import UnusableFileError, check_gguf, check_safetensors
 from .layout import CONFIG, OPTIONAL, TOKENIZER_CONFIG, VOCABULARIES, weight_names

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from ..chat import template_from_folder
+from ..containers.gguf import part_names
+from ..containers.safetensors import INDEX, SINGLE, shard_names, weight_files
 from ..generation import GENERATION_CONFIG
-from ..gguf import part_names
-from ..safetensors import INDEX, SINGLE, shard_names, weight_files
 from ..settings import Settings
 from ..stated_weights import stated_name, stated_weights
+from ..templates.chat import template_from_folder
 from ..text import read_json
 from .cache import Snapshot
 from .names import DEFAULT_TAGS, HubName, default_gguf, gguf_models, tagged

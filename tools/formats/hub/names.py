@@ -7,8 +7,8 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import parse_qs, unquote
 
 from ....refimpl.errors import Error
-from ..encodings import ENCODINGS
-from ..gguf import PART_SUFFIX, TENSOR_TYPES, part_names
+from ..containers.encodings import ENCODINGS
+from ..containers.gguf import PART_SUFFIX, TENSOR_TYPES, part_names
 
 WEIGHTS = (".gguf", ".safetensors")
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")  # llama.cpp's, in its order

@@ -1,0 +1,1 @@
+"""The emitters of the CPU's kernels."""

@@ -1,0 +1,167 @@
+"""Quantise a row of inputs, and add the sums of them that the matrix product would otherwise repeat."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ....refimpl.arithmetic import Floats
+from ....refimpl.inputs import SMALLEST_SCALE
+from ....refimpl.weights import Layout
+from ...codegen.arithmetic import rint
+from ...codegen.call import BytePointer, Call, FloatPointer, Int, Kernel
+from ...codegen.panels import CHUNK
+from ...codegen.targets import Target
+from ...codegen.vector import F32, I8, I16, I32, Pointer, Value
+from .add_subtract import sign_inputs, signed_row_bytes
+
+
+@dataclass(frozen=True)
+class InputBlock:
+    """One group of one row: its codes, its scale, a correction for each run, and sums for the offsets.
+
+    Weights are stored as code + zero, since the hardware multiplies unsigned by signed bytes. A run's sum
+    therefore starts at its correction, -zero * (the sum of the run's inputs).
+    """
+
+    layout: Layout
+    target: Target
+
+    @property
+    def multiply(self) -> Literal["dot", "bytes", "words"]:
+        """How a quad is multiplied: by one dot product, as bytes into 16-bit sums, or as 16-bit words.
+
+        Two products of whole bytes overflow 16 bits. Words are then faster than moving signs about.
+        """
+        return "dot" if self.target.has_byte_dot else "words" if self.layout.bits == 8 else "bytes"
+
+    @property
+    def zero(self) -> int:
+        """What a correction removes. For a signed dot, whole bytes have their top bit flipped instead."""
+        return 0 if self.target.has_signed_dot and self.layout.bits == 8 else self.layout.zero
+
+    @property
+    def run(self) -> int:
+        """Columns that are summed before widening. 16-bit sums may wrap, so long as the true sum fits."""
+        layout = self.layout
+        run = layout.sub_group or layout.group
+        largest = max(layout.zero, 2**layout.bits - 1 - layout.zero) if layout.kind == "integer" else 1
+        if self.multiply != "bytes":
+            return run
+        lengths = 4, 8, 16, *range(CHUNK, run + 1, CHUNK)
+        return max(n for n in lengths if run % n == 0 and n // 2 * largest * 127 < 2**15)
+
+    @property
+    def scale(self) -> int:  # float32; the codes before it are int8, or for words int16 as (0, 2, 1, 3)
+        return self.layout.group * (2 if self.multiply == "words" else 1)
+
+    @property
+    def corrections(self) -> int:  # int32 [runs], or a pair of int16 where the sums are 16-bit
+        return self.scale + 4
+
+    @property
+    def sums(self) -> int:  # int16 [sub-groups], or one float32 for the group
+        return self.corrections + (4 * self.layout.group // self.run if self.layout.zero else 0)
+
+    @property
+    def size(self) -> int:
+        layout = self.layout
+        return self.sums + layout.offset * (2 * layout.group // layout.sub_group if layout.sub_group else 4)
+
+    def row_bytes(self, columns: int) -> int:
+        """A complex row is two rows of half the columns."""
+        return self.layout.parts * self.layout.groups(columns) * self.size
+
+
+def prepared_bytes(layout: Layout, target: Target, columns: int) -> int:
+    if layout.inputs == "float":
+        return signed_row_bytes(layout, columns)
+    return InputBlock(layout, target).row_bytes(columns)
+
+
+def prepare_inputs(x: Floats, layout: Layout, out: NDArray[np.uint8]) -> Call:
+    """Put each row in the form that the layout's product reads."""
+    return (sign_inputs if layout.inputs == "float" else quantize_inputs)(x, layout, out)
+
+
+def quantize_inputs(x: Floats, layout: Layout, out: NDArray[np.uint8]) -> Call:
+    """One item for each row."""
+    columns, row_bytes = x.shape[1] // layout.parts, out.shape[1] // layout.parts
+    return Call(_emit_quantize_inputs, x, columns, out, row_bytes, layout=layout)
+
+
+def _emit_quantize_inputs(
+    k: Kernel, x: FloatPointer, columns: Int, out: BytePointer, row_bytes: Int, *, layout: Layout
+) -> None:
+    with k.loop(layout.parts) as part:
+        row = k.item * layout.parts + part
+        _quantize_row(
+            k, InputBlock(layout, k.target), x + row * columns, columns, out + row * row_bytes, row_bytes
+        )
+
+
+def _quantize_row(
+    k: Kernel, block: InputBlock, x: Pointer, columns: Value, out: Pointer, row_bytes: Value
+) -> None:
+    layout = block.layout
+
+    def chunk_at(column: Value) -> Value:
+        return (x + column).load(CHUNK, columns - column)
+
+    with k.loop(columns, step=layout.group) as first:
+        codes = out + first // layout.group * block.size
+
+        # Compared as integers, sizes keep their order, and a NaN is the largest.
+        largest = k.zeros(I32, CHUNK)
+        with k.loop(layout.group, step=CHUNK) as column:
+            largest.set(largest.at_least(chunk_at(first + column).view(I32) & 0x7FFFFFFF))
+        scale = (largest.reduce("smax").view(F32) / 127.0).at_least(SMALLEST_SCALE)
+        (codes + block.scale).cast(F32)[0] = scale
+
+        with k.loop(layout.group, step=CHUNK) as column:
+            scaled = chunk_at(first + column) / scale
+            rounded = scaled.equals(scaled).select(rint(scaled)[1], 0)
+            if block.multiply == "words":
+                order = [quad + i for quad in range(0, CHUNK, 4) for i in (0, 2, 1, 3)]
+                codes.cast(I16)[column] = rounded.to(I16).shuffle(order)
+            else:
+                codes[column] = rounded.to(I8)
+
+    # A pass of its own, so that it never waits for the stores above.
+    with k.loop(row_bytes, step=block.size) as offset:
+        _add_sums(k, block, out + offset)
+
+
+def _add_sums(k: Kernel, block: InputBlock, codes: Pointer) -> None:
+    layout = block.layout
+    typed = codes.cast(I16) if block.multiply == "words" else codes
+    if layout.zero:
+        with k.loop(layout.group // block.run) as run:
+            width = min(block.run, CHUNK)
+            inputs = k.zeros(I16 if block.multiply == "bytes" else I32, width)
+            with k.loop(block.run, step=width) as column:
+                inputs += (typed + run * block.run + column).load(width).to(inputs.element)
+            if block.multiply != "bytes":
+                correction = inputs.reduce("add") * -block.zero
+            else:
+                correction = (_sums_of_halves(inputs) * -layout.zero).view(I32).lane(0)
+            (codes + block.corrections).cast(I32)[run] = correction
+    if layout.offset and layout.sub_group:
+        with k.loop(layout.group // layout.sub_group) as sub_group:
+            members = (typed + sub_group * layout.sub_group).load(layout.sub_group)
+            (codes + block.sums).cast(I16)[sub_group] = members.to(I16).reduce("add")
+    elif layout.offset:
+        (codes + block.sums).cast(F32)[0] = typed.load(layout.group).to(I32).reduce("add").to(F32)
+
+
+def _sums_of_halves(inputs: Value) -> Value:
+    """The sum of every quad's first two inputs, and of its last two: one 16-bit lane gets each."""
+    lanes = inputs.lanes or 0
+    while lanes % 8 == 0:
+        lanes //= 2
+        inputs = inputs.shuffle(range(lanes)) + inputs.shuffle(range(lanes, 2 * lanes))
+    quads = inputs.shuffle(range(4))
+    for first in range(4, lanes, 4):
+        quads += inputs.shuffle(range(first, first + 4))
+    return quads.shuffle([0, 2]) + quads.shuffle([1, 3])

@@ -1,0 +1,76 @@
+"""What a kernel asks memory for while it computes. No hint can change a result.
+
+A core's own prefetcher follows one run of addresses in each 4 KiB page. Where one run cannot keep memory
+busy, a target asks for several streams, and the data to come is fetched that many parts side by side.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from ....refimpl.weights import Layout
+from ...codegen.call import Kernel
+from ...codegen.panels import Block
+from ...codegen.vector import Pointer, Value, bits_of
+from ..runtime.kv import PAGE, HeadPages
+
+CACHE_LINE = 64
+DISTANCE = 1024  # bytes; about what memory delivers to one core within its latency
+
+Prefetch = Callable[[Value, int], None]  # called with the offset and number of the elements about to be used
+
+
+def weight_prefetch(
+    k: Kernel,
+    format: Layout | np.dtype[Any],
+    panel: Pointer,
+    panel_bytes: Value,
+    rows: int,
+    tile: Value,
+    tiles: Value,
+) -> Prefetch:
+    """The tiles take turns to fetch the next panel, so memory is busy during all of them."""
+    streams = _streams(k, format, rows)
+    turns = tiles * streams
+    distances = [panel_bytes + panel_bytes * (tiles * stream + tile) // turns for stream in range(streams)]
+    if streams == 1:  # a lone tile then does best just ahead of itself
+        distances = [tiles.equals(1).select(_lead(format, k.target.panel), distances[0])]
+    starts, pace = [panel + distance for distance in distances], turns.like(2**16) // turns + 1
+    return lambda offset, size: _fetch(starts, offset * pace >> 16, size)
+
+
+def page_prefetch(k: Kernel, pages: HeadPages, slot: Value, slots: Value, values: bool) -> Prefetch:
+    """For the keys or the values of the page that holds `slot`. Each stream fetches part of a later page.
+
+    After the last keys come the first values, and after the last values the next head's keys.
+    """
+    streams = 2 ** (k.target.streams.bit_length() - 1)  # so that their parts are whole lines
+    size, count, starts = PAGE * pages.head_dim, (slots + (PAGE - 1)) // PAGE, []
+    for stream in range(streams):
+        page = slot // PAGE + (streams - stream)
+        starts.append(
+            pages.keys(page % count) + (page // count + int(values)) * size + stream * size // streams
+        )
+    return lambda offset, halves: _fetch(starts, offset // streams, halves)
+
+
+def _fetch(starts: Sequence[Pointer], offset: Value, size: int) -> None:
+    line = 8 * CACHE_LINE // bits_of(starts[0].element)
+    for start, within in product(starts, range(0, -(-size // len(starts)), line)):
+        (start + offset + within).prefetch()
+
+
+def _streams(k: Kernel, format: Layout | np.dtype[Any], rows: int) -> int:
+    """Each stream takes a register for its address. Beside a tall tile, too many make LLVM spill the sums."""
+    if rows > 4 and isinstance(format, Layout) and (format.sub_group or format.offset):
+        return 1
+    return min(k.target.streams, 3) if rows > 5 else k.target.streams
+
+
+def _lead(format: Layout | np.dtype[Any], panel: int) -> int:
+    """Sub-scales lie at the end of a block and are needed from its start, so fetch a whole block further."""
+    if isinstance(format, Layout) and format.kind != "complex" and format.group <= 256:
+        return DISTANCE + Block(format, panel).size
+    return 2 * DISTANCE

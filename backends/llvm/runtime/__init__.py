@@ -1,0 +1,1 @@
+"""Runs compiled steps: the thread pool, the KV cache and weight streaming."""

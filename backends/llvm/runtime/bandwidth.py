@@ -1,0 +1,48 @@
+"""How fast this machine's threads can read memory, which is the ceiling for decoding."""
+
+import time
+
+import numpy as np
+
+from ...codegen.arena import reserve
+from ...codegen.call import Call, Kernel, LongPointer, count
+from ...codegen.jit import best_target
+from ...codegen.vector import I64
+from .pool import Pool
+from .program import Phase, Program
+
+SIZE = 1 << 30  # bytes: several times any last-level cache
+ITEM_WORDS = 1 << 17
+WAYS = (1, 0), (1, 256), (8, 0), (8, 128)  # streams, and words to prefetch ahead: CPUs differ in the best
+
+
+class BandwidthMeter:
+    def __init__(self, threads: int) -> None:
+        data, target = reserve(SIZE).view(np.int64), best_target()
+        data[:] = 1  # untouched pages would all be one page of zeros
+        items = len(data) // ITEM_WORDS
+        self._pool = Pool(target, threads)
+        calls = [
+            Call(_emit_read, data, np.zeros(items, np.int64), streams=streams, ahead=ahead)
+            for streams, ahead in WAYS
+        ]
+        self._programs = [Program(target, [Phase([call], count(items))]) for call in calls]
+
+    def measure(self) -> float:
+        """Bytes a second."""
+        seconds = []
+        for program in self._programs:
+            start = time.perf_counter()
+            self._pool.run(program)
+            seconds.append(time.perf_counter() - start)
+        return SIZE / min(seconds)
+
+
+def _emit_read(k: Kernel, data: LongPointer, out: LongPointer, *, streams: int, ahead: int) -> None:
+    seen, data, length = k.zeros(I64, 8), data + k.item * ITEM_WORDS, ITEM_WORDS // streams
+    with k.loop(length, step=8) as i:
+        for at in (data + stream * length + i for stream in range(streams)):
+            if ahead:
+                (at + ahead).prefetch()
+            seen.set(seen ^ at.load(8))
+    out[k.item] = seen.reduce("xor")

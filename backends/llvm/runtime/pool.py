@@ -1,0 +1,79 @@
+"""The resident threads. They are Python threads that spend their working life inside one native call."""
+
+import ctypes
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
+from queue import SimpleQueue
+
+import numpy as np
+
+from ....refimpl.errors import Error
+from ...cancellation import current_cancellation
+from ...codegen.call import Call
+from ...codegen.jit import bind
+from ...codegen.targets import Target
+from ...threads import start_thread
+from . import workers
+from .program import Program
+
+
+class Pool:
+    """Runs one program at a time, on the calling thread and `threads - 1` workers."""
+
+    def __init__(self, target: Target, threads: int) -> None:
+        self.target, self.threads = target, threads
+        self._start()
+
+    def _start(self) -> None:
+        self._running = threading.Lock()
+        self._control = np.zeros(workers.CLAIMS + self.threads * workers.MAX_PHASES, np.int64)
+        self._control[workers.THREADS], self._control[workers.YIELD] = self.threads, _yield_address()
+        self._lead = bind(self.target, Call(workers.emit_lead, self._control))
+        serve = bind(self.target, Call(workers.emit_serve, self._control))
+        self._alarms = [SimpleQueue[bool]() for _ in range(1, self.threads)]
+        for thread, alarm in enumerate(self._alarms, 1):
+            weakref.finalize(self, alarm.put, False)
+            start_thread(f"tritspec-{thread}", partial(_work, serve, thread, alarm))
+        self._process = os.getpid()
+
+    def run(self, program: Program, phases: range | None = None) -> None:
+        """Run the program, or some of its phases. A cancellation stops it after the items in hand.
+
+        The caller leads the run in one native call, so no exception can leave a run open behind it.
+        """
+        phases = range(len(program)) if phases is None else phases
+        if not 0 <= phases.start <= phases.stop <= min(len(program), workers.MAX_PHASES):
+            raise Error(
+                f"cannot run phases {phases.start} to {phases.stop}: the limit is {workers.MAX_PHASES}"
+            )
+        if self._process != os.getpid():  # a fork keeps the code but not the threads
+            self._start()
+        cancellation = current_cancellation()
+        with self._running:
+            control = self._control
+            control[workers.TABLE], control[workers.CANCELLATION] = program.address, cancellation.address
+            control[workers.FIRST], control[workers.STOP] = phases.start, phases.stop
+            for alarm in self._alarms:
+                # A worker that seems awake may have left `serve`, and be waiting for the GIL to go to sleep.
+                if alarm.empty():
+                    alarm.put(True)
+            self._lead()
+        cancellation.check()
+
+
+def _work(serve: Callable[..., None], thread: int, alarm: SimpleQueue[bool]) -> None:
+    """Serve runs whenever woken. A worker holds no reference to its pool, so dropping the pool ends it."""
+    while alarm.get():
+        serve(thread=thread)
+
+
+def _yield_address() -> int:
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -1,0 +1,1 @@
+"""What the benchmarks share: their workloads, their peers and their timing."""

@@ -1,0 +1,27 @@
+"""Who runs in a race."""
+
+from dataclasses import replace
+
+from ...engine.drafting.settings import DraftSettings
+from ...engine.loading import Loaded
+from .race import PLAIN, OurRunner, Runner
+
+FIXED_SIZES = (3, 7, 15)
+
+
+def our_runners(loaded: Loaded, mode: str, ablations: bool) -> list[Runner]:
+    """Plain decoding and the chosen mode. Drafters that have a draft model also run without it."""
+    chosen = loaded.settings
+    alone = replace(chosen, sources=tuple(source for source in chosen.sources if source != "model"))
+    entries = {PLAIN: DraftSettings(())}
+    if alone.sources:
+        entries[mode] = alone
+    if "model" in chosen.sources:
+        entries[f"{mode} + model" if alone.sources else mode] = chosen
+    if ablations:
+        entries |= {f"only {source}": replace(chosen, sources=(source,)) for source in chosen.sources}
+        if "adapld" in chosen.sources:
+            entries["adapld, no fallback"] = DraftSettings(("adapld",), replace(chosen.adapld, threshold=2))
+            entries["adapld, no branches"] = DraftSettings(("adapld",), replace(chosen.adapld, branches=0))
+        entries |= {f"{size} nodes": replace(alone, fixed_size=size) for size in FIXED_SIZES}
+    return [OurRunner(name, loaded, settings, i) for i, (name, settings) in enumerate(entries.items())]

@@ -1,0 +1,64 @@
+"""llama.cpp, through llama-cpp-python's batch calls, so that none of its Python sampling is timed."""
+
+import ctypes
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ....refimpl.arithmetic import Floats
+from ....refimpl.errors import Error
+
+PEERS = ("llama.cpp",)
+BATCH = 512
+
+
+def require_peer(name: str) -> str:
+    """The peer's version."""
+    if name not in PEERS:
+        raise Error(f"unknown peer {name!r}; choose {' or '.join(PEERS)}")
+    return f"llama-cpp-python {_library().__version__}"
+
+
+def _library() -> Any:
+    try:
+        import llama_cpp
+    except ImportError as reason:
+        raise Error("--peer llama.cpp needs llama-cpp-python: install tritspec's `peer` extra") from reason
+    return llama_cpp
+
+
+class LlamaCpp:
+    def __init__(self, path: Path, threads: int, context: int, flash_attention: bool) -> None:
+        if path.is_dir():
+            raise Error(f"llama.cpp needs a GGUF file, and {path} is a folder: give a .gguf model")
+        self.name = f"llama.cpp -fa {'on' if flash_attention else 'off'}"
+        settings = {"n_ctx": context, "n_batch": BATCH, "n_threads": threads, "n_threads_batch": threads}
+        try:
+            self._llama = _library().Llama(str(path), flash_attn=flash_attention, verbose=False, **settings)
+        except ValueError as reason:
+            raise Error(f"llama.cpp could not load {path}: {reason}") from reason
+
+    def run(self, tokens: Sequence[int], position: int, every_row: bool = False) -> list[Floats]:
+        """Drop the cache from `position` on, run the tokens, and return the last logits or all of them."""
+        context, batch = self._llama._ctx, self._llama._batch
+        context.kv_cache_seq_rm(-1, position, -1)
+        logits: list[Floats] = []
+        for first in range(0, len(tokens), BATCH):
+            piece = list(tokens[first : first + BATCH])
+            batch.set_batch(piece, position + first, every_row)
+            context.decode(batch)
+            rows = range(len(piece)) if every_row else [-1]
+            logits = [
+                np.ctypeslib.as_array(context.get_logits_ith(i), (self._llama.n_vocab(),)) for i in rows
+            ]
+        return logits
+
+    def copy_cache_from(self, other: "LlamaCpp") -> None:
+        library, source = _library(), other._llama._ctx.ctx
+        size = library.llama_state_seq_get_size(source, 0)
+        state = (ctypes.c_uint8 * size)()
+        library.llama_state_seq_get_data(source, state, size, 0)
+        if not library.llama_state_seq_set_data(self._llama._ctx.ctx, state, size, 0):
+            raise Error("llama.cpp could not copy its KV cache from one context to another")

@@ -1,0 +1,1 @@
+"""Builds, keeps and saves n-gram caches."""

@@ -1,0 +1,70 @@
+"""Shares the sequences and the time of the steps between origins, so that no call crowds out another."""
+
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+from ..request import Request
+from .origin import Origin
+
+
+class Waiting:
+    """The requests that have no sequence, in one line for each origin, oldest first."""
+
+    def __init__(self) -> None:
+        self._lines: dict[Origin, deque[Request]] = {}
+
+    def __iter__(self) -> Iterator[Request]:
+        """Iterate over a copy, so that any thread may."""
+        return (request for line in self._lines.copy().values() for request in line.copy())
+
+    def __bool__(self) -> bool:
+        return any(self._lines.values())
+
+    def append(self, request: Request) -> None:
+        self._lines.setdefault(request.origin, deque()).append(request)
+
+    def put_back(self, request: Request) -> None:
+        """Put a preempted request ahead of every other."""
+        line = self._lines.pop(request.origin, deque())
+        line.appendleft(request)
+        self._lines = {request.origin: line} | self._lines
+
+    def remove(self, request: Request) -> None:
+        self._lines[request.origin].remove(request)
+
+    def first(self, running: Mapping[Origin, int], passed_over: Collection[Request]) -> Request | None:
+        """Return the oldest request of the origin that has the fewest running."""
+        for origin, line in list(self._lines.items()):
+            while line and line[0].done:
+                line.popleft()
+            if not line:
+                del self._lines[origin]
+        for origin in sorted(self._lines, key=lambda origin: running.get(origin, 0)):
+            for request in self._lines[origin]:
+                if not request.done and request not in passed_over:
+                    return request
+        return None
+
+
+class TimeShares:
+    """Makes an origin whose requests take more than their share of a step sit out some later steps.
+
+    In each step, an origin may use what the cheapest one used, and the time of a one-row step besides.
+    So whatever one call asks for, it makes another's steps about twice as long at most, on average.
+    """
+
+    def __init__(self) -> None:
+        self._debts: dict[Origin, float] = {}  # in seconds
+
+    def due(self, origins: Iterable[Origin]) -> set[Origin]:
+        """Return those of the running origins that take part in the next step. There is always one."""
+        debts = {origin: self._debts.get(origin, 0.0) for origin in origins}
+        least = min(debts.values())
+        self._debts = {origin: debt - least for origin, debt in debts.items()}
+        return {origin for origin, debt in self._debts.items() if not debt}
+
+    def charge(self, used: Mapping[Origin, float], one_row: float) -> None:
+        """Record the seconds that each origin of a step added to it."""
+        allowance = one_row + min(used.values())
+        for origin, debt in self._debts.items():
+            self._debts[origin] = max(0.0, debt + used.get(origin, 0.0) - allowance)

@@ -1,0 +1,184 @@
+"""The one generation loop. Each step gathers rows from every running request, and runs the model once."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from ....backends.contract import MAX_ROWS, Model, Outputs
+from ....refimpl.arithmetic import Floats
+from ....refimpl.kv import Row, chain
+from ....refimpl.sampling import sample
+from ....refimpl.tree import Tree, accepted_path, merge
+from ..drafting.drafter import Verified
+from ..drafting.speculator import Speculator
+from .fairness import TimeShares
+from .origin import Origin
+from .sequences import Sequences
+
+PROMPT_ROWS_WHILE_DECODING = 32  # so that a long prompt does not hold up the answers that are flowing
+
+
+@dataclass
+class _Feed:
+    """What one sequence puts into a step: some known tokens, and then, if they are its last, a tree."""
+
+    sequence: int
+    known: list[int]
+    tree: Tree | None
+    scored: int = 0  # how many of the known tokens need logits: all or none
+    seconds: float = 0.0  # that settling it took: sampling, scoring and the drafters' learning
+
+    def rows(self) -> list[Row]:
+        rows = chain(self.known, self.sequence, logits=self.scored)
+        if self.tree:
+            nodes = zip(self.tree.tokens, self.tree.parents, strict=True)
+            rows += [Row(token, self.sequence, len(self.known) + parent, True) for token, parent in nodes]
+        return rows
+
+
+class Scheduler:
+    """One thread may use it. Given only some of a model's sequences, it leaves the others alone."""
+
+    def __init__(
+        self,
+        model: Model,
+        speculator: Speculator,
+        sequences: Sequence[int],
+        sample: Callable[..., int] = sample,
+    ) -> None:
+        self._sample = sample
+        self.model = model
+        self.speculator = speculator
+        self._shares = TimeShares()
+        self._sequences = Sequences(model, speculator, sequences)
+        self.waiting, self.running = self._sequences.waiting, self._sequences.running
+
+    @property
+    def idle(self) -> bool:
+        return not self.running and not self.waiting
+
+    def step(self) -> None:
+        """Run the model once. A step that fails ends the requests that were running, and raises."""
+        start = time.perf_counter()
+        try:
+            self._sequences.retire()
+            self._sequences.admit()
+            if not self.running:
+                return
+            feeds = self._gather()
+            rows = [row for feed in feeds for row in feed.rows()]
+            planned = time.perf_counter()
+            outputs = self.model.step(rows)
+            stepped = time.perf_counter()
+            self.speculator.costs.observe(len(rows), stepped - planned)
+            fed = {feed.sequence for feed in feeds}
+            decoding = {s for s, request in self.running.items() if request.stats.generated_tokens}
+            drafting = planned - start + self._settle(feeds, outputs)
+            if len({request.origin for request in self.running.values()}) > 1:
+                self._charge(feeds, stepped - start)
+            for sequence, request in self.running.items():
+                if sequence in decoding:
+                    request.stats.decode_seconds += time.perf_counter() - start
+                    request.stats.decode_steps += sequence in fed
+                    request.stats.draft_seconds += drafting
+                else:
+                    request.stats.prefill_seconds += time.perf_counter() - start
+            self._sequences.retire()
+        except BaseException as failure:
+            self._sequences.abandon(failure)
+            raise
+
+    def forget(self) -> None:
+        """Drop what finished requests left in the cache."""
+        self._sequences.forget()
+
+    def _gather(self) -> list[_Feed]:
+        due = self._shares.due(request.origin for request in self.running.values())
+        unread = {
+            sequence: request.tokens[self.model.cache.length(sequence) :]
+            for sequence, request in self.running.items()
+            if request.origin in due
+        }
+        decoding = [sequence for sequence, tokens in unread.items() if len(tokens) == 1]
+        reading = {sequence: len(tokens) for sequence, tokens in unread.items() if len(tokens) > 1}
+        flowing = decoding or len(unread) < len(self.running)
+        feeds = []
+        for sequence, rows in share_rows(reading, PROMPT_ROWS_WHILE_DECODING if flowing else MAX_ROWS):
+            tokens = unread[sequence]
+            known, root = (
+                (tokens[:rows], None) if rows < len(tokens) else (tokens[:-1], merge(tokens[-1], []))
+            )
+            feeds.append(_Feed(sequence, known, root, len(known) if self.running[sequence].scoring else 0))
+        trees = self.speculator.plan(decoding, other_rows=sum(len(feed.rows()) for feed in feeds))
+        return feeds + [_Feed(sequence, [], tree) for sequence, tree in trees.items()]
+
+    def _charge(self, feeds: Sequence[_Feed], seconds: float) -> None:
+        """Divide among the origins, by their rows, what a step took beyond the time of one row."""
+        one_row = self.speculator.costs.seconds(1)
+        rows = [len(feed.rows()) for feed in feeds]
+        per_row = max(0.0, seconds - one_row) / sum(rows)
+        used: dict[Origin, float] = defaultdict(float)
+        for feed, count in zip(feeds, rows, strict=True):
+            used[self.running[feed.sequence].origin] += count * per_row + feed.seconds
+        self._shares.charge(used, one_row)
+
+    def _settle(self, feeds: Sequence[_Feed], outputs: Outputs) -> float:
+        """Emit tokens and commit each sequence's path. Returns the seconds that drafters took to catch up."""
+        first_row = first_output = 0
+        drafting = 0.0
+        for feed in feeds:
+            began = time.perf_counter()
+            request, nodes = self.running[feed.sequence], len(feed.tree.tokens) if feed.tree else 0
+            position, before = self.model.cache.length(feed.sequence), len(request.tokens)
+            for row in range(feed.scored):
+                request.score(position + row, outputs.logits[first_output + row])
+            first_output += feed.scored
+            own = Outputs(
+                outputs.logits[first_output : first_output + nodes],
+                outputs.top[first_output : first_output + nodes],
+                tuple(states[first_row : first_row + len(feed.known) + nodes] for states in outputs.hidden),
+            )
+            first_row, first_output = first_row + len(feed.known) + nodes, first_output + nodes
+
+            path = self._verify(feed.sequence, feed.tree, own.logits) if feed.tree else []
+            kept = [*range(len(feed.known)), *(len(feed.known) + node for node in path)]
+            self.model.cache.commit(feed.sequence, kept)
+
+            start = time.perf_counter()
+            step = Verified(position, kept, feed.tree, path, request.tokens[before:], own)
+            self.speculator.observe(feed.sequence, step)
+            end = time.perf_counter()
+            drafting += end - start
+            feed.seconds = end - began
+            request.read = position + len(kept)
+        return drafting
+
+    def _verify(self, sequence: int, tree: Tree, logits: Floats) -> list[int]:
+        request = self.running[sequence]
+
+        def choose(node: int) -> int | None:
+            if not request.done and (token := request.choose(logits[node], self._sample)) is not None:
+                drafted = (*tree.paths[node], token) in tree.paths
+                source = self.speculator.source(sequence, tree.paths[node], token) if drafted else None
+                request.emit(token, logits[node], source)
+                request.stats.accepted += drafted
+            return None if request.done else request.tokens[-1]
+
+        request.stats.drafted += len(tree.tokens) - 1
+        return accepted_path(tree, choose)
+
+
+def share_rows(unread: Mapping[int, int], budget: int) -> list[tuple[int, int]]:
+    """(sequence, rows) for the prompts that a step reads. The oldest gets half, and the shortest the rest.
+
+    So a short prompt does not wait for a long one, and a long one is never starved.
+    """
+    shares, oldest = dict.fromkeys(unread, 0), [(sequence, budget // 2) for sequence in list(unread)[:1]]
+    for sequence, most in [
+        *oldest,
+        *((sequence, budget) for sequence in sorted(unread, key=unread.__getitem__)),
+    ]:
+        rows = min(most, budget, unread[sequence] - shares[sequence])
+        shares[sequence], budget = shares[sequence] + rows, budget - rows
+    return [(sequence, rows) for sequence, rows in shares.items() if rows]

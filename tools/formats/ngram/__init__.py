@@ -1,0 +1,1 @@
+"""N-gram cache files, and the corpora that they are built from."""

@@ -1,0 +1,1 @@
+"""Chat templates, and the sandbox in which they run."""

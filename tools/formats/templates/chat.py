@@ -1,0 +1,198 @@
+"""Chat templates: a conversation to the ids of a prompt."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ....refimpl.errors import Error
+from ..text import read_text
+from ..tokenizers.folder import named_spellings, read_config
+from ..tokenizers.gguf import named_tokens, value
+from ..tokenizers.tokenizer import Tokenizer
+from ..tokenizers.vocabulary import end_spellings
+from .marks import Marks
+from .messages import JsonCopier, Message, is_continued, map_strings, read_conversation
+
+# Input past this many characters is counted before the template runs, since a template copies it many times.
+LARGE_INPUT = 2**20
+
+_CONTINUE_HERE = "\udfff"  # a lone surrogate, so that no message holds it
+_REASONING_TAGS = ("<think>", "</think>")
+_PRIVATE_USE = range(0xF0000, 0x110000)  # characters that no change of case or trimming touches
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    source: str
+    tokens: Mapping[str, str]  # the spellings of "bos_token" and the like
+    tool_source: str | None = None  # some models have a second template, for conversations with tools
+
+    def encode(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tokenizer: Tokenizer,
+        limit: int | None = None,
+        /,
+        *,
+        add_generation_prompt: bool = True,
+        **variables: Any,
+    ) -> list[int]:
+        """The prompt's ids. Control tokens come from the template, never from messages or variables.
+
+        The prompt opens the assistant's turn, or continues it if it is the last message. Without
+        `add_generation_prompt` it does neither. `limit` is that of `Tokenizer.encode`.
+        """
+        copier = JsonCopier()
+        conversation = read_conversation(messages, copier)
+        variables = copier.copy(variables)
+        if limit is not None and copier.characters > LARGE_INPUT:
+            tokenizer.require_at_most(copier.strings, 2 * limit)  # the template may cut reasoning out
+
+        source = (variables.get("tools") is not None and self.tool_source) or self.source
+        marks = Marks.for_texts(tokenizer.reserved, [source, *self.tokens.values(), *_REASONING_TAGS])
+        if "</think>" in source:
+            conversation = [_mark_reasoning(message, marks) for message in conversation]
+        named = {name: marks.mark(spelling) for name, spelling in self.tokens.items()}
+        run = _Run(source, marks, named, conversation, variables, bool(add_generation_prompt))
+
+        output = marks.unprint(run.render(), copier.strings)
+        text, marked = marks.unmark(output)
+        assembled = marks.assembled(output, run.render_changed)
+        ids = tokenizer.encode_with_reserved(text, sorted(marked + assembled), limit)
+        run.require_every_message()
+        return tokenizer.with_bos(ids)
+
+
+def template_from_folder(folder: Path) -> ChatTemplate | None:
+    config = read_config(folder)
+    stated = config.get("chat_template") or []
+    try:
+        sources = (
+            {"default": stated} if isinstance(stated, str) else {t["name"]: t["template"] for t in stated}
+        )
+    except (KeyError, TypeError):
+        sources = {"default": None}
+    files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+    sources |= {name: read_text(folder / file) for name, file in files.items() if (folder / file).exists()}
+    if not all(isinstance(source, str) for source in sources.values()):
+        raise Error(f"chat_template in {folder / 'tokenizer_config.json'} is malformed: make it a string")
+    if not (source := sources.get("default")):
+        return None
+    return ChatTemplate(source, named_spellings(config), sources.get("tool_use"))
+
+
+def template_from_gguf(metadata: Mapping[str, Any]) -> ChatTemplate | None:
+    if not (source := value(metadata, "chat_template", str)):
+        return None
+    names = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+    ids = named_tokens(metadata)
+    tokens = {
+        name: metadata["tokenizer.ggml.tokens"][ids[role]] for role, name in names.items() if role in ids
+    }
+    return ChatTemplate(source, tokens, value(metadata, "chat_template.tool_use", str))
+
+
+@dataclass(frozen=True)
+class _Run:
+    """A template with its input. It is rendered again with changed input to learn what it does with it."""
+
+    source: str
+    marks: Marks
+    named_tokens: Mapping[str, str]
+    conversation: list[Message]
+    variables: dict[str, Any]
+    wants_answer: bool
+
+    def render(self) -> str:
+        """The prompt's text, with marks on the template's own control tokens."""
+        messages = list(self.conversation)
+        last = messages[-1]
+        if not (self.wants_answer and is_continued(last)):
+            return self._run_template(messages, self.wants_answer)
+
+        messages[-1] = last | {"content": last["content"] + _CONTINUE_HERE + " "}
+        before, found, after = self._run_template(messages, False).rpartition(_CONTINUE_HERE)
+        if not found:
+            raise Error(
+                "the chat template does not write the last message whole, so it cannot be continued: "
+                "end the conversation with a user's message"
+            )
+        # A template that trims messages has taken the space, and would have trimmed this one's own end.
+        before = before.replace(_CONTINUE_HERE, "")
+        return before if after.startswith(" ") else before.rstrip()
+
+    def render_changed(self, change: Callable[[str], str]) -> str:
+        """The text for input whose strings are changed, but for names such as roles and keys."""
+
+        def unless_name(text: str) -> str:
+            is_name = re.fullmatch(r"[\w-]+", text) and not end_spellings([f"<|{text}|>"])
+            return text if is_name else change(text)
+
+        conversation = [
+            map_strings(message, unless_name) | {"content": change(message["content"])}
+            for message in self.conversation
+        ]
+        variables = map_strings(self.variables, unless_name)
+        return replace(self, conversation=conversation, variables=variables).render()
+
+    def require_every_message(self) -> None:
+        """Refuse a conversation of which the template drops a message.
+
+        Each content is put between two copies of a character of its own. A template that trims a message or
+        cuts its reasoning still writes one of them.
+        """
+        tracers = {
+            index: chr(_PRIVATE_USE[index % len(_PRIVATE_USE)])
+            for index, message in enumerate(self.conversation)
+            if message["content"].strip() and "tool_calls" not in message  # calls may stand for the content
+        }
+        traced = list(self.conversation)
+        for index, tracer in tracers.items():
+            traced[index] = traced[index] | {"content": tracer + traced[index]["content"] + tracer}
+        try:
+            output = replace(self, conversation=traced).render()
+        except Error:  # the template checks the content of messages, so it does read them
+            return
+        written = set(output)
+        for index, tracer in tracers.items():
+            escapes = (json.dumps(tracer)[1:-1], repr(tracer)[1:-1])
+            if tracer not in written and not any(escape in output for escape in escapes):
+                raise Error(
+                    f"the chat template leaves out messages[{index}], whose role is "
+                    f"{traced[index]['role']!r:.60}: change its role, or join its text to another message"
+                )
+
+    def _run_template(self, messages: list[Message], add_generation_prompt: bool) -> str:
+        from . import sandbox  # late, since a raw prompt needs no Jinja
+
+        variables = {"tools": None, "documents": None, **self.named_tokens, **self.variables}
+        variables |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        try:
+            return sandbox.render(self.source, variables, self.marks)
+        except sandbox.RefusalError as reason:
+            raise Error(f"the chat template refuses these messages: {self._one_line(reason)}") from None
+        except MemoryError:  # the machine's fault, since the template's own use is limited
+            raise
+        except Exception as error:
+            cause = f"{type(error).__name__}: {self._one_line(error)}"
+            raise Error(
+                f"the chat template failed ({cause}): check the messages, or give a raw prompt"
+            ) from None
+
+    def _one_line(self, error: Exception) -> str:
+        text, _ = self.marks.unmark(str(error)[:1000])
+        return " ".join(text.encode(errors="ignore").decode().split())
+
+
+def _mark_reasoning(message: Message, marks: Marks) -> Message:
+    """Mark the tags around the reasoning that opens an answer, so that the template can cut it out."""
+    if message["role"] != "assistant":
+        return message
+    opening, closing = _REASONING_TAGS
+    content = message["content"]
+    if content.lstrip().startswith(opening):
+        content = content.replace(opening, marks.mark(opening), 1)
+    return message | {"content": content.replace(closing, marks.mark(closing), 1)}

@@ -1,0 +1,1 @@
+"""Tokenizers, from a model's folder or its GGUF file."""

@@ -1,0 +1,251 @@
+"""Text to token ids and back."""
+
+import codecs
+import hashlib
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from ....refimpl.errors import Error
+from .folder import vocabulary_from_folder
+from .gguf import vocabulary_from_gguf
+from .pieces import at_most, encode_in_pieces, require_at_most
+from .vocabulary import Added, Vocabulary, end_spellings
+
+REPLACEMENT = "\ufffd"
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+Span = tuple[int, int]  # the start and end of a spelling in a text
+
+
+class Tokenizer:
+    """A model's tokenizer. Threads may share one."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        added = vocabulary.added
+        self.size = len(vocabulary.spellings)
+        self.bos = vocabulary.bos  # None unless the model wants its sequences to start with one
+        self.end_tokens = vocabulary.ends | {added[spelling].id for spelling in end_spellings(added)}
+        self._control = frozenset(token.id for token in added.values() if token.control)
+        self._unspellable = self._control - {vocabulary.unknown}  # what plain text must not become
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of each id's bytes, whichever format they came from. Padding ids have none."""
+        digest = hashlib.sha256()
+        for token, spelling in enumerate(self._vocabulary.spellings):
+            if spelling and (data := self.token_bytes(token)):
+                digest.update(b"%d %d %b" % (token, len(data), data))
+        return digest.hexdigest()[:32]
+
+    def agrees_with(self, other: "Tokenizer") -> bool:
+        """Whether one vocabulary is the other, perhaps with tokens added at the end, as by a fine-tune."""
+        shorter = min(self._last_id, other._last_id)
+        return all(self.token_bytes(token) == other.token_bytes(token) for token in range(shorter + 1))
+
+    def encode(
+        self, text: str, *, add_special: bool = True, parse_special: bool = True, limit: int | None = None
+    ) -> list[int]:
+        """The ids of a text.
+
+        `add_special` starts them with BOS. Without `parse_special`, control tokens and tags stay text.
+        With a `limit`, `TextTooLong` is raised as soon as the text proves to have more tokens than that.
+        """
+        added = self._any_added if parse_special else self._unreserved
+        ids = self._encode(require_unicode(text), _spans(added, text), limit)
+        return self.with_bos(ids) if add_special else ids
+
+    def encode_corpus(self, text: str) -> list[int]:
+        """The ids that llama.cpp's perplexity scores: BOS if wanted, and only control tokens stay text."""
+        return self.with_bos(self._encode(require_unicode(text), _spans(self._not_control, text), None))
+
+    def encode_with_reserved(
+        self, text: str, reserved: Sequence[Span], limit: int | None = None
+    ) -> list[int]:
+        """The ids of a text whose reserved spellings are tokens only at the given places, in order."""
+
+        def spans() -> Iterator[Span]:
+            position = 0
+            for start, end in reserved:
+                yield from _spans(self._unreserved, text, position, start)
+                yield start, end
+                position = end
+            yield from _spans(self._unreserved, text, position)
+
+        return self._encode(require_unicode(text), spans(), limit)
+
+    def require_at_most(self, texts: Iterable[str], limit: int) -> None:
+        """Raise `TextTooLong` if the texts have over `limit` tokens in all. It keeps none of their ids."""
+        each = (self._pieces(text, _spans(self._any_added, text), limit) for text in texts)
+        require_at_most(chain.from_iterable(each), limit)
+
+    @cached_property
+    def reserved(self) -> re.Pattern[str]:
+        """Matches the spellings that a message must not turn into tokens: control tokens and tags."""
+        return self._pattern(_is_reserved)
+
+    def added_token(self, spelling: str) -> int | None:
+        """The id of a token such as <mask>, if the vocabulary has it."""
+        token = self._vocabulary.added.get(spelling)
+        return token.id if token else None
+
+    def textless(self, vocabulary: int) -> set[int]:
+        """The ids of a model's vocabulary that are no text: control tokens and padding."""
+        spellings = self._vocabulary.spellings
+        padding = {token for token in range(vocabulary) if token >= self.size or not spellings[token]}
+        return padding | {token for token in self._control if token < vocabulary}
+
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """The ids after a BOS, if the model wants one and they lack it."""
+        return ids if self.bos is None or ids[:1] == [self.bos] else [self.bos, *ids]
+
+    def decode(self, ids: Iterable[int], *, special: bool = True) -> str:
+        """The text, with U+FFFD for bytes that are not UTF-8. `special` keeps control tokens in it."""
+        stream = TextStream(self._vocabulary, self._control, special)
+        return "".join(map(stream.push, ids)) + stream.flush()
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token stands for: nothing, for a padding id or one outside the vocabulary."""
+        return self._vocabulary.token_bytes(token)
+
+    def stream(self, after: Sequence[int] = ()) -> "TextStream":
+        """A decoder for the tokens that follow the prompt `after`. It leaves control tokens out."""
+        stream = TextStream(self._vocabulary, self._control, special=False)
+        shown = (token for token in reversed(after) if token not in self._control and self.token_bytes(token))
+        for token in reversed(list(islice(shown, 3))):  # an unfinished character has at most three bytes
+            stream.push(token)
+        return stream
+
+    def _encode(self, text: str, added: Iterable[Span], limit: int | None) -> list[int]:
+        return list(chain.from_iterable(at_most(self._pieces(text, added, limit), limit)))
+
+    def _pieces(self, text: str, added: Iterable[Span], limit: int | None) -> Iterator[list[int]]:
+        """Yield the ids of the added tokens at the given places, and of the plain text around them."""
+        position = 0
+        before = None
+        for start, end in chain(added, [(len(text), len(text))]):
+            after = self._vocabulary.added.get(text[start:end])
+            plain = self._spellable(text, position, start)
+            if before and before.rstrip:
+                plain = plain.lstrip()
+            if after and after.lstrip:
+                plain = plain.rstrip()
+            if plain:
+                pieces = encode_in_pieces(self._vocabulary.encode, plain, before is None, limit)
+                yield from map(self._without_control, pieces)
+            if after:
+                yield [after.id]
+            position = end
+            before = after
+
+    def _spellable(self, text: str, start: int, end: int) -> str:
+        """`text[start:end]`, with U+FFFD for each character that the encoder would drop."""
+        plain = text[start:end]
+        lacks = self._vocabulary.lacks
+        if lacks is None or not (lacking := set(filter(lacks, set(plain)))):
+            return plain
+        if not lacks(REPLACEMENT):
+            return plain.translate(dict.fromkeys(map(ord, lacking), REPLACEMENT))
+        index = next(index for index in range(start, end) if text[index] in lacking)
+        raise Error(
+            f"the model's vocabulary cannot spell U+{ord(text[index]):04X} at index {index}, "
+            f"after {text[max(index - 20, 0) : index]!r}: remove that character"
+        )
+
+    def _without_control(self, ids: list[int]) -> list[int]:
+        """The ids of plain text, in which a control token that merges happened to make is spelled out."""
+        if self._unspellable.isdisjoint(ids):
+            return ids
+        return [part for token in ids for part in self._in_bytes(token)]
+
+    def _in_bytes(self, token: int) -> list[int]:
+        data = self.token_bytes(token)
+        if token in self._unspellable and all(byte in self._byte_tokens for byte in data):
+            return [self._byte_tokens[byte] for byte in data]
+        return [token]
+
+    @cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        spelled = ((self.token_bytes(token), token) for token in range(self.size))
+        return {data[0]: token for data, token in spelled if len(data) == 1}
+
+    @cached_property
+    def _last_id(self) -> int:
+        """The highest id that is not padding."""
+        return next((token for token in reversed(range(self.size)) if self.token_bytes(token)), -1)
+
+    @cached_property
+    def _any_added(self) -> re.Pattern[str]:
+        return self._pattern(lambda spelling, token: True)
+
+    @cached_property
+    def _not_control(self) -> re.Pattern[str]:
+        return self._pattern(lambda spelling, token: not token.control)
+
+    @cached_property
+    def _unreserved(self) -> re.Pattern[str]:
+        return self._pattern(lambda spelling, token: not _is_reserved(spelling, token))
+
+    def _pattern(self, wanted: Callable[[str, Added], bool]) -> re.Pattern[str]:
+        """A pattern that finds the leftmost wanted added token, and the longest of those that start there."""
+        added = self._vocabulary.added
+        choices = "|".join(
+            rf"(?<!\w){re.escape(spelling)}(?!\w)" if added[spelling].single_word else re.escape(spelling)
+            for spelling in sorted(added, key=len, reverse=True)
+            if wanted(spelling, added[spelling])
+        )
+        return re.compile(choices or "(?!)")
+
+
+class TextStream:
+    """Decodes a token at a time, and holds back the bytes of a character until it is whole."""
+
+    def __init__(self, vocabulary: Vocabulary, control: frozenset[int], special: bool) -> None:
+        self._vocabulary, self._control, self._special = vocabulary, control, special
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._prefix = b" " if vocabulary.space_prefix else b""  # what encoding put before the first text
+
+    def push(self, token: int) -> str:
+        """The text that this token completes."""
+        data = self._vocabulary.token_bytes(token)
+        if token in self._control:
+            return self._decoder.decode(data) if self._special else ""
+        if data:
+            data, self._prefix = data.removeprefix(self._prefix), b""
+        return self._decoder.decode(data)
+
+    def flush(self) -> str:
+        """U+FFFD if the tokens ended inside a character, or else nothing."""
+        return self._decoder.decode(b"", final=True)
+
+
+def tokenizer_from_folder(folder: Path) -> Tokenizer:
+    return Tokenizer(vocabulary_from_folder(folder))
+
+
+def tokenizer_from_gguf(metadata: Mapping[str, Any], pre_tokenizer: str | None = None) -> Tokenizer:
+    """`pre_tokenizer` takes the place of the key `tokenizer.ggml.pre`."""
+    return Tokenizer(vocabulary_from_gguf(metadata, pre_tokenizer))
+
+
+def require_unicode(text: str) -> str:
+    """The text, unless it has a lone surrogate, which is no character and has no UTF-8."""
+    if not text.isascii() and (found := _SURROGATE.search(text)):
+        raise Error(
+            f"the text has the lone surrogate U+{ord(found[0]):X} at index {found.start()}: give it as UTF-8"
+        )
+    return text
+
+
+def _is_reserved(spelling: str, token: Added) -> bool:
+    # Files mark tags such as </think> as ordinary text so that they are shown, but they steer the model.
+    return token.control or bool(re.fullmatch(r"<.+>|\[.+\]", spelling))
+
+
+def _spans(pattern: re.Pattern[str], text: str, start: int = 0, end: int = sys.maxsize) -> Iterator[Span]:
+    return (found.span() for found in pattern.finditer(text, start, end))
