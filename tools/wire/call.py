@@ -7,14 +7,20 @@ from collections.abc import Sequence
 from .choices import Choice
 from .errors import ApiError
 from .fields import Json
+from .lazy_json import materialized
 
 
 class Call:
     def __init__(
         self, choices: Sequence[Choice], samples: int, model: str, stream: bool, usage: bool
     ) -> None:
-        self.requests, self.stream = [choice.request for choice in choices], stream
-        self._choices, self._samples, self._streams_usage, self._kind = choices, samples, usage, choices[0]
+        self.requests = [choice.request for choice in choices]
+        self.stream = stream
+        self.bulky = any(choice.bulky for choice in choices)
+        self._choices = choices
+        self._samples = samples
+        self._streams_usage = usage
+        self._kind = choices[0]
         self._head = {
             "id": f"{self._kind.ID_PREFIX}-{secrets.token_hex(12)}",
             "created": int(time.time()),
@@ -31,12 +37,17 @@ class Call:
 
     def response(self) -> Json:
         """The whole body, once the call is done."""
+        body: Json = materialized(self.lazy_response())
+        return body
+
+    def lazy_response(self) -> Json:
+        """The same, with iterators for its longest lists. `lazy_json` encodes it."""
         self._check(done=True)
         choices = [choice.whole() for choice in self._choices]
         return self._head | {"object": self._kind.OBJECT, "choices": choices, "usage": self.usage()}
 
     def events(self) -> tuple[list[Json], bool]:
-        """A stream's chunks since the last call, and whether they are its last. A step may be under way."""
+        """A stream's lazy chunks since the last call, and whether they are its last. Steps may go on."""
         done = self.done
         self._check(done)
         head = (
@@ -53,7 +64,8 @@ class Call:
         """A prompt counts once, however many samples it has."""
         each = [request.stats for request in self.requests]
         prompts = each[:: self._samples]
-        read, written = sum(s.prompt_tokens for s in prompts), sum(s.generated_tokens for s in each)
+        read = sum(s.prompt_tokens for s in prompts)
+        written = sum(s.generated_tokens for s in each)
         return {
             "prompt_tokens": read,
             "completion_tokens": written,

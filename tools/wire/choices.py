@@ -3,7 +3,7 @@
 import codecs
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from ..engine.request import Request
 from ..engine.results import FinishReason, Logprob
@@ -13,15 +13,38 @@ from .fields import Json
 UNLIKELY = -9999.0  # JSON has no infinity
 
 
+class Spellings(dict[int, str]):
+    """The text that stands for each token in `logprobs`, worked out once for a call."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+
+    def __missing__(self, token: int) -> str:
+        data = self.tokenizer.token_bytes(token)
+        try:
+            self[token] = data.decode()
+        except UnicodeDecodeError:  # part of a character
+            self[token] = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        return self[token]
+
+
 class Choice(ABC):
+    """Its entries have iterators for their longest lists, as `lazy_json` describes."""
+
     ID_PREFIX: str
     OBJECT: str
     CHUNK_OBJECT: str
 
-    def __init__(self, request: Request, index: int, tokenizer: Tokenizer, echo: bool) -> None:
-        self.request, self._index, self._tokenizer, self._echo = request, index, tokenizer, echo
-        self._prompt, self._scored = request.prompt, request.params.logprobs is not None
+    def __init__(self, request: Request, index: int, spellings: Spellings, echo: str | None) -> None:
+        self.request = request
+        self._index = index
+        self._spellings = spellings
+        self._tokenizer = spellings.tokenizer
+        self._echo = echo  # the prompt's text, if it goes before the output
+        self._prompt = request.prompt
+        self._scored = request.params.logprobs is not None
         self._begun = False
+        self.bulky = self._scored or echo is not None  # its entries can be far longer than its output
 
     def whole(self) -> Json:
         completion = self.request.completion
@@ -44,26 +67,21 @@ class Choice(ABC):
         self, text: str, logprobs: list[Logprob], reason: FinishReason | None, whole: bool
     ) -> Json: ...
 
-    def _spelling(self, token: int) -> str:
-        data = self._tokenizer.token_bytes(token)
-        try:
-            return data.decode()
-        except UnicodeDecodeError:  # part of a character
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
 
 class ChatChoice(Choice):
-    ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    ID_PREFIX = "chatcmpl"
+    OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
 
     def _entry(self, text: str, logprobs: list[Logprob], reason: FinishReason | None, whole: bool) -> Json:
         message = {"role": "assistant", "content": text, "refusal": None}
         if self._begun and not whole:
             message = {} if reason else {"content": text}
-        content = [
+        content = (
             self._token(entry.token, entry.logprob)
             | {"top_logprobs": [self._token(*other) for other in entry.top.items()]}
             for entry in logprobs
-        ]
+        )
         return {
             "index": self._index,
             "message" if whole else "delta": message,
@@ -73,15 +91,17 @@ class ChatChoice(Choice):
 
     def _token(self, token: int, logprob: float) -> Json:
         data = list(self._tokenizer.token_bytes(token))
-        return {"token": self._spelling(token), "logprob": _finite(logprob), "bytes": data}
+        return {"token": self._spellings[token], "logprob": _finite(logprob), "bytes": data}
 
 
 class TextChoice(Choice):
-    ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
+    ID_PREFIX = "cmpl"
+    OBJECT = "text_completion"
+    CHUNK_OBJECT = "text_completion"
 
     def _entry(self, text: str, logprobs: list[Logprob], reason: FinishReason | None, whole: bool) -> Json:
-        first, tokenizer, prompt = whole or not self._begun, self._tokenizer, self._prompt
-        echoed = tokenizer.decode(prompt[prompt[0] == tokenizer.bos :]) if first and self._echo else ""
+        first = whole or not self._begun
+        echoed = self._echo if first and self._echo else ""
         return {
             "index": self._index,
             "text": echoed + text,
@@ -91,21 +111,23 @@ class TextChoice(Choice):
 
     def _logprobs(self, entries: list[Logprob], echoed: str, first: bool, last: bool) -> Json:
         if first:
-            self._decoder, self._offset = self._tokenizer.stream(self._prompt), len(echoed)
-        if last and self._echo and self.request.end_logprob:
+            self._decoder = self._tokenizer.stream(self._prompt)
+            self._offset = len(echoed)
+        echoing = self._echo is not None
+        if last and echoing and self.request.end_logprob:
             # Evaluation harnesses drop the last entry as the generated token's, whatever that token was.
             entries = [*entries, self.request.end_logprob]
         lengths = (len(self._decoder.push(entry.token)) for entry in entries)
         *offsets, self._offset = accumulate(lengths, initial=self._offset)
 
-        unscored = self._prompt[:1] if first and self._echo else []  # nothing comes before it
+        unscored = self._prompt[:1] if first and echoing else []  # nothing comes before it
         if unscored:
             entries = [*self.request.prompt_logprobs, *entries]
             offsets = [*self._prompt_offsets(len(echoed)), *offsets]
         return {
-            "tokens": [self._spelling(token) for token in (*unscored, *(entry.token for entry in entries))],
+            "tokens": [self._spellings[token] for token in (*unscored, *(entry.token for entry in entries))],
             "token_logprobs": [None] * len(unscored) + [_finite(entry.logprob) for entry in entries],
-            "top_logprobs": [None] * len(unscored) + [self._top(entry) for entry in entries],
+            "top_logprobs": chain([None] * len(unscored), map(self._top, entries)),
             "text_offset": offsets,
         }
 
@@ -121,7 +143,7 @@ class TextChoice(Choice):
         """With the token itself. Of two tokens with one spelling, the likelier stays."""
         top: dict[str, float] = {}
         for token, logprob in (*entry.top.items(), (entry.token, entry.logprob)):
-            top.setdefault(self._spelling(token), _finite(logprob))
+            top.setdefault(self._spellings[token], _finite(logprob))
         return top
 
 

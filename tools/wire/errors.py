@@ -6,17 +6,24 @@ from typing import Any
 
 from ...refimpl.errors import Error
 
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
 
 
 class ApiError(Error):
-    """Clients retry a 429 or a 5xx, so bad input must be neither."""
+    """An error with an HTTP status. Clients retry a 408, a 429 or a 5xx, so bad input gets none of them."""
 
     def __init__(
         self, message: str, status: int = 400, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code
 
     @property
     def body(self) -> dict[str, Any]:

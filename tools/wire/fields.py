@@ -1,8 +1,6 @@
-"""Read a JSON object field by field, so that none is silently ignored."""
+"""Parse a JSON object and read it field by field, so that no field is silently ignored."""
 
 import json
-from collections.abc import Mapping
-from itertools import chain
 from typing import Any, TypeVar
 
 from ..engine.params import require_whole
@@ -11,37 +9,26 @@ from .errors import ApiError, blaming
 Json = dict[str, Any]
 Kind = TypeVar("Kind")
 
-MAX_DEPTH = 64
+MAX_DEPTH = 64  # so that nothing which prints or walks a field can overflow the stack
+# The parser holds the GIL while it makes lists and strings. These limits keep that to a moment.
+MAX_COMMAS = 1 << 21
+MAX_BRACKETS = 1 << 19
+
 _KINDS = {bool: "true or false", str: "a string", list: "a list", dict: "an object"}
 
-# Fields that cannot change an answer.
-_IGNORED = (
-    *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
-    *("cache_prompt", "timings_per_token"),  # llama.cpp's
-)
-# Features that tritspec lacks, with the values that ask for nothing.
-_LACKING: Mapping[str, tuple[object, ...]] = {
-    "tools": ([],),
-    "functions": ([],),
-    "tool_choice": ("none", "auto"),
-    "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "reasoning_effort": ("none",),
-    "verbosity": ("medium",),
-    "suffix": ("",),
-    "best_of": (1,),
-}
 
-
-def parse_json(data: bytes | str) -> Json:
+def parse_json(data: bytes) -> Json:
+    if data.count(b",") > MAX_COMMAS or data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
+        limits = f"{MAX_COMMAS:,} commas or {MAX_BRACKETS:,} opening brackets"
+        raise ApiError(f"the body has more than {limits}: send less at once", 413)
     try:
-        return _object(json.loads(data))
+        # Other threads can run whenever the parser calls back into Python.
+        body = json.loads(data, parse_int=lambda text: int(text), parse_float=lambda text: float(text))
     except RecursionError:
         raise _too_deep() from None
     except ValueError as reason:
         raise ApiError(f"the body is not JSON ({reason})") from None
+    return _object(body)
 
 
 def _object(body: object) -> Json:
@@ -50,40 +37,45 @@ def _object(body: object) -> Json:
     return body
 
 
-def _check_depth(body: Json) -> None:
-    """So that nothing which prints or walks a field can overflow the stack."""
-    level: list[Any] = [body]
-    for _ in range(MAX_DEPTH):
-        values = list(
-            chain.from_iterable(item.values() if isinstance(item, dict) else item for item in level)
-        )
-        flat = {dict, list}.isdisjoint(map(type, values))  # quick, for long lists of ids
-        level = [] if flat else [value for value in values if isinstance(value, dict | list)]
-    if level:
+def _normalized(value: Any, depth: int = 0, verbatim: bool = False) -> Any:
+    """A copy without the members of objects that are null, and with 3 for 3.0.
+
+    Tables are saved that way: an empty cell becomes null, and a column that has one becomes floats.
+    A tool call's arguments are the model's own words, so they stay as they are.
+
+    >>> _normalized({"n": 3.0, "stop": None, "prompt": [[5.0]], "arguments": {"x": None}})
+    {'n': 3, 'prompt': [[5]], 'arguments': {'x': None}}
+    """
+    if isinstance(value, float) and not verbatim:
+        return int(value) if value.is_integer() and abs(value) <= 2**53 else value
+    if not isinstance(value, dict | list):
+        return value
+    if depth >= MAX_DEPTH:
         raise _too_deep()
+    if isinstance(value, list):
+        return [item if type(item) is int else _normalized(item, depth + 1, verbatim) for item in value]
+    return {
+        name: _normalized(item, depth + 1, verbatim or name == "arguments")
+        for name, item in value.items()
+        if verbatim or item is not None
+    }
 
 
 def _too_deep() -> ApiError:
     return ApiError(f"the body nests more than {MAX_DEPTH} deep: flatten it")
 
 
-def _as_whole(value: Any) -> Any:
-    """JSON has one kind of number, and pandas writes 3 as 3.0 in a column that has gaps."""
-    return int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
-
-
 class Fields:
-    """Each field can be taken once. One that is null counts as absent."""
+    """Each field can be taken once. `left` holds those that have not been taken."""
 
     def __init__(self, body: object) -> None:
-        self._left = {name: _as_whole(value) for name, value in _object(body).items() if value is not None}
-        _check_depth(self._left)
+        self.left: Json = _normalized(_object(body))
 
     def take(self, name: str, default: Any = None) -> Any:
-        return self._left.pop(name, default)
+        return self.left.pop(name, default)
 
     def required(self, name: str) -> Any:
-        if name not in self._left:
+        if name not in self.left:
             raise ApiError(f"{name} is missing", param=name, code="missing_required_parameter")
         return self.take(name)
 
@@ -100,13 +92,3 @@ class Fields:
             with blaming(name):
                 require_whole(name, value, low, high)
         return value
-
-    def refuse_the_rest(self) -> None:
-        """Nobody can tell that an unknown field would not have changed the answer."""
-        for name, value in self._left.items():
-            if name not in _IGNORED and value not in _LACKING.get(name, ()):
-                raise ApiError(
-                    f"the field {name!r:.60} is not supported here: leave it out",
-                    param=name[:60],
-                    code="unsupported_parameter",
-                )

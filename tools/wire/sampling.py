@@ -1,26 +1,36 @@
-"""The fields that chat and plain completions share."""
+"""Read the sampling fields, which chat and plain completions share."""
 
 import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..engine.params import SamplingParams
-from ..engine.prompts import Prompts
+from ...refimpl.errors import Error
+from ..engine.engine import Engine
+from ..engine.params import MAX_BIAS, SamplingParams
 from .errors import ApiError, blaming
-from .fields import Fields, Json
+from .fields import Fields
 
-MAX_STOPS, MAX_STOP_LENGTH = 64, 1024  # each token is checked against them, in the step that everyone shares
+# Each token is checked against the stop strings, in the step that everyone shares.
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+BAN = -100  # OpenAI's bias for a ban, which no finite amount is at a high temperature
 
 # From the name on the wire to that in SamplingParams. Of two names for one thing, the later wins.
 _PARAMS = {
     "max_tokens": "max_tokens",
     "max_completion_tokens": "max_tokens",
+    "n_predict": "max_tokens",
+    "min_tokens": "min_tokens",
     "temperature": "temperature",
     "top_k": "top_k",
     "top_p": "top_p",
     "min_p": "min_p",
     "seed": "seed",
     "stop": "stop",
+    "stop_token_ids": "stop_token_ids",
     "ignore_eos": "ignore_eos",
     "repeat_penalty": "repetition_penalty",
     "repetition_penalty": "repetition_penalty",
@@ -28,43 +38,97 @@ _PARAMS = {
     "frequency_penalty": "frequency_penalty",
     "logit_bias": "logit_bias",
 }
+_TOKEN_ID = re.compile(r"\s*([-+]?\d{1,18})(?:\.0*)?\s*")
 
 
-def sampling_params(fields: Fields, defaults: SamplingParams, prompts: Prompts) -> SamplingParams:
+def sampling_params(engine: Engine, fields: Fields, defaults: SamplingParams) -> SamplingParams:
+    limit_is_given = any(_PARAMS.get(name) == "max_tokens" for name in fields.left)
     params = defaults
     for name, field in _PARAMS.items():
         if (value := fields.take(name)) is not None:
             with blaming(name):
-                params = replace(params, **{field: _translated(field, value, prompts)})
-    if len(params.stop) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in params.stop):
-        raise ApiError(
-            f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters each", param="stop"
-        )
+                params = replace(params, **{field: _translated(engine, field, value)})
+    if params.max_tokens is not None and params.min_tokens > params.max_tokens:
+        if limit_is_given:
+            message = f"min_tokens is {params.min_tokens}, but max_tokens is {params.max_tokens}"
+            raise ApiError(f"{message}: lower the one, or raise the other", param="min_tokens")
+        params = replace(params, max_tokens=params.min_tokens)
     return params
 
 
-def _translated(field: str, value: Any, prompts: Prompts) -> Any:
+def with_llama_cpp_spellings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Translate -1 in the fields of `SamplingParams` where llama.cpp and vLLM take it for "none"."""
+    none = {"max_tokens": None, "top_k": 0, "seed": None}
+    return {name: none[name] if name in none and value == -1 else value for name, value in values.items()}
+
+
+def _translated(engine: Engine, field: str, value: Any) -> Any:
     match field, value:
-        case "max_tokens", -1:  # llama.cpp's and vLLM's ways to say "no limit"
-            return None
-        case "top_k", -1:
-            return 0
-        case "stop", str() | list():
-            return [stop for stop in ([value] if isinstance(value, str) else value) if stop != ""]
+        case "stop", str():
+            return _stops([value])
+        case "stop", list():
+            return _stops(value)
         case "stop", _:
             raise ApiError(f"stop must be a string or a list of strings, not {value!r:.60}", param=field)
+        case "stop_token_ids", list():
+            return engine.prompts.checked([token for token in value if token is not None])
         case "ignore_eos", _ if not isinstance(value, bool):
             raise ApiError(f"ignore_eos must be true or false, not {value!r:.60}", param=field)
         case "logit_bias", dict():
-            return _logit_bias(value, prompts)
-    return value
+            return _logit_bias(engine, [[_biased_token(engine, key), bias] for key, bias in value.items()])
+        case "logit_bias", list():
+            return _logit_bias(engine, value)
+    return with_llama_cpp_spellings({field: value})[field]
 
 
-def _logit_bias(biases: Json, prompts: Prompts) -> dict[int, Any]:
-    """OpenAI's -100 means a ban, which no finite amount is at a high temperature."""
-    try:
-        tokens = prompts.checked(map(int, biases))
-    except ValueError:
-        raise ApiError("the keys of logit_bias must be token ids", param="logit_bias") from None
-    amounts = (-math.inf if amount == -100 else amount for amount in biases.values())
-    return dict(zip(tokens, amounts, strict=True))
+def _stops(given: list[Any]) -> list[Any]:
+    stops = [stop for stop in given if stop not in ("", None)]
+    if len(stops) > MAX_STOPS or any(isinstance(stop, str) and len(stop) > MAX_STOP_LENGTH for stop in stops):
+        raise Error(f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters each")
+    return stops
+
+
+def _biased_token(engine: Engine, key: str) -> int:
+    """A key of OpenAI's form: an id, or the spelling of a control token or a tag."""
+    if number := _TOKEN_ID.fullmatch(key):
+        return int(number[1])
+    token = engine.files.tokenizer.added_token(key)
+    if token is None:
+        raise Error(
+            f"the keys of logit_bias must be token ids or control tokens, not {key!r:.60}: "
+            "to bias each token of a text, send [[TEXT, BIAS]]"
+        )
+    return token
+
+
+def _logit_bias(engine: Engine, pairs: list[Any]) -> dict[int, float]:
+    """Read llama.cpp's form: pairs of an id or a text, and an amount or false for a ban. Amounts add up."""
+    biases = defaultdict[int, float](float)
+    for pair in pairs:
+        match pair:
+            case [_, None]:
+                continue
+            case [str(text), bias]:
+                tokens = _text_tokens(engine, text)
+            case [int(token), bias] if not isinstance(token, bool):
+                tokens = [token]
+            case _:
+                raise Error(f"logit_bias must map token ids to numbers, or list pairs, not {pair!r:.60}")
+        for token in tokens:
+            biases[token] += _amount(bias)
+    engine.prompts.checked(list(biases))
+    return biases
+
+
+def _text_tokens(engine: Engine, text: str) -> list[int]:
+    if len(text) > MAX_STOP_LENGTH:
+        raise Error(f"a text in logit_bias has at most {MAX_STOP_LENGTH} characters: shorten it")
+    return engine.files.tokenizer.encode(text, add_special=False)
+
+
+def _amount(bias: object) -> float:
+    if bias is False:
+        return -math.inf
+    if bias is True or not isinstance(bias, int | float) or not bias <= MAX_BIAS:
+        raise Error(f"a bias must be a number up to {MAX_BIAS:g}, or false for a ban, not {bias!r:.60}")
+    return -math.inf if bias <= BAN else bias

@@ -169,7 +169,8 @@ def test_fields_become_params(llm, url, fields, params):
         (CHAT, "messages", [{"role": "<|im_end|>", "content": "a"}], "needs a role"),
         (CHAT, "messages", [{"role": "user", "content": [{"type": "image_url"}]}], "is not text"),
         (CHAT, "messages", HELLO * 50, "maximum context length is 256 tokens, and 'messages' takes 510"),
-        (CHAT, "messages", HELLO * 10_000, "several times that"),
+        (CHAT, "messages", HELLO * 10_000, "takes over"),
+        (CHAT, "messages", HELLO * 10_001, "the most is 10,000"),
         (CHAT, "chat_template_kwargs", {"messages": []}, "cannot set messages"),
         (CHAT, "top_logprobs", 2, "needs logprobs"),
         (CHAT, "logprobs", 1, "true or false"),
@@ -180,13 +181,18 @@ def test_fields_become_params(llm, url, fields, params):
         (CHAT, "temperature", 10**400, "must be a number"),
         (CHAT, "temperature", True, "must be a number"),
         (CHAT, "stop", ["a"] * 65, "at most 64"),
+        (CHAT, "stop", "a" * 1025, "1024 characters"),
+        (CHAT, "top_logprobs", 21, "from 0 to 20"),
+        (CHAT, "stop_token_ids", [272], "outside the vocabulary"),
+        (CHAT, "logit_bias", [["a" * 1025, 1]], "at most 1024"),
+        (CHAT, "logit_bias", {"5": "high"}, "must be a number"),
         (CHAT, "logit_bias", {"a": 1}, "token ids"),
         (CHAT, "logit_bias", {"272": 1}, "outside the vocabulary"),
         *((COMPLETIONS, "prompt", empty, "prompt is empty") for empty in ("", [""], [], [[]])),
         (COMPLETIONS, "prompt", [1, "a"], "list of either"),
         (COMPLETIONS, "prompt", [272], "outside the vocabulary"),
         (COMPLETIONS, "prompt", [5] * 256, "all of them"),
-        (COMPLETIONS, "prompt", "word " * 3_000_000, "several times that"),
+        (COMPLETIONS, "prompt", "word " * 3_000_000, "maximum context length"),
         (COMPLETIONS, "prompt", ["a"] * 257, "more than 256 choices"),
         (COMPLETIONS, "logprobs", True, "whole number"),
     ],
@@ -202,7 +208,8 @@ def test_a_refusal_names_its_field(llm, url, field, value, complaint):
 FIELDS = (
     *("prompt", "messages", "n", "stop", "seed", "temperature", "top_k", "top_p", "min_p", "logit_bias"),
     *("logprobs", "top_logprobs", "echo", "stream_options", "prediction", "chat_template_kwargs", "tools"),
-    *("ignore_eos", "repetition_penalty", "frequency_penalty"),
+    *("ignore_eos", "repetition_penalty", "frequency_penalty", "min_tokens", "stop_token_ids", "user"),
+    *("samplers", "repeat_last_n", "best_of", "reasoning_effort", "top_n_sigma", "add_generation_prompt"),
 )
 words = st.sampled_from(["", "5", "role", "user", "content", "type", "text", "include_usage", "\ud800"])
 any_json = st.recursive(
@@ -226,7 +233,7 @@ def test_bodies_and_urls_are_checked(llm):
     for encoding in "utf-8", "utf-8-sig", "utf-16":
         assert parse_json('{"prompt": "é"}\r\n'.encode(encoding)) == {"prompt": "é"}
     with pytest.raises(ApiError, match="JSON object, not list"):
-        parse_json("[]")
+        parse_json(b"[]")
     with pytest.raises(ApiError, match="nests more than 64 deep"):
         call(llm, CHAT, stop=json.loads("[" * 70 + "]" * 70))
     with pytest.raises(ApiError, match="/v1/embeddings"):
