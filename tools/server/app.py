@@ -1,49 +1,68 @@
-"""The routes."""
+"""The routes, and the checks that every request passes first."""
 
-import asyncio
-import hmac
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..engine.engine import Engine
-from ..wire import CHAT, COMPLETIONS, ApiError, Json, parse_json, prepare
+from ..wire import CHAT, COMPLETIONS, ApiError, Json, parse_json, prepare, server_defaults
 from . import tokens
+from .access import Access, client_identity
+from .calls import Calls
 from .metrics import Metrics
-from .reply import Reply, json_response
-from .stepper import Stepper
+from .pacing import Pacer
+from .reply import Reply, json_response, unless_client_leaves
+from .uploads import Uploads
 
-MAX_BODY = 16 << 20  # bytes
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+LARGE_BODY = 1 << 19  # bytes
+
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
 
 Result = TypeVar("Result")
 
 
-def create_app(engine: Engine, stepper: Stepper, name: str, api_key: str | None) -> FastAPI:
-    """Bodies are read by `wire`, not by FastAPI's models, so that a batch job accepts just the same."""
+def create_app(
+    engine: Engine, calls: Calls, name: str, access: Access, sampling: Mapping[str, Any]
+) -> ASGIApp:
+    """Build the application. `sampling` holds the values of `SamplingParams` that the flags set."""
     metrics = Metrics(engine)
+    pacer = Pacer(lambda: bool(engine.scheduler.running))
+    uploads = Uploads()
+    defaults = {url: server_defaults(engine, url, sampling) for url in (CHAT, COMPLETIONS)}
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "tritspec"}
     card["max_model_len"] = engine.context
 
     async def authorize(request: Request) -> None:
-        if api_key is not None:
-            scheme, _, given = request.headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode(), api_key.encode()):
-                raise ApiError(
-                    "the API key is wrong or missing: send it as a bearer token", 401, None, "invalid_api_key"
-                )
+        access.check_key(request.headers)
 
-    app, routes = FastAPI(openapi_url=None), APIRouter(dependencies=[Depends(authorize)])
+    app = FastAPI(openapi_url=None)
+    routes = APIRouter(dependencies=[Depends(authorize)])
+
+    async def with_body(request: Request, use: Callable[[Json], Result]) -> Result:
+        """Bodies are read by `wire`, not by FastAPI's models, so that a batch job accepts just the same."""
+        async with calls.until_closed(), uploads.body(request) as body:
+            work = pacer.run(lambda: use(parse_json(body)), large=len(body) > LARGE_BODY)
+            return await unless_client_leaves(work, request.receive)
 
     async def complete(url: str, request: Request) -> Response:
-        stepper.check_room()  # before the work of tokenizing
-        return Reply(await _with_body(request, partial(prepare, engine, url, model=name)), stepper, metrics)
+        calls.check_room()  # before the work of tokenizing
+        client = client_identity(request)
+        to_call = partial(prepare, engine, url, model=name, defaults=defaults[url], client=client)
+        return Reply(await with_body(request, to_call), calls, pacer, metrics)
 
     @routes.post(CHAT)
     async def chat_completions(request: Request) -> Response:
@@ -65,11 +84,11 @@ def create_app(engine: Engine, stepper: Stepper, name: str, api_key: str | None)
 
     @routes.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        return json_response(await _with_body(request, partial(tokens.tokenize, engine)))
+        return await with_body(request, lambda body: json_response(tokens.tokenize(engine, body)))
 
     @routes.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        return json_response(await _with_body(request, partial(tokens.detokenize, engine)))
+        return await with_body(request, lambda body: json_response(tokens.detokenize(engine, body)))
 
     @routes.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
@@ -80,36 +99,48 @@ def create_app(engine: Engine, stepper: Stepper, name: str, api_key: str | None)
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/health")
+    @app.get("/v1/health")
     async def health() -> Response:
         return json_response({"status": "ok"})
 
     async def refuse(request: Request, error: Exception) -> Response:
-        if isinstance(error, HTTPException):
-            headers = dict(error.headers or {})
-            error = ApiError(f"{error.detail}: {request.method} {request.url.path:.80}", error.status_code)
-        else:
-            error = error if isinstance(error, ApiError) else ApiError("the server failed: see its log", 500)
-            headers = _HEADERS.get(error.status, {})
-        metrics.refusals.labels(error.status).inc()
-        return json_response(error.body, error.status, headers)
+        return _refusal(request.scope, error, metrics)
 
+    async def hang_up(request: Request, error: Exception) -> Response:
+        return Response(status_code=499)  # nginx's status for a client that has left; nobody receives it
+
+    app.add_exception_handler(ClientDisconnect, hang_up)
     for kind in ApiError, HTTPException, Exception:
         app.add_exception_handler(kind, refuse)
     app.include_router(routes)
-    return app
+    return _guarded(app, access, metrics)
 
 
-async def _with_body(request: Request, use: Callable[[Json], Result]) -> Result:
-    """Parsing and tokenizing run beside the event loop, so that streams keep flowing."""
-    body, stated = bytearray(), int(request.headers.get("content-length", 0))
-    try:
-        if stated <= MAX_BODY:
-            async for part in request.stream():
-                body += part
-                if len(body) > MAX_BODY:
-                    break
-    except ClientDisconnect:
-        raise ApiError("the client left before it had sent the body") from None
-    if max(stated, len(body)) > MAX_BODY:
-        raise ApiError(f"the body is larger than {MAX_BODY >> 20} MiB: send less at once", 413)
-    return await asyncio.to_thread(lambda: use(parse_json(bytes(body))))
+def _guarded(app: ASGIApp, access: Access, metrics: Metrics) -> ASGIApp:
+    """Put the checks of Host and Origin, and then CORS, before the routes."""
+
+    if access.origins:
+        app = CORSMiddleware(app, access.origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"])
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        try:
+            access.check_host(headers)
+            access.check_origin(headers, port=scope["server"][1])
+        except ApiError as error:
+            await _refusal(scope, error, metrics)(scope, receive, send)
+        else:
+            await app(scope, receive, send)
+
+    return guarded
+
+
+def _refusal(scope: Scope, error: Exception, metrics: Metrics) -> Response:
+    if isinstance(error, HTTPException):
+        headers = dict(error.headers or {})
+        error = ApiError(f"{error.detail}: {scope['method']} {scope['path']:.80}", error.status_code)
+    else:
+        error = error if isinstance(error, ApiError) else ApiError("the server failed: see its log", 500)
+        headers = _HEADERS.get(error.status, {})
+    metrics.refusals.labels(error.status).inc()
+    return json_response(error.body, error.status, headers)

@@ -57,14 +57,10 @@ class Metrics:
                 self._count(request)
 
     def _count(self, request: Request) -> None:
-        stats, completion = request.stats, request.completion
-        outcome = (
-            completion.finish_reason
-            if completion
-            else "error"
-            if request.error or request.failure
-            else "cancelled"
-        )
+        stats = request.stats
+        completion = request.completion
+        failed = request.error or request.failure
+        outcome = completion.finish_reason if completion else "error" if failed else "cancelled"
         self._ended.labels(outcome).inc()
         if completion or stats.prefill_seconds:
             for field, counter in self._sums.items():

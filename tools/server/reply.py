@@ -1,69 +1,143 @@
 """Send a call's answer, whole or as server-sent events, for as long as its client stays."""
 
 import asyncio
-import json
-from collections.abc import AsyncIterator
+import io
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
 
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from ..wire import ApiError, Call, Json
+from ..wire.lazy_json import encode, encode_in_pieces
+from .calls import Calls
 from .metrics import Metrics
-from .stepper import Stepper
+from .pacing import Pacer
+
+BLOCK = 1 << 19  # characters of a long reply that are made at a time
+KEEP_ALIVE_SECONDS = 10  # of silence in a stream, after which a comment keeps proxies from hanging up
+
+Result = TypeVar("Result")
 
 
 def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(_encoded(body), status, headers, "application/json")
+    return Response(encode(body), status, headers, "application/json")
+
+
+async def unless_client_leaves(work: Coroutine[None, None, Result], receive: Receive) -> Result:
+    """Await the work, or cancel it and raise ClientDisconnect. The request's body must have been read."""
+    working = asyncio.create_task(work)
+    leaving = asyncio.create_task(_disconnect(receive))
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 class Reply(Response):
     """The call is submitted only when this is sent, so that one `with` covers its whole life."""
 
-    def __init__(self, call: Call, stepper: Stepper, metrics: Metrics) -> None:
+    def __init__(self, call: Call, calls: Calls, pacer: Pacer, metrics: Metrics) -> None:
         super().__init__()
-        self._call, self._stepper, self._metrics = call, stepper, metrics
+        self._call = call
+        self._calls = calls
+        self._pacer = pacer
+        self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call = self._call
-        with self._stepper.running(call) as news, self._metrics.counting(call):
-            # Starlette notices that a client has gone only when it writes, and a waiting call writes nothing.
-            leaving = asyncio.create_task(self._cancel_on_disconnect(receive, news))
-            try:
-                if call.stream:
-                    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-                    events = StreamingResponse(self._events(news), 200, headers, "text/event-stream")
-                    await events.stream_response(send)
-                    return
-                while not call.done:
-                    await news.wait()
-                    news.clear()
-                if not leaving.done():
-                    response = await asyncio.to_thread(lambda: json_response(call.response()))
-                    await response(scope, receive, send)
-            finally:
-                leaving.cancel()
+        with self._calls.running(self._call) as news, self._metrics.counting(self._call):
+            answer = (
+                self._stream(send, news) if self._call.stream else self._whole(scope, receive, send, news)
+            )
+            with suppress(ClientDisconnect):
+                await unless_client_leaves(answer, receive)
 
-    async def _cancel_on_disconnect(self, receive: Receive, news: asyncio.Event) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._call.cancel()
-        news.set()
+    async def _whole(self, scope: Scope, receive: Receive, send: Send, news: asyncio.Event) -> None:
+        while not self._call.done:
+            await news.wait()
+            news.clear()
+        blocks = self._blocks(_response_pieces(self._call))
+        first = await anext(blocks)  # which raises the call's error while there is still time for a status
+        if len(first) < BLOCK:
+            await Response(first, media_type="application/json")(scope, receive, send)
+        else:
+            await StreamingResponse(_joined(first, blocks), media_type="application/json").stream_response(
+                send
+            )
+
+    async def _stream(self, send: Send, news: asyncio.Event) -> None:
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        await StreamingResponse(self._events(news), 200, headers, "text/event-stream").stream_response(send)
 
     async def _events(self, news: asyncio.Event) -> AsyncIterator[str]:
+        call = self._call
+        clock = asyncio.get_running_loop().time
+        comment_due = clock() + KEEP_ALIVE_SECONDS
+        last = False
         try:
-            while True:
+            while not last:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout_at(comment_due):
+                        await news.wait()
                 news.clear()
-                events, last = self._call.events()
-                if events:
-                    yield "".join(f"data: {_encoded(event)}\n\n" for event in events)
-                if last:
-                    break
-                await news.wait()
+                # For plain text, a hand-off to another thread would cost more than the work.
+                events, last = await self._pacer.run(call.events) if call.bulky else call.events()
+                if events and call.bulky:
+                    async for block in self._blocks(_event_pieces(events)):
+                        yield block
+                elif events:
+                    yield "".join(f"data: {encode(event)}\n\n" for event in events)
+                elif clock() >= comment_due:
+                    yield ": keep-alive\n\n"
+                else:
+                    continue
+                comment_due = clock() + KEEP_ALIVE_SECONDS
         except ApiError as error:  # too late for a status, but clients raise this too
-            yield f"data: {_encoded(error.body)}\n\n"
+            yield f"data: {encode(error.body)}\n\n"
         yield "data: [DONE]\n\n"
 
+    async def _blocks(self, pieces: Iterator[str]) -> AsyncIterator[str]:
+        """Join the pieces into blocks. The next is made only once the client has taken the last."""
+        more = True
+        while more:
+            block = await self._pacer.run(partial(_next_block, pieces))
+            more = len(block) >= BLOCK
+            yield block
 
-def _encoded(body: Json) -> str:
-    """In ASCII, so that no client can take a U+2028 for the end of a line."""
-    return json.dumps(body, separators=(",", ":"))
+
+def _next_block(pieces: Iterator[str]) -> str:
+    block = io.StringIO()
+    for piece in pieces:
+        block.write(piece)
+        if block.tell() >= BLOCK:
+            break
+    return block.getvalue()
+
+
+def _response_pieces(call: Call) -> Iterator[str]:
+    yield from encode_in_pieces(call.lazy_response())
+
+
+def _event_pieces(events: list[Json]) -> Iterator[str]:
+    for event in events:
+        yield "data: "
+        yield from encode_in_pieces(event)
+        yield "\n\n"
+
+
+async def _joined(first: str, rest: AsyncIterator[str]) -> AsyncIterator[str]:
+    yield first
+    async for block in rest:
+        yield block

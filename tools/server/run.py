@@ -1,20 +1,27 @@
 """Listen, serve until a signal comes, and stop."""
 
+import asyncio
+import gc
 import logging
 import os
+import re
 import socket
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from types import FrameType
+from typing import Any
 
 import uvicorn
 
 from ...refimpl.errors import Error
 from ..engine.engine import Engine
+from .access import Access
 from .app import create_app
-from .stepper import Stepper
+from .calls import Calls
+from .connections import IDLE_SECONDS, SPARE_CONNECTIONS, Connection
 
 LAST_WRITES_SECONDS = 3  # that a client which has stopped reading can delay the exit
-KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that they never reuse a closed one
+TICKS_A_SECOND = 10  # of uvicorn's main loop
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -41,32 +48,64 @@ def serve(
     engine: Engine,
     listener: socket.socket,
     name: str,
-    api_key: str | None,
+    access: Access,
     queue: int,
+    sampling: Mapping[str, Any],
     ready: Callable[[], None],
 ) -> None:
-    stepper = Stepper(engine, queue)
+    calls = Calls(engine, queue)
+
+    class LimitedConnection(Connection):
+        limit = calls.limit + SPARE_CONNECTIONS
 
     class Server(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await super().startup(sockets)
             ready()
 
+        async def on_tick(self, counter: int) -> bool:
+            if counter % TICKS_A_SECOND == 0:
+                for connection in self._connections():
+                    connection.expire(time.monotonic())
+            return await super().on_tick(counter)
+
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            await stepper.close()  # or uvicorn would wait for every answer to end
+            calls.close()  # or uvicorn would wait for every answer to end
+            asyncio.get_running_loop().call_later(LAST_WRITES_SECONDS, self._drop_connections)
             await super().shutdown(sockets)
 
         def handle_exit(self, sig: int, frame: FrameType | None) -> None:
             """uvicorn's own raises the signal again afterwards, which looks like a crash."""
             self.should_exit = True
 
-    logging.getLogger("uvicorn.access").setLevel(logging.INFO)
+        def _drop_connections(self) -> None:
+            for connection in self._connections():
+                connection.transport.abort()
+
+        def _connections(self) -> list[Connection]:
+            return [each for each in self.server_state.connections if isinstance(each, Connection)]
+
+    access_log = logging.getLogger("uvicorn.access")
+    access_log.setLevel(logging.INFO)
+    access_log.addFilter(_without_query)
     config = uvicorn.Config(
-        create_app(engine, stepper, name, api_key),
+        create_app(engine, calls, name, access, sampling),
+        http=LimitedConnection,
         log_config=None,
         lifespan="off",
         ws="none",
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=LAST_WRITES_SECONDS,
+        proxy_headers=False,  # or any local client could claim another's address
+        timeout_keep_alive=IDLE_SECONDS,
     )
-    Server(config).run([listener])
+    gc.freeze()  # a full collection stops every thread, so spare it the vocabulary and the modules
+    try:
+        Server(config).run([listener])
+    finally:
+        engine.close()
+
+
+def _without_query(record: logging.LogRecord) -> bool:
+    """No route reads a query string, and some clients put their key in one."""
+    record.msg = re.sub(r"\?\S*", "", record.getMessage())
+    record.args = ()
+    return True

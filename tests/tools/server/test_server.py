@@ -1,11 +1,9 @@
 """A real server process, driven by the official client."""
 
-import asyncio
 import json
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from unittest.mock import Mock
 
 import pytest
@@ -15,12 +13,10 @@ from tritspec import LLM, Error, SamplingParams
 from tritspec.tools.cli import app
 from tritspec.tools.engine.llm import engine_of
 from tritspec.tools.engine.loading import SEQUENCES
-from tritspec.tools.server.stepper import Stepper
-from tritspec.tools.wire import CHAT, prepare
 
 pytest.importorskip("fastapi")
 openai = pytest.importorskip("openai")
-from server_process import KEY, serving  # noqa: E402
+from server_process import KEY, Routes, serving  # noqa: E402
 
 CONTEXT, QUEUE = 100_000, 2
 HELLO = [{"role": "user", "content": "hello"}]
@@ -37,7 +33,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model):
-    with serving(model, "--api-key", KEY, "--queue", str(QUEUE)) as server:
+    with serving(model, "--api-key", "sk-other", "--api-key", KEY, "--queue", str(QUEUE)) as server:
         yield server
         assert "Traceback" not in server.log()
 
@@ -51,17 +47,6 @@ def chat(server, messages=HELLO, **fields):
     return server.client.chat.completions.create(
         model="any", messages=messages, extra_body=PAST_ENDS, **fields
     )
-
-
-@contextmanager
-def visit(server, body, cut=0):
-    """A client that sends a request, reads nothing, and leaves."""
-    data = json.dumps(body).encode()
-    head = ["POST /v1/completions HTTP/1.1", "Host: a", f"Authorization: Bearer {KEY}"]
-    head += [f"Content-Length: {len(data)}", "", ""]
-    with socket.create_connection(("127.0.0.1", server.port)) as connection:
-        connection.sendall("\r\n".join(head).encode() + data[: len(data) - cut])
-        yield
 
 
 def test_a_chat_gets_the_python_calls_answer(server, alone):
@@ -137,6 +122,10 @@ def test_the_other_routes(server, alone):
         tokens = server.http.post("/tokenize", json=body).json()["tokens"]
         assert (tokens, tokens[-1]) == (alone.tokenize(text), tiny_models.END)
     assert server.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"] == text
+    body = {"tokens": list(map(float, tokens)), "skip_special_tokens": True}
+    assert server.http.post("/detokenize", json=body).json()["prompt"] == "héllo"
+    body = {"content": None, "prompt": text, "parse_special": False, "with_pieces": False}
+    assert tiny_models.END not in server.http.post("/tokenize", json=body).json()["tokens"]
 
 
 def test_metrics_count_tokens_and_outcomes(server):
@@ -180,6 +169,8 @@ def too_much_in_pieces():
         ("POST", "/tokenize", json.dumps({"prompt": "a" * 1_000_001}), 413, "split it"),
         ("POST", "/tokenize", b'{"prompt": 1}', 400, "must be a string"),
         ("POST", "/detokenize", b'{"tokens": [272]}', 400, "outside the vocabulary"),
+        ("POST", "/detokenize", json.dumps({"tokens": [5] * 1_000_001}), 413, "split it"),
+        ("POST", "/detokenize", json.dumps({"tokens": [0] * 650_000}), 413, "8 MiB"),
         ("POST", "/v1/embeddings", b"{}", 404, "/v1/embeddings"),
         ("GET", "/v1/completions", b"", 405, "GET"),
         ("GET", "/v1/models/other", b"", 404, "only the model 'tiny'"),
@@ -217,11 +208,13 @@ def test_a_full_queue_gets_429_and_clients_that_leave_free_their_places(server, 
         server.metric("prompt_tokens_total"),
         server.metric("requests_total", outcome="cancelled"),
     )
-    with visit(server, ENDLESS | {"prompt": [5], "n": SEQUENCES, "stream": stream}):
+    with ExitStack() as running:
+        for _ in range(SEQUENCES):
+            running.enter_context(server.send(ENDLESS | {"prompt": [5], "stream": stream}))
         server.wait_for(running=SEQUENCES, waiting=0)
         with ExitStack() as queued:
             for _ in range(QUEUE):
-                queued.enter_context(visit(server, ENDLESS | {"stream": stream}))
+                queued.enter_context(server.send(ENDLESS | {"stream": stream}))
             server.wait_for(running=SEQUENCES, waiting=QUEUE)
             with pytest.raises(openai.RateLimitError, match="queue is full"):
                 chat(server, stream=stream)
@@ -232,39 +225,48 @@ def test_a_full_queue_gets_429_and_clients_that_leave_free_their_places(server, 
 
 
 def test_a_client_may_leave_in_the_middle_of_its_body(server):
-    with visit(server, ENDLESS, cut=5):
+    with server.send(ENDLESS, cut=5):
         pass
     assert chat(server, max_tokens=1).usage.completion_tokens == 1
 
 
 @pytest.mark.parametrize(
     ("flags", "complaint"),
-    [([], r"cannot listen on '127.0.0.1', port \d+"), (["--api-key", ""], "not empty")],
+    [
+        ([], r"cannot listen on '127.0.0.1', port \d+"),
+        (["--api-key", ""], "not empty"),
+        (["--top-p", "2"], "top_p"),
+    ],
 )
-def test_a_port_in_use_or_an_empty_key_is_named_before_any_model_loads(server, flags, complaint):
+def test_a_port_in_use_or_a_bad_flag_is_named_before_any_model_loads(server, flags, complaint):
     with pytest.raises(Error, match=complaint):
         app(["serve", "-m", "/no/model", "--port", str(server.port), *flags], standalone_mode=False)
 
 
-def test_a_step_that_fails_ends_its_calls_with_500_and_the_next_call_works(model, monkeypatch):
-    engine = engine_of(LLM(model))
-    stepper = Stepper(engine, queue=0)
+def test_a_step_that_fails_ends_its_calls_with_500_and_the_next_call_works(alone, monkeypatch):
+    routes = Routes(alone)
+    body = ENDLESS | {"max_tokens": 3}
+    with monkeypatch.context() as patch:
+        patch.setattr(engine_of(alone).scheduler.model, "_step", Mock(side_effect=MemoryError("a secret")))
+        failure = routes.complete(body)
+    assert (failure.status_code, "secret" in failure.text) == (500, False)
+    assert routes.complete(body).json()["usage"]["completion_tokens"] == 3
 
-    async def ask():
-        call = prepare(engine, CHAT, {"messages": HELLO, "max_tokens": 3, **PAST_ENDS}, "tiny")
-        with stepper.running(call) as news:
-            await news.wait()
-            return call.response()
 
-    async def main():
-        monkeypatch.setattr(engine.scheduler.model, "_step", Mock(side_effect=MemoryError))
-        (failure,) = await asyncio.gather(ask(), return_exceptions=True)
-        monkeypatch.undo()
-        answer = await ask()
-        await stepper.close()
-        return failure.status, answer["usage"]["completion_tokens"]
+@pytest.mark.slow
+def test_the_sampling_flags_go_over_the_models_values(tmp_path):
+    folder = tiny_models.write_folder(tmp_path)
+    (folder / "generation_config.json").write_text('{"do_sample": true, "temperature": 5, "top_k": 3}')
+    expected = LLM(folder).generate("hello", SamplingParams(30, 2.0, top_k=3, seed=1, ignore_eos=True))
+    with serving(folder, "--temp", "2", "--seed", "1", "-n", "30", "--ignore-eos") as server:
+        answer = server.http.post("/v1/completions", json={"prompt": "hello"}).json()
+    assert answer["choices"][0]["text"] == expected.text
 
-    assert asyncio.run(main()) == (500, 3)
+
+def test_an_empty_key_in_the_environment_does_not_open_the_server(monkeypatch):
+    monkeypatch.setenv("TRITSPEC_API_KEY", "")
+    with pytest.raises(Error, match="TRITSPEC_API_KEY is empty"):
+        app(["serve", "-m", "/no/model", "--port", "0"], standalone_mode=False)
 
 
 @pytest.mark.slow

@@ -1,8 +1,10 @@
 """tritspec serve"""
 
 import logging
+import os
+from dataclasses import asdict, dataclass
 from ipaddress import ip_address
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -10,18 +12,62 @@ from ....refimpl.errors import Error
 from ..flags import ModelFlags, grouped
 from ..terminal import ProgressBars, printable
 
+KEY_VARIABLE = "TRITSPEC_API_KEY"
+
+
+def _default(*names: str, help: str) -> Any:
+    return Option(*names, help=help, rich_help_panel="Sampling (over the model's values, under a request's)")
+
+
+@dataclass(frozen=True)
+class SamplingDefaults:
+    """The fields of `SamplingParams`. None leaves the model's own value."""
+
+    max_tokens: Annotated[int | None, _default("-n", "--n-predict", "--max-tokens", help="-1: no limit.")] = (
+        None
+    )
+    temperature: Annotated[float | None, _default("--temp", "--temperature", help="0 is greedy.")] = None
+    top_k: Annotated[int | None, _default(help="0 keeps every token.")] = None
+    top_p: Annotated[float | None, _default(help="1 keeps every token.")] = None
+    min_p: Annotated[float | None, _default(help="0 keeps every token.")] = None
+    seed: Annotated[int | None, _default("-s", "--seed", help="-1 for a new one each time.")] = None
+    stop: Annotated[list[str] | None, _default("-r", "--stop", "--reverse-prompt", help="Repeatable.")] = None
+    ignore_eos: Annotated[bool, _default("--ignore-eos", help="Go on past end tokens.")] = False
+    repetition_penalty: Annotated[float | None, _default("--repeat-penalty", help="1 is none.")] = None
+    presence_penalty: Annotated[float | None, _default(help="0 is none.")] = None
+    frequency_penalty: Annotated[float | None, _default(help="0 is none.")] = None
+
+    def given(self) -> dict[str, Any]:
+        """The values of the flags that were given, checked before a model takes the time to load."""
+        from ...engine.params import SamplingParams
+        from ...wire.sampling import with_llama_cpp_spellings
+
+        values = {name: value for name, value in asdict(self).items() if value is not None}
+        if self.max_tokens == -2:  # llama.cpp's "until the context is full"
+            values["max_tokens"] = -1
+        SamplingParams(**with_llama_cpp_spellings(values))
+        return values
+
 
 @grouped
 def serve(
     host: Annotated[str, Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8080,
     api_key: Annotated[
-        str | None, Option(envvar="TRITSPEC_API_KEY", help="What clients must send as a bearer token.")
+        list[str] | None,
+        Option(envvar=KEY_VARIABLE, help="A bearer token that clients must send. Repeat it for one each."),
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, Option(help="A name by which clients reach this server. Repeatable.")
+    ] = None,
+    cors_origins: Annotated[
+        list[str] | None, Option(help="Origins whose web pages may use it, such as http://localhost:3000.")
     ] = None,
     alias: Annotated[str | None, Option("-a", "--alias", help="The model's name in responses.")] = None,
     queue: Annotated[int, Option(min=0, help="Requests that may wait. Any more get a 429.")] = 256,
     *,
     loading: ModelFlags,
+    sampling: SamplingDefaults,
 ) -> None:
     """Serve OpenAI's API, to many clients at once."""
     try:
@@ -30,19 +76,24 @@ def serve(
         raise Error(f"serve needs {reason.name}: install tritspec's `server` extra") from None
     from ...engine.llm import engine_of
     from ...formats.model import short_name
+    from ...server.access import access_from_flags
 
-    if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
-        raise Error("--api-key must be printable ASCII, with no spaces, and not empty")
+    if not api_key and KEY_VARIABLE in os.environ:
+        raise Error(f"{KEY_VARIABLE} is empty, which would let anyone in: give it a key, or unset it")
+    access = access_from_flags(api_key or (), allow_host or (), cors_origins or ())
+    flags = sampling.given()
     name = alias or short_name(loading.model)
 
     with run.listen(host, port) as listener:
-        if api_key is None and not ip_address(listener.getsockname()[0]).is_loopback:
+        loopback = ip_address(listener.getsockname()[0]).is_loopback
+        if not api_key and not loopback:
             logging.getLogger("tritspec").warning("anyone who can reach this port can use it: set --api-key")
         with ProgressBars() as bars:
             engine = engine_of(loading.load(bars))
-        bars.mute()  # a client's long prompt draws no bar
+        if refusal := engine.files.generation.sampling_refusal:
+            raise Error(refusal)
 
         def ready() -> None:
             print(printable(f"Serving {name} at {run.url_of(listener)}/v1"), flush=True)
 
-        run.serve(engine, listener, name, api_key, queue, ready)
+        run.serve(engine, listener, name, access.bound_to(host, loopback), queue, flags, ready)
