@@ -20,6 +20,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def own_cache(tmp_path_factory):
     """The tests neither use nor fill the user's cache, unless TRITSPEC_CACHE names one to reuse."""
     os.environ.setdefault("TRITSPEC_CACHE", str(tmp_path_factory.mktemp("cache")))
+    os.environ.pop("TRITSPEC_CACHE_LIMIT", None)
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,7 @@ import typer
 
 from tritspec.tools.cli import app
 from tritspec.tools.formats import hub
+from tritspec.tools.formats.hub.names import parse_name
 
 ROOT = Path(__file__).parents[1]
 PAGES = [path.relative_to(ROOT).as_posix() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]]
@@ -77,7 +78,7 @@ def can_run(arguments, values):
     return (
         values["prompt"] not in (None, "-")
         and not any(map(values.get, files))
-        and all(map(hub.is_hub_name, models))
+        and all(parse_name(model, None) for model in models)
     )
 
 
@@ -110,8 +111,9 @@ def predictor(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def offline(stand_in, predictor, monkeypatch, tmp_path):
-    def fetch(name, progress, mask_predictor=False):
-        return predictor if mask_predictor else stand_in
+    def fetch(name, progress, check, pre_tokenizer):
+        is_predictor = re.search("roberta|llada|dream", name.repo, re.IGNORECASE)
+        return hub.Located(predictor if is_predictor else stand_in)
 
     monkeypatch.setattr(hub, "fetch", fetch)
     monkeypatch.chdir(tmp_path)

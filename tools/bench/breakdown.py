@@ -25,7 +25,7 @@ from ...backends.llvm.runtime.model import NativeModel
 from ...backends.llvm.runtime.pool import Pool
 from ...backends.llvm.runtime.program import Phase, Program
 from ...refimpl.errors import Error
-from ..engine.loading import Loaded, load
+from ..engine.loading import Loaded, LoadOptions, load
 from ..engine.params import SamplingParams
 from ..engine.request import Request
 from .harness.race import chat_prompt
@@ -128,7 +128,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--top-p", type=float, help="sample with it, at temperature 0.8")
     flags = parser.parse_args(arguments)
 
-    loaded = load(flags.model, draft=flags.draft, draft_model=flags.draft_model)
+    loaded = load(LoadOptions(flags.model, draft=flags.draft, draft_model=flags.draft_model))
     if flags.depth:
         prompts = [
             np.random.default_rng(0).integers(loaded.target.config.vocabulary, size=flags.depth).tolist()

@@ -26,7 +26,7 @@ from ...backends.codegen.jit import best_target
 from ...backends.codegen.repack import Image
 from ...backends.llvm.runtime.memory import StreamedModel
 from ..engine.drafting.settings import DraftSettings
-from ..engine.loading import Loaded, load
+from ..engine.loading import Loaded, LoadOptions, load
 from ..engine.request import Request
 from ..engine.results import Stats
 from ..formats.model import open_model
@@ -55,7 +55,7 @@ def _generate(
 ) -> dict[str, Any]:
     """`fill` asks for a prompt so long that the answer ends the context."""
     os.environ["TRITSPEC_CACHE"] = cache
-    loaded = load(model, draft_model=draft_model, memory_budget=budget)
+    loaded = load(LoadOptions(model, draft_model=draft_model, memory_budget=budget))
     context, texts = loaded.target.plan.context, read_workload(DEFAULT_WORKLOAD)
     prompt = chat_prompt(loaded, texts["edit"][0])
     if fill:
@@ -105,10 +105,10 @@ def measure_speeds(
     """Gains are over plain decoding with no budget, whose tokens every runner must also give."""
     runners = []
     for name, budget in {PLAIN: None, **budgets(model)}.items():
-        alone = load(model, memory_budget=budget)
+        alone = load(LoadOptions(model, memory_budget=budget))
         runners += [_Runner(name, alone, False, cold), _Runner(f"{name}, drafts", alone, True, cold)]
         if draft_model and budget:
-            both = load(model, draft_model=draft_model, memory_budget=budget)
+            both = load(LoadOptions(model, draft_model=draft_model, memory_budget=budget))
             runners.append(_Runner(f"{name}, draft model", both, True, cold))
     prompts = {task: read_workload(DEFAULT_WORKLOAD)[task][:1] for task in tasks}
     figures = measure_tasks(alone, runners, prompts, tokens)["tasks"]

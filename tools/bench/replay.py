@@ -22,7 +22,7 @@ from ...refimpl.costs import StepCosts
 from ..engine.drafting.adapld import taps
 from ..engine.drafting.settings import ADAPLD_PAYS_FROM, MODES, DraftSettings, settings_for
 from ..engine.drafting.speculator import Speculator
-from ..engine.loading import Loaded, load
+from ..engine.loading import Loaded, LoadOptions, load
 from ..engine.ngram.store import NgramStore
 from ..engine.params import SamplingParams
 from ..engine.request import Request
@@ -119,7 +119,7 @@ def fit(loaded: Loaded, recordings: Sequence[Recording], settings: DraftSettings
 
 
 def main(model: str, draft_model: str, prompts: str) -> None:
-    loaded = load(model, draft_model=draft_model)
+    loaded = load(LoadOptions(model, draft_model=draft_model))
     recordings = record(loaded, read_workload(Path(prompts)))
     random.Random(0).shuffle(recordings)
 

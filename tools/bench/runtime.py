@@ -20,7 +20,7 @@ from ...backends.contract import Model, ModelPlan
 from ...backends.registry import load_models
 from ...refimpl.kv import Row, chain
 from ..engine.drafting.settings import DraftSettings
-from ..engine.loading import Loaded, load
+from ..engine.loading import Loaded, LoadOptions, load
 from ..formats.model import open_model
 from .harness.race import PLAIN, OurRunner, measure_tasks
 from .harness.script import run_script
@@ -100,7 +100,7 @@ def main(
     other_draft_model: str,
     prompts: Annotated[Path, Argument()] = DEFAULT_WORKLOAD,
 ) -> None:
-    loaded = load(model, draft="model", draft_model=draft_model)
+    loaded = load(LoadOptions(model, draft="model", draft_model=draft_model))
     assert loaded.draft_model
     other_plan = replace(loaded.draft_model.plan, checkpoint=open_model(other_draft_model).checkpoint)
     print(json.dumps(measure_runtime(loaded, other_plan, read_workload(prompts, limit=1)), indent=2))

@@ -28,7 +28,7 @@ from ...backends.llvm.runtime.program import Phase, Program
 from ...refimpl.decoder import weight_shapes
 from ...refimpl.weights import Layout, complex_layout, ternary_layout
 from ...refimpl.widely_linear import PARTS
-from ..engine.loading import load
+from ..engine.loading import LoadOptions, load
 from ..formats.checkpoint import SAFETENSORS, file_name, is_projection
 from ..formats.config import config_from_json
 from ..formats.containers.safetensors import SINGLE, write_safetensors
@@ -89,9 +89,8 @@ def fairy2i(
     model: str, peer: Path, inputs: str = "int8", depth: int = 512, threads: int = 2, rounds: int = 9
 ) -> None:
     """Decode with a dense model's weights as two complex stages, against llama.cpp on the file `peer`."""
-    ours = Ours(
-        load(model, "fairy2i", threads=threads, context=depth + 1, draft="none", inputs=inputs).target
-    )
+    options = LoadOptions(model, "fairy2i", inputs, threads=threads, context=depth + 1, draft="none")
+    ours = Ours(load(options).target)
     peers = [LlamaCpp(peer, threads, depth + 1, flash_attention) for flash_attention in (False, True)]
     sides: list[Side] = [*peers, ours]
     for side in sides:

@@ -4,13 +4,14 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...backends.budget import budget_bytes
 from ...backends.checkpoint import Progress, no_progress
 from ...backends.contract import ModelPlan
 from ...backends.cpu import default_threads
 from ...backends.registry import get_backend, load_models, streamer_of
+from ...backends.threads import refusing_threads
 from ...refimpl.canvas import State
 from ...refimpl.diffusion import Step, denoise
 from ...refimpl.errors import Error
@@ -18,7 +19,7 @@ from ...refimpl.window import RowCosts
 from ..engine.loading import Location, require_location, require_sizes
 from ..engine.owner import Owner, Report
 from ..engine.params import require_whole
-from ..engine.prompts import Messages
+from ..engine.prompts import Messages, Prompts, opens_reply
 from ..formats.model import open_model
 from . import DEFAULT_PREDICTOR, MASK
 from .predictor import SEQUENCES, ModelPredictor
@@ -26,11 +27,17 @@ from .recipes import LLADA_AND_DREAM, ROBERTA, recipe_with
 from .results import Diffused, DiffusionStats, Piece
 
 DEFAULT_CONTEXT, MAX_CONTEXT = 4096, 16384  # a step holds every row at once, and its work is quadratic
-LONGEST_TOKEN = 256  # characters; it lets a huge text be refused before it is tokenised
 
 Watch = Callable[[list[Piece]], None]
 
 _STATE_NAMES: dict[State, Any] = {state: state.name.lower() for state in State}
+
+
+class _Given(NamedTuple):
+    """The text before a mask, or after the last one."""
+
+    text: str
+    ids: list[int]
 
 
 class Diffuser:
@@ -93,6 +100,7 @@ class Diffuser:
         self._owner.set_up(self, load, progress)
         assert self._files.masking
         self._masking = self._files.masking
+        self._prompts = Prompts(self._files, self.context)
         self._default = ROBERTA if self._model.config.encoder else LLADA_AND_DREAM
         self._textless = self._files.tokenizer.textless(self._model.config.vocabulary)
 
@@ -105,25 +113,27 @@ class Diffuser:
     ) -> Diffused:
         """Put one token in place of each <mask> in a text, or of each None in a list of ids."""
         tokenizer, mask = self._files.tokenizer, self._masking.mask
-        ids = self._with_gaps(text) if isinstance(text, str) else self._checked(text)
+        given = self._between_masks(text) if isinstance(text, str) else None
+        ids = self._checked(text) if given is None else self._with_gaps(given)
         if mask not in ids:
             raise Error(f'the text has no {MASK} to fill: try "Paris is the {MASK} of {MASK}."')
         start = tokenizer.with_bos(ids)
         before = len(start) - len(ids)
         tokens, stats = self._denoise(start, before, frozenset(), watch, settings)
-        written = [token for token, given in zip(tokens, ids, strict=True) if given == mask]
-        return Diffused(tokenizer.decode(tokens), written, stats)
+        written = [token for token, was in zip(tokens, ids, strict=True) if was == mask]
+        filled = tokenizer.decode(tokens) if given is None else self._filled(given, written)
+        return Diffused(filled, written, stats)
 
     def generate(
         self, prompt: str | Messages, max_tokens: int = 128, *, watch: Watch | None = None, **settings: Any
     ) -> Diffused:
         """Fill `max_tokens` masks after a text, or after a conversation in the model's chat template."""
         require_whole("max_tokens", max_tokens, 1, MAX_CONTEXT)
-        tokenizer, template, ends = self._files.tokenizer, self._files.chat_template, self._files.end_tokens
+        ends = self._files.end_tokens
         if isinstance(prompt, str):
-            ids = tokenizer.encode(self._short(prompt))
-        elif template:
-            ids = template.encode(prompt, tokenizer)
+            ids = self._prompts.ids(prompt)
+        elif self.has_chat_template:
+            ids = self._prompts.chat_ids(prompt)
         else:
             raise Error("this model has no chat template: give the prompt as plain text")
         if self._masking.mask in ids:
@@ -131,32 +141,46 @@ class Diffuser:
         tokens, stats = self._denoise(
             ids + [self._masking.mask] * max_tokens, len(ids), ends, watch, settings
         )
-        tokens, stream = list(takewhile(lambda token: token not in ends, tokens)), tokenizer.stream(ids)
+        tokens = list(takewhile(lambda token: token not in ends, tokens))
+        stream = self._files.tokenizer.stream(() if opens_reply(prompt) else ids)
         return Diffused("".join(map(stream.push, tokens)) + stream.flush(), tokens, stats)
 
     def measure_row_costs(self) -> RowCosts:
         """This machine's table for the `row_costs` setting. Keep it, if you want the same text again."""
         return self._owner.run(lambda _: self._predictor(()).measure_row_costs(self._masking.mask))
 
-    def _with_gaps(self, text: str) -> list[int]:
-        """A token brings its own leading space, so a mask takes the one before it. The rest stays text."""
-        *pieces, last = self._short(text).split(MASK)
-        ids: list[int] = []
-        for piece in pieces:
-            ids += *self._plain(piece.removesuffix(" ")), self._masking.mask
-        return ids + self._plain(last)
+    def _between_masks(self, text: str) -> list[_Given]:
+        """Cut a text at its masks. A token brings its own leading space, so a mask takes the one before."""
+        self._prompts.check_text(text)
+        self._prompts.check_length(range(text.count(MASK)))
+        *pieces, last = text.split(MASK)
+        texts = [*(piece.removesuffix(" ") for piece in pieces), last]
+        encode = self._files.tokenizer.encode
+        return [_Given(piece, encode(piece, add_special=False, parse_special=False)) for piece in texts]
 
-    def _plain(self, text: str) -> list[int]:
-        return self._files.tokenizer.encode(text, add_special=False, parse_special=False)
+    def _with_gaps(self, given: list[_Given]) -> list[int]:
+        ids = list(given[0].ids)
+        for piece in given[1:]:
+            ids += self._masking.mask, *piece.ids
+        return ids
 
-    def _short(self, text: str) -> str:
-        if len(text) > LONGEST_TOKEN * self.context:
-            raise Error(f"{len(text)} characters cannot fit the context of {self.context} tokens: give fewer")
-        return text
+    def _filled(self, given: list[_Given], written: list[int]) -> str:
+        """Put the written tokens between the given texts, which decoding might normalise."""
+        stream = self._files.tokenizer.stream()
+        parts = []
+        for piece, token in zip(given, [*written, None], strict=True):
+            if piece.ids:
+                parts.append(stream.flush())
+            for passed in piece.ids:
+                stream.push(passed)
+            parts.append(piece.text)
+            parts.append(stream.flush() if token is None else stream.push(token))
+        return "".join(parts)
 
     def _checked(self, ids: object) -> list[int]:
         if not isinstance(ids, Sequence) or isinstance(ids, bytes | bytearray):
             raise Error(f"the text must be a string or a list of ids, not {type(ids).__name__}")
+        self._prompts.check_length(ids)
         tokens = [self._masking.mask if token is None else token for token in ids]
         for token in tokens:
             require_whole("a token id", token, 0, self._model.config.vocabulary - 1)
@@ -187,6 +211,9 @@ class Diffuser:
             report(last)
             # Leaving this block waits for the sparse pass, so that none runs on into the next call.
             with ThreadPoolExecutor(1, "tritspec-sparse") as thread:
+                if self._sparse_model:
+                    with refusing_threads():
+                        thread.submit(int).result()  # the pool starts its thread with its first task
                 predictor = self._predictor(ends, thread)
                 for step in denoise(start, mask, predictor, recipe):
                     _count(stats, predictor, last, step)

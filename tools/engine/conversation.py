@@ -8,6 +8,7 @@ from ...refimpl.errors import Error
 from ..formats.tokenizers.tokenizer import Tokenizer
 from .llm import LLM, engine_of
 from .params import SamplingParams
+from .prompts import PromptTooLong
 from .request import Request
 
 
@@ -37,19 +38,15 @@ class Conversation:
         """The request, and how many more turns it leaves out to have room for an answer."""
         context, first = self.engine.context, self.forgotten
         room = min(self._params.max_tokens or context, max(1, context // 4))
-        ids = self._ids(self.turns[first:], question)
-        if len(ids) + room > context:
-            if len(alone := self._ids([], question)) >= context:
-                raise Error(
-                    f"this message makes a prompt of {len(alone)} tokens, but the context holds {context}: "
-                    "shorten it, or raise the context (-c)"
-                )
+        ids = self._ids_within(context - room, self.turns[first:], question)
+        if ids is None:
+            self._require_room_for_answer(question)
             # All that stays must be read again, so make room for many turns at once.
             first = bisect_left(
                 range(len(self.turns)),
                 True,
                 lo=first,
-                key=lambda start: len(self._ids(self.turns[start:], question)) <= context // 2,
+                key=lambda start: self._ids_within(context // 2, self.turns[start:], question) is not None,
             )
             ids = self._ids(self.turns[first:], question)
         self._asked = question, first
@@ -68,6 +65,27 @@ class Conversation:
 
     def clear(self) -> None:
         self.turns, self.forgotten, self._held = [], 0, []
+
+    def _require_room_for_answer(self, question: str) -> None:
+        context = self.engine.context
+        try:
+            if len(self._ids([], question)) < context:
+                return
+            size = f"{context} tokens"
+        except PromptTooLong as refusal:
+            size = refusal.size
+        raise Error(
+            f"this message makes a prompt of {size}, but the context holds {context}: "
+            "shorten it, or raise the context (-c)"
+        )
+
+    def _ids_within(self, limit: int, turns: Sequence[Turn], question: str) -> list[int] | None:
+        """Return the prompt's ids, or None if there are more than `limit`."""
+        try:
+            ids = self._ids(turns, question)
+        except PromptTooLong:
+            return None
+        return ids if len(ids) <= limit else None
 
     def _ids(self, turns: Sequence[Turn], question: str) -> list[int]:
         """The template renders every turn each time, since some rewrite the earlier ones."""

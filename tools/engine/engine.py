@@ -12,7 +12,7 @@ from typing import Protocol, TypeVar
 from ...backends.checkpoint import Progress, no_progress
 from ...backends.contract import MAX_ROWS
 from ...refimpl.errors import Error
-from .loading import SEQUENCES, Loaded
+from .loading import SEQUENCES, LoadOptions, load
 from .owner import Owner
 from .params import SamplingParams
 from .prompts import Prompt, Prompts
@@ -43,10 +43,10 @@ class Engine:
     `progress` is called in the thread that waits.
     """
 
-    def __init__(self, load: Callable[[Progress], Loaded], progress: Progress = no_progress) -> None:
+    def __init__(self, options: LoadOptions, progress: Progress = no_progress) -> None:
         self._owner = Owner()
         self._progress = progress
-        self.loaded = self._owner.set_up(self, load, progress)
+        self.loaded = self._owner.set_up(self, partial(load, options), progress)
         self.files = self.loaded.files
         self.context = self.loaded.target.plan.context
         self.prompts = Prompts(self.files, self.context)

@@ -11,7 +11,7 @@ from ...refimpl.arithmetic import Floats
 from ...refimpl.errors import Error
 from . import scoring
 from .engine import Engine
-from .loading import Loaded, Location, load
+from .loading import LoadOptions, Location
 from .params import SamplingParams, require_whole
 from .prompts import Messages, Prompt, opens_reply
 from .request import Request
@@ -42,25 +42,22 @@ class LLM:
         pre_tokenizer: str | None = None,
         progress: Progress = no_progress,
     ) -> None:
-        def load_models(report: Progress) -> Loaded:
-            return load(
-                model,
-                quant=quant,
-                inputs=inputs,
-                backend_name=backend,
-                threads=threads,
-                context=context,
-                draft=draft,
-                draft_model=draft_model,
-                ngram_static=ngram_static,
-                ngram_dynamic=ngram_dynamic,
-                memory_budget=memory_budget,
-                revision=revision,
-                pre_tokenizer=pre_tokenizer,
-                progress=report,
-            )
-
-        self._open_engine: Engine | None = Engine(load_models, progress)
+        options = LoadOptions(
+            model,
+            quant=quant,
+            inputs=inputs,
+            backend=backend,
+            threads=threads,
+            context=context,
+            draft=draft,
+            draft_model=draft_model,
+            ngram_static=ngram_static,
+            ngram_dynamic=ngram_dynamic,
+            memory_budget=memory_budget,
+            revision=revision,
+            pre_tokenizer=pre_tokenizer,
+        )
+        self._open_engine: Engine | None = Engine(options, progress)
 
     def __enter__(self) -> Self:
         return self

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from ...backends.budget import budget_bytes
-from ...backends.checkpoint import Progress, no_progress
+from ...backends.checkpoint import Checkpoint, Progress, no_progress
 from ...backends.contract import Backend, Model, ModelPlan
 from ...backends.cpu import MAX_THREADS, default_threads
 from ...backends.registry import get_backend, load_models, streamer_of
@@ -28,6 +29,25 @@ SEQUENCES = 16  # that generate at once; more requests wait their turn
 MAX_CONTEXT = 1 << 20
 
 Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """The arguments of `LLM`, which docs/python.md describes."""
+
+    model: Location
+    quant: str | None = None
+    inputs: str = "int8"
+    backend: str | None = None
+    threads: int | None = None
+    context: int | None = None
+    draft: str = "auto"
+    draft_model: Location | None = None
+    ngram_static: Location | None = None
+    ngram_dynamic: Location | None = None
+    memory_budget: int | str | None = None
+    revision: str | None = None
+    pre_tokenizer: str | None = None
 
 
 @dataclass(frozen=True)
@@ -74,65 +94,67 @@ def require_sizes(threads: int | None, context: int | None, max_context: int) ->
         require_whole("context", context, 1, max_context)
 
 
-def load(
-    model: Location,
-    quant: str | None = None,
-    backend_name: str | None = None,
-    threads: int | None = None,
-    context: int | None = None,
-    draft: str = "auto",
-    draft_model: Location | None = None,
-    ngram_static: Location | None = None,
-    ngram_dynamic: Location | None = None,
-    progress: Progress = no_progress,
-    inputs: str = "int8",
-    memory_budget: int | str | None = None,
-    revision: str | None = None,
-    pre_tokenizer: str | None = None,
-) -> Loaded:
+def load(options: LoadOptions, progress: Progress = no_progress) -> Loaded:
     # Whatever can be refused is refused before the download, or at least before the repacking.
-    require_location("model", model)
-    require_location("draft_model", draft_model or "")
-    require_sizes(threads, context, MAX_CONTEXT)
-    check_mode(draft, draft_model is not None)
-    backend, threads = get_backend(backend_name), threads or default_threads()
-    budget = None if memory_budget is None else (streamer_of(backend), budget_bytes(memory_budget))
+    has_draft_model = options.draft_model is not None
+    require_location("model", options.model)
+    require_location("draft_model", options.draft_model or "")
+    require_sizes(options.threads, options.context, MAX_CONTEXT)
+    check_mode(options.draft, has_draft_model)
+    backend = get_backend(options.backend)
+    threads = options.threads or default_threads()
+    budget = None
+    if options.memory_budget is not None:
+        budget = streamer_of(backend), budget_bytes(options.memory_budget)
 
-    files = open_model(
-        model,
-        quant,
-        progress,
-        inputs,
-        revision=revision,
-        pre_tokenizer=pre_tokenizer,
-        kernels=backend.all_kernels,
+    open_files = partial(
+        open_model, progress=progress, pre_tokenizer=options.pre_tokenizer, kernels=backend.all_kernels
     )
-    config = files.checkpoint.config
-    settings = settings_for(draft, draft_model is not None, files.checkpoint.weight_count)
-    chosen_context, context = context, context or min(config.context, MAX_CONTEXT)
-    # The cache costs only what is used. Requests that could fill a quarter of memory wait for each other.
-    shared = max(context, min(SEQUENCES * context, psutil.virtual_memory().total // 4 // kv_bytes(config)))
-    tapped = taps(settings.adapld, config.layers) if "adapld" in settings.sources else ()
-    plans = [ModelPlan(files.checkpoint, context, SEQUENCES + 1, shared + context, tapped)]
+    files = open_files(options.model, options.quant, inputs=options.inputs, revision=options.revision)
+    settings = settings_for(options.draft, has_draft_model, files.checkpoint.weight_count)
+    plans = [_target_plan(files.checkpoint, options.context, settings)]
 
     draft_path = None
-    if draft_model is not None and "model" in settings.sources:
-        drafter = open_model(
-            draft_model, progress=progress, pre_tokenizer=pre_tokenizer, kernels=backend.all_kernels
-        )
+    if options.draft_model is not None and "model" in settings.sources:
+        drafter = open_files(options.draft_model)
         if not drafter.tokenizer.agrees_with(files.tokenizer):
             raise Error(
-                f"the draft model {draft_model} has another tokenizer than {model}: use one of its family"
+                f"the draft model {options.draft_model} has another tokenizer than {options.model}: "
+                "use one of its family"
             )
-        draft_path, draft_context = drafter.path, min(context, drafter.checkpoint.config.context)
+        draft_path = drafter.path
+        draft_context = min(plans[0].context, drafter.checkpoint.config.context)
         plans.append(ModelPlan(drafter.checkpoint, draft_context, SEQUENCES + 1))
 
     at_once = SEQUENCES
     if budget:
-        plans, at_once = fit_to_budget(*budget, plans, threads, chosen_context, at_once)
+        plans, at_once = fit_to_budget(*budget, plans, threads, options.context, at_once)
 
-    uses_ngrams = "ngram" in settings.sources
-    ngrams = NgramStore(backend, files.tokenizer, ngram_static, ngram_dynamic) if uses_ngrams else None
-    target, *rest = load_models(backend, plans, threads, progress, memory_budget)
-    small = rest[0] if rest else None
-    return Loaded(files, backend, threads, target, small, draft_path, settings, ngrams, ngram_static, at_once)
+    ngrams = None
+    if "ngram" in settings.sources:
+        ngrams = NgramStore(backend, files.tokenizer, options.ngram_static, options.ngram_dynamic)
+    target, *others = load_models(backend, plans, threads, progress, options.memory_budget)
+    draft_model = others[0] if others else None
+    return Loaded(
+        files,
+        backend,
+        threads,
+        target,
+        draft_model,
+        draft_path,
+        settings,
+        ngrams,
+        options.ngram_static,
+        at_once,
+    )
+
+
+def _target_plan(checkpoint: Checkpoint, context: int | None, settings: DraftSettings) -> ModelPlan:
+    """Plan a KV cache that all requests share, with one more sequence for scoring texts."""
+    config = checkpoint.config
+    context = context or min(config.context, MAX_CONTEXT)
+    # The cache costs only what is used. Requests that could fill a quarter of memory wait for each other.
+    affordable = psutil.virtual_memory().total // 4 // kv_bytes(config)
+    shared = max(context, min(SEQUENCES * context, affordable))
+    tapped = taps(settings.adapld, config.layers) if "adapld" in settings.sources else ()
+    return ModelPlan(checkpoint, context, SEQUENCES + 1, shared + context, tapped)

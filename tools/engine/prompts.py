@@ -16,6 +16,7 @@ from ..formats.templates.messages import (
     require_prompt_size,
 )
 from ..formats.tokenizers.pieces import TextTooLong
+from ..formats.tokenizers.tokenizer import require_unicode
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -88,13 +89,11 @@ class Prompts:
         if len(ids) > self._context:
             raise self._too_long(subject, f"{len(ids)} tokens")
 
-    def far_too_long(self, text: str) -> bool:
-        try:
+    def check_text(self, text: str) -> None:
+        """Refuse a text that is far past the context, without keeping its ids."""
+        with self._refusing_long_text():
             require_prompt_size(len(text))
-            self._files.tokenizer.require_at_most([text.encode(errors="replace").decode()], self._limit)
-        except TextTooLong:
-            return True
-        return False
+            self._files.tokenizer.require_at_most([require_unicode(text)], self._limit)
 
     def _fitting(self, ids: Iterable[int], subject: str = "it") -> list[int]:
         """The checked ids. Their number is checked first, so a huge sequence is never copied."""

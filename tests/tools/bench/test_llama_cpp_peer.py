@@ -13,7 +13,7 @@ from tritspec.tools.bench import serving
 from tritspec.tools.bench.harness import peer, race, steps
 from tritspec.tools.bench.harness.peer import LlamaCpp
 from tritspec.tools.bench.harness.peer_drafts import LENGTHS, Contest
-from tritspec.tools.engine.loading import load
+from tritspec.tools.engine.loading import LoadOptions, load
 
 llama_cpp = pytest.importorskip("llama_cpp", reason="llama-cpp-python, the `peer` extra, is not installed")
 
@@ -71,7 +71,7 @@ def test_what_the_peer_cannot_load_is_an_error(tiny, tmp_path):
 
 @pytest.fixture(scope="module")
 def contest(model):
-    return Contest(load(model, threads=1, draft_model=model), context=128, sequence=1)
+    return Contest(load(LoadOptions(model, threads=1, draft_model=model)), context=128, sequence=1)
 
 
 def test_drafts_change_none_of_the_peers_tokens_and_save_steps(contest, monkeypatch):

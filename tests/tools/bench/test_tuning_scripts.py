@@ -7,7 +7,7 @@ from tritspec.tools.bench import breakdown, replay, runtime
 from tritspec.tools.bench.harness.workload import read_workload
 from tritspec.tools.engine.drafting import settings
 from tritspec.tools.engine.drafting.settings import DraftSettings
-from tritspec.tools.engine.loading import load
+from tritspec.tools.engine.loading import LoadOptions, load
 
 ROWS = [
     {"category": "stem", "turns": ["the rain is on the rise " * 3]},
@@ -28,7 +28,7 @@ def test_a_workload_is_grouped_by_task_and_thinned_evenly(prompts):
 
 
 def test_a_replay_finds_nothing_in_no_drafter_and_much_in_a_perfect_one(tiny, prompts):
-    loaded = load(tiny, draft_model=tiny)
+    loaded = load(LoadOptions(tiny, draft_model=tiny))
     recordings = replay.record(loaded, read_workload(prompts))
     gains, examples = replay.replay(loaded, recordings, DraftSettings(()))
     assert (gains, examples) == (pytest.approx({"chat": 1, "qa": 1}), [])

@@ -165,6 +165,13 @@ def test_generation_stops_at_the_first_end_token(loaded, monkeypatch):
     assert result.stats.passes <= 8
 
 
+def test_given_text_is_copied_as_it_is(loaded):
+    """Dream's tokenizer turns the ohm sign into an omega."""
+    filled = loaded["dream"].fill("5 \u2126 <mask> 7 \u2126").text
+    assert filled.startswith("5 \u2126")
+    assert filled.endswith(" 7 \u2126")
+
+
 def test_measured_row_costs_are_a_setting(loaded):
     costs = loaded["llada"].measure_row_costs()
     assert (costs[0][0], costs[-1][0]) == (1, 128)
@@ -177,7 +184,9 @@ def test_measured_row_costs_are_a_setting(loaded):
         ("no gap", {}, "has no <mask> to fill"),
         ("", {}, "has no <mask> to fill"),
         ("x" * 158 + "<mask>", {}, "takes 161 tokens with its masks, but the context is 160"),
-        pytest.param("x" * 10**6, {}, "1000000 characters cannot fit", id="huge"),
+        pytest.param("x" * 10**6, {}, "the prompt is too long", id="huge"),
+        pytest.param("<mask>" * 10**4, {}, "the prompt is too long", id="masks"),
+        pytest.param([None] * 10**6, {}, "the prompt is too long", id="ids"),
         ("\ud800<mask>", {}, "lone surrogate"),
         (b"<mask>", {}, "a string or a list of ids, not bytes"),
         ([None, 9999], {}, "a token id must be"),

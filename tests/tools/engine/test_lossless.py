@@ -194,11 +194,14 @@ def test_a_draft_model_with_another_tokenizer_is_refused(tiny, tmp_path):
 def test_the_dynamic_cache_is_kept_only_where_a_file_is_named(tiny, tmp_path):
     path, params = tmp_path / "seen.ngram", replace(GREEDY, temperature=2, seed=1)
     for _ in range(2):  # the dynamic cache wants to have seen an n-gram twice
-        LLM(tiny, ngram_dynamic=path).generate(PROMPT, params)
-    cold, warm = (
-        eager(LLM(tiny, draft="ngram", ngram_dynamic=file)).generate(PROMPT, params) for file in (None, path)
-    )
-    assert cold.stats.accepted < 5 < 45 < warm.stats.accepted
+        with LLM(tiny, ngram_dynamic=path) as llm:
+            llm.generate(PROMPT, params)
+
+    def accepted(file):
+        with LLM(tiny, draft="ngram", ngram_dynamic=file) as llm:
+            return eager(llm).generate(PROMPT, params).stats.accepted
+
+    assert accepted(None) < 5 < 45 < accepted(path)
 
     path.write_bytes(cut := path.read_bytes()[:-9])
     with pytest.raises(Error, match=r"seen\.ngram"):
@@ -210,6 +213,7 @@ def test_a_dynamic_cache_that_cannot_be_saved_does_not_cost_the_answer(tiny, pla
     llm = LLM(tiny, ngram_dynamic=tmp_path / "seen.ngram")
     (tmp_path / "seen.ngram").write_text("someone else's file")
     assert llm.generate(PROMPT, GREEDY).tokens == plain.generate(PROMPT, GREEDY).tokens
+    llm.close()
     assert ("seen.ngram" in caplog.text, (tmp_path / "seen.ngram").read_text()) == (
         True,
         "someone else's file",

@@ -186,7 +186,7 @@ import multiprocessing
 import sys
 from types import SimpleNamespace
 from tritspec.backends.registry import get_backend
-from tritspec.tools.engine import ngram_dynamic
+from tritspec.tools.engine.ngram import dynamic as ngram_dynamic
 from tritspec.tools.engine.ngram.store import NgramStore
 
 def request(token):

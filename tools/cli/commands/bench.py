@@ -86,10 +86,9 @@ def _model_flags(timed: TimedModel, requests: RequestFlags, backends: list[str])
 
 
 def _load(flags: ModelFlags, progress: "Progress", **changes: Any) -> "Loaded":
-    from ...engine.loading import load
+    from ...engine.loading import LoadOptions, load
 
-    arguments = flags.arguments() | changes
-    return load(backend_name=arguments.pop("backend"), progress=progress, **arguments)
+    return load(LoadOptions(**flags.arguments() | changes), progress)
 
 
 def _row_counts(text: str) -> list[int]:

@@ -5,7 +5,6 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,9 +12,8 @@ from typer import Option
 
 from ....refimpl.errors import Error
 from ...formats.lines import read_lines
-from ...formats.text import read_text
-from .. import options
 from ..flags import ModelFlags, SamplingFlags, grouped
+from ..prompt_input import PromptReader
 from ..terminal import ProgressBars, printable
 
 if TYPE_CHECKING:
@@ -31,13 +29,6 @@ Ctrl-C  stop the answer
 _COMMAND = re.compile(r"/([a-z]+|\?)")  # a whole message, so that "/etc/hosts is what?" is a question
 
 
-@dataclass(frozen=True)
-class ChatSampling(SamplingFlags):
-    max_tokens: Annotated[
-        int, options.sampling("-n", "--n-predict", "--max-tokens", help="-1 for no limit.")
-    ] = -1
-
-
 @grouped
 def chat(
     system: Annotated[str | None, Option("-sys", "--system-prompt", help="The system message.")] = None,
@@ -45,7 +36,7 @@ def chat(
         Path | None, Option("-sysf", "--system-prompt-file", help="A file that holds it.")
     ] = None,
     *,
-    sampling: ChatSampling,
+    sampling: SamplingFlags,
     loading: ModelFlags,
 ) -> None:
     """Talk with a model. From a pipe or a file, each line is a message."""
@@ -53,7 +44,9 @@ def chat(
 
     if system_file and system is not None:
         raise Error("there are two system prompts: drop --system-prompt or --system-prompt-file")
-    params, system = sampling.params(), read_text(system_file).rstrip("\n") if system_file else system
+    params = sampling.params()
+    if system_file:
+        system = PromptReader().read(system_file).rstrip("\n")
     with ProgressBars() as bars, ExitStack() as stack:
         llm = loading.load(bars)
         if not llm.has_chat_template:
