@@ -1,6 +1,7 @@
 """The sizes at which each contract is timed, and the work that a call of that size does."""
 
 import math
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -8,12 +9,17 @@ import numpy as np
 
 from ...backends.codegen.panels import packed_shape
 from ...refimpl.weights import LowBit, Matrix
+from ..conform.contract import Contract
 from ..conform.contracts import CONTRACTS
-from ..conform.samples import sample_arguments
+from ..conform.source import Source
 from ..conform.vectors import BY_NAME, Vector, reference_vector
+
+SMALL = 256, 32  # the most columns and outputs of a small case
 
 
 class Case(NamedTuple):
+    """`columns` and `outputs` are the contract's first two dimensions after its rows."""
+
     size: str
     contract: str
     rows: int
@@ -25,30 +31,24 @@ class Case(NamedTuple):
         return f"{self.size}-{self.contract}-{'x'.join(str(length) for length in self[2:] if length)}"
 
 
-# (rows, columns) or (rows, columns, outputs), by kernel; None stands for the other kernels
-_SHAPES: dict[str, dict[str | None, list[tuple[int, ...]]]] = {
-    "small": {"linear": [(2, 256, 32)], "embed": [(2, 256, 32)], None: [(2, 256)]},
-    "full": {
-        "linear": [(rows, 4096, 8192) for rows in (1, 2, 4, 8, 16)],
-        "embed": [(128, 4096, 128)],
-        "attention": [(1, 1024), (128, 1024)],
-        "top_k": [(1, 131072), (8, 131072)],
-        "sample": [(1, 131072)],
-        None: [(128, 4096)],
-    },
-}
-CASES = [
-    Case(size, contract.name, *shape)
-    for size, shapes in _SHAPES.items()
-    for contract in CONTRACTS
-    for shape in shapes.get(contract.kernel, shapes[None])
-]
+def _cases(contract: Contract) -> Iterator[Case]:
+    """A small case to try the harness on, and the contract's own. A kernel without rows counts as one row."""
+    has_rows = "rows" in contract.space.dimensions
+    shapes = [shape if has_rows else (1, *shape) for shape in contract.timed]
+    yield Case("small", contract.name, 2, *map(min, shapes[0][1:], SMALL))
+    for shape in shapes:
+        yield Case("full", contract.name, *shape)
+
+
+CASES = sorted((case for each in CONTRACTS for case in _cases(each)), key=lambda case: case.size == "full")
 
 
 @lru_cache(maxsize=1)  # for the next backend
 def case_vector(case: Case) -> Vector:
-    contract, rng = BY_NAME[case.contract], np.random.default_rng(0)
-    return reference_vector(contract, sample_arguments(contract, case.rows, case.columns, case.outputs, rng))
+    contract = BY_NAME[case.contract]
+    rows = [case.rows] if "rows" in contract.space.dimensions else []
+    shape = (*rows, *filter(None, (case.columns, case.outputs)))
+    return reference_vector(contract, contract.inputs(Source(seed=0), **contract.sizes(shape)))
 
 
 def work(vector: Vector) -> dict[str, Any]:

@@ -1,47 +1,20 @@
 """Hold a backend's kernel to its contract."""
 
-import copy
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from hypothesis import HealthCheck, Phase, given, settings
-from hypothesis.stateful import RuleBasedStateMachine, run_state_machine_as_test
-from numpy.typing import NDArray
 
 from ...backends.contract import Backend
-from ...refimpl.weights import LowBit
-from .contracts import Contract
-from .strategies import Arguments
-from .vectors import Vector, as_results, golden_vector, reference_vector
-
-EXAMPLES = 50
-GUARD, GUARD_BYTES = 0xA5, 256
-# The kernels of a head, in a step that wants no logits (spec BACKEND-2).
-TAKE_NO_ROWS = ("rms_norm", "layer_norm", "gelu", "add", "linear", "top_k")
-
-Watch = Callable[[Vector | None], None]  # told as each example starts, with its call if it is a single one
-
-
-def unwatched(vector: Vector | None) -> None:
-    """The `Watch` of a caller who does not outlive a crash."""
-
-
-def _effort(examples: int, shrink: bool) -> settings:
-    """Hypothesis's settings for a search that goes the same way each time."""
-    return settings(
-        max_examples=examples,
-        stateful_step_count=20,
-        phases=[Phase.generate, Phase.shrink] if shrink else [Phase.generate],
-        derandomize=True,
-        database=None,
-        deadline=None,  # the first example compiles the kernels
-        suppress_health_check=list(HealthCheck),
-        report_multiple_bugs=False,
-        print_blob=False,
-    )
+from ...refimpl.errors import Error
+from .compare import assert_same_bits
+from .contract import Arguments, Contract
+from .guards import INPUT_GUARD, OUTPUT_GUARD, Guarded, arrays_of, map_arrays
+from .judge import Judge, reference_work, size_of
+from .search import random_cases, search
+from .sizes import EXAMPLES, Case
+from .vectors import Recipe, Vector
 
 
 def check_contract(
@@ -49,65 +22,58 @@ def check_contract(
     contract: Contract,
     examples: int = EXAMPLES,
     shrink: bool = True,
-    watch: Watch = unwatched,
+    seed: int = 0,
+    judge: Judge | None = None,
 ) -> None:
-    """Raise an AssertionError if the kernel and the reference differ. `watch` sees the simplest case last."""
+    """Sweep the contract's sizes, try random ones, and raise if the kernel and the reference differ."""
+    judge = judge or Judge()
 
-    @_effort(examples, shrink)
-    @given(contract.arguments)
-    def check(arguments: Arguments) -> None:
-        check_vector(backend, reference_vector(contract, arguments), watch)
+    def attempt(case: Case) -> None:
+        recipe = Recipe(contract.name, case)
+        judge.show(recipe)
+        check_vector(backend, recipe.vector(), judge)
 
-    with np.errstate(all="ignore"):
-        check()
-
-
-def check_machine(
-    make: Callable[[], RuleBasedStateMachine], examples: int, shrink: bool, watch: Watch
-) -> None:
-    def start() -> RuleBasedStateMachine:
-        watch(None)
-        return make()
-
-    run_state_machine_as_test(start, settings=_effort(examples, shrink))  # type: ignore[arg-type]
+    search(contract.space, contract.space.sweep(seed, examples), attempt, judge, shrink)
+    search(contract.space, random_cases(contract.space, examples, seed), attempt, judge, shrink)
 
 
-def check_vector(backend: Backend, vector: Vector, watch: Watch = unwatched) -> None:
-    """Make one call, and before it one with a guarded `out` if the kernel takes that."""
-    watch(vector)
+def check_vector(backend: Backend, vector: Vector, judge: Judge | None = None) -> None:
+    """Call the kernel on guarded copies of the arguments, and again with a guarded `out` if it takes one."""
+    judge = judge or Judge()
+    guards: list[Guarded] = []
+
+    def guarded_copy(array: Any) -> Any:
+        guards.append(Guarded(array, INPUT_GUARD))
+        guards[-1].array[...] = array
+        return guards[-1].array
+
+    copies = map_arrays(guarded_copy, vector.arguments)
+    arguments = prepared_arguments(backend, Vector(vector.contract, copies, ()))
     if len(vector.results) == 1 and _takes_out(backend.kernels[vector.contract.kernel]):
-        with guarded(vector.results[0]) as out:
-            _call(backend, vector, out=out)
-        assert_results(out, vector)
-    assert_results(_call(backend, vector), vector)
+        out = Guarded(vector.results[0], OUTPUT_GUARD)
+        call_kernel(backend, vector.contract, arguments, judge, out=out.array)
+        if not out.intact():
+            raise AssertionError("BACKEND-2: the kernel wrote outside its output")
+        assert_unchanged(copies, vector)
+        judge.compare(out.array, vector.results[0], vector.contract.clause, vector.arguments)
+
+    if vector.results:
+        got = call_kernel(backend, vector.contract, arguments, judge)
+        assert_unchanged(copies, vector)
+        assert_results(got, vector, judge=judge)
+    else:
+        _assert_refused(backend, vector.contract, arguments)
+    if not all(guard.intact() for guard in guards):
+        raise AssertionError("BACKEND-2: the kernel wrote just outside one of its arguments")
 
 
-def _takes_out(kernel: Callable[..., Any]) -> bool:
-    try:
-        return "out" in inspect.signature(kernel).parameters
-    except ValueError:  # a function from a C extension may have no signature
-        return False
-
-
-def check_calls(backend: Backend, contract: Contract, watch: Watch = unwatched) -> None:
-    """Call the kernel in each way that the decoder may (spec BACKEND-2)."""
-    golden = golden_vector(contract)
-    first, *rest = golden.arguments
-    if contract.kernel in TAKE_NO_ROWS:
-        others = [rest[0][0]] if contract.kernel == "add" else rest  # a head adds only biases
-        check_vector(backend, reference_vector(contract, (first[:0], *others)), watch)
-
-    watch(None)  # a file would not keep the strides
-    strided = Vector(contract, tuple(map(_strided, golden.arguments)), golden.results)
-    assert_results(_call(backend, strided), golden, "BACKEND-2: with arguments that are not contiguous")
-
-    earlier = _call(backend, golden)
-    _call(backend, reference_vector(contract, (first[::-1], *rest)))
-    assert_results(earlier, golden, "BACKEND-2: after a later call")
-
-
-def _strided(argument: Any) -> Any:
-    return np.stack([argument] * 2, axis=-1)[..., 0] if isinstance(argument, np.ndarray) else argument
+def call_kernel(backend: Backend, contract: Contract, arguments: Arguments, judge: Judge, **out: Any) -> Any:
+    """The kernel's result. The judge learns whether the reference computed all of it."""
+    with np.errstate(all="ignore"), reference_work(contract.reference) as elements:
+        result = backend.kernels[contract.kernel](*arguments, **out)
+    if size := size_of(out.get("out", result)):
+        judge.count(handed_back=elements.total() >= size)
+    return result
 
 
 def prepared_arguments(backend: Backend, vector: Vector) -> Arguments:
@@ -116,48 +82,48 @@ def prepared_arguments(backend: Backend, vector: Vector) -> Arguments:
     return vector.arguments
 
 
-def _call(backend: Backend, vector: Vector, **keywords: Any) -> Any:
-    before = copy.deepcopy(vector.arguments)  # native code takes no notice of a read-only flag
-    with np.errstate(all="ignore"):
-        result = backend.kernels[vector.contract.kernel](*prepared_arguments(backend, vector), **keywords)
-    for (name, now), then in zip(vector.named_arguments.items(), before, strict=True):
-        if _bytes(now) != _bytes(then):
+def assert_results(got: Any, vector: Vector, clause: str = "", judge: Judge | None = None) -> None:
+    clause = clause or vector.contract.clause
+    for result, expected in zip(as_results(got, vector.contract, clause), vector.results, strict=True):
+        if judge:
+            judge.compare(result, expected, clause, vector.arguments)
+        else:
+            assert_same_bits(result, expected, clause)
+
+
+def as_results(got: Any, contract: Contract, clause: str) -> tuple[Any, ...]:
+    """What a kernel returned, in the form of a vector's results, if it has the reference's form."""
+    returns = contract.reference.__annotations__["return"]
+    if returns is int:
+        if type(got) is not int:
+            raise AssertionError(f"{clause}: got {type(got).__name__}, not an int")
+        return (np.array([got], np.int32),)
+    if getattr(returns, "__origin__", None) is not tuple:
+        return (got,)
+    if not isinstance(got, tuple) or len(got) != len(returns.__args__):
+        raise AssertionError(f"{clause}: got {type(got).__name__}, not a tuple of {len(returns.__args__)}")
+    return got
+
+
+def assert_unchanged(given: Arguments, vector: Vector) -> None:
+    """Compare with the originals, because native code takes no notice of a read-only flag."""
+    for (name, original), argument in zip(vector.named_arguments.items(), given, strict=True):
+        pairs = zip(arrays_of(argument), arrays_of(original), strict=True)
+        same = all(now.shape == then.shape and now.tobytes() == then.tobytes() for now, then in pairs)
+        if not same or (isinstance(original, list) and argument != original):
             raise AssertionError(f"BACKEND-2: the kernel changed its argument {name}")
-    return result
 
 
-def _bytes(argument: Any) -> object:
-    if isinstance(argument, LowBit):
-        return [_bytes(part) for plane in argument.planes for part in vars(plane).values()]
-    return argument.tobytes() if isinstance(argument, np.ndarray) else argument
+def _assert_refused(backend: Backend, contract: Contract, arguments: Arguments) -> None:
+    try:
+        backend.kernels[contract.kernel](*arguments)
+    except Error:
+        return
+    raise AssertionError(f"{contract.clause}: the kernel took an input that must raise a tritspec.Error")
 
 
-def assert_results(got: Any, vector: Vector, clause: str = "") -> None:
-    clause, results = clause or vector.contract.clause, as_results(got)
-    if len(results) != len(vector.results):
-        raise AssertionError(f"{clause}: got {len(results)} results, not {len(vector.results)}")
-    for result, expected in zip(results, vector.results, strict=True):
-        assert_same_bits(result, expected, clause)
-
-
-def assert_same_bits(got: object, expected: NDArray[Any], clause: str = "ARITH-1") -> None:
-    """Compare bytes, since `==` takes -0 for 0. Any NaN equals any NaN."""
-    if not isinstance(got, np.ndarray):
-        raise AssertionError(f"{clause}: got {type(got).__name__}, not a NumPy array")
-    if (got.dtype, got.shape) != (expected.dtype, expected.shape):
-        raise AssertionError(f"{clause}: got {got.dtype} {got.shape}, not {expected.dtype} {expected.shape}")
-    bits = f"u{got.itemsize}"
-    differs = (got.view(bits) != expected.view(bits)) & ~(np.isnan(got) & np.isnan(expected))
-    if differs.any():
-        first = tuple(int(index) for index in np.argwhere(differs)[0])
-        ours, theirs = (f"{side[first]!s} ({side[first].view(bits):#x})" for side in (got, expected))
-        raise AssertionError(f"{clause}: element {list(first)} is {ours}, not {theirs}")
-
-
-@contextmanager
-def guarded(like: NDArray[Any]) -> Iterator[NDArray[Any]]:
-    """An output array that notices a write just outside it."""
-    memory = np.full(like.nbytes + 2 * GUARD_BYTES, GUARD, np.uint8)
-    yield memory[GUARD_BYTES:-GUARD_BYTES].view(like.dtype).reshape(like.shape)
-    if (memory[:GUARD_BYTES] != GUARD).any() or (memory[-GUARD_BYTES:] != GUARD).any():
-        raise AssertionError("BACKEND-2: the kernel wrote outside its output")
+def _takes_out(kernel: Callable[..., Any]) -> bool:
+    try:
+        return "out" in inspect.signature(kernel).parameters
+    except ValueError:  # a function from a C extension may have no signature
+        return False

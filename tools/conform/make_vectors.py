@@ -1,57 +1,34 @@
-"""Write spec/vectors/ afresh: python -m tritspec.tools.conform.make_vectors"""
+"""Write what spec/vectors/ lacks: python -m tritspec.tools.conform.make_vectors
 
+A stored vector pins the reference's bits, so it is never written again. Delete one to have it made afresh.
+"""
+
+import json
 import zlib
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.random import Generator
 
-from ...backends.checkpoint import Format
 from ...backends.contract import Backend
+from ...backends.files import replacing
 from ...backends.registry import load_models
-from ...refimpl.arithmetic import Floats
-from ...refimpl.decoder import DecoderConfig, weight_shapes
 from ...refimpl.kv import Row, chain
-from ...refimpl.rope import rope_frequencies, rope_table
-from ...refimpl.weights import Layout, Matrix, complex_layout, ternary_layout
-from .contracts import CONTRACTS, Contract
-from .models import Step, checkpoint_of, run_steps, tiny_plan
-from .samples import normal, random_matrix, sample_arguments
-from .strategies import FINITE_EDGES, FORMATS
+from ...refimpl.rope import rope_table
+from .contract import Contract
+from .contracts import CONTRACTS
+from .families import FAMILIES, Family
+from .guards import arrays_of
+from .large import LARGE_FILE, large_entry
+from .models import Step, run_steps, tiny_plan
+from .sizes import Case
+from .source import NOT_FINITE, PLAIN, Source
 from .vector_file import write_values
-from .vectors import FOLDER, Vector, reference_vector, write_vector
+from .vectors import FOLDER, Vector, golden_path, reference_vector
 
-_LLAMA = DecoderConfig(
-    vocabulary=50,
-    width=32,
-    layers=2,
-    heads=4,
-    kv_heads=2,
-    head_dim=8,
-    mlp_width=72,
-    context=32,
-    norm_epsilon=1e-5,
-    rope_frequencies=tuple(rope_frequencies(8, 1e4).tolist()),
-)
-# name -> (sizes, the format of the layers' matrices, the format of the embedding and the head)
-MODELS: dict[str, tuple[DecoderConfig, Format, Format]] = {
-    "llama": (replace(_LLAMA, tied_head=True), FORMATS["q4_0"], FORMATS["q8_0"]),
-    "qwen2": (replace(_LLAMA, biases=("query", "key", "value")), FORMATS["q8_0"], FORMATS["q5_1"]),
-    "qwen3": (replace(_LLAMA, head_norms=True, kv_heads=1), FORMATS["bf16"], FORMATS["f16"]),
-    "bitnet": (
-        replace(_LLAMA, squared_relu=True, sub_norms=True),
-        ternary_layout(96, scale_type="float32"),
-        FORMATS["f16"],
-    ),
-    "complex": (replace(_LLAMA, rotated=True), complex_layout(32, stages=1, inputs="float"), FORMATS["q8_0"]),
-    "roberta": (
-        replace(_LLAMA, kv_heads=4, rope_frequencies=(), tied_head=True, bidirectional=True, encoder=True),
-        FORMATS["q8_0"],
-        FORMATS["q8_0"],
-    ),
-}
+ROW_MOODS = PLAIN, "ties", "subnormal", "edges", NOT_FINITE
+SMALL_BYTES = 60_000  # of one kernel's arguments
 STEPS = [
     # A prompt that wants no logits.
     Step(chain(range(1, 16), logits=0), [list(range(15)), []]),
@@ -74,60 +51,52 @@ STEPS = [
 ]
 
 
-def write_all(folder: Path = FOLDER) -> None:
+def write_missing(folder: Path = FOLDER) -> None:
     for name in "kernels", "models":
         (folder / name).mkdir(exist_ok=True)
-        for stale in (folder / name).glob("*.safetensors"):
-            stale.unlink()
     for contract in CONTRACTS:
-        write_vector(folder / "kernels" / f"{contract.name}.safetensors", _kernel_vector(contract))
-    for name, recipe in MODELS.items():
-        write_values(folder / "models" / f"{name}.safetensors", _model_values(*recipe, _generator(name)))
+        if not (path := golden_path(contract, folder)).exists():
+            write_values(path, kernel_vector(contract).values())
+    for name, family in FAMILIES.items():
+        if not (path := folder / "models" / f"{name}.safetensors").exists():
+            write_values(path, model_values(family, Source(zlib.crc32(name.encode()))))
+
+    path = folder / LARGE_FILE
+    stored = json.loads(path.read_text("utf-8")) if path.exists() else {}
+    entries = stored | {each.name: large_entry(each) for each in CONTRACTS if each.name not in stored}
+    lines = [f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in entries.items()]
+    with replacing(path) as file:
+        file.write(("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
 
-def _generator(name: str) -> Generator:
-    """One for each file, so that a new contract changes no other vector."""
-    return np.random.default_rng(zlib.crc32(name.encode()))
+def kernel_vector(contract: Contract) -> Vector:
+    """The usual sizes, or less. Each row of the first float argument has values of another kind."""
+    case = Case(contract.space.usual, PLAIN, zlib.crc32(contract.name.encode()))
+    for name, dimension in list(contract.space.dimensions.items())[1:]:
+        while _bytes(contract.arguments(case)) > SMALL_BYTES and case.sizes[name] > 2 * dimension.step:
+            case.sizes[name] -= dimension.step
+    first, *rest = contract.arguments(case)
+    if isinstance(first, np.ndarray) and first.dtype == np.float32 and first.ndim == 2:
+        for row, mood in enumerate(ROW_MOODS[: len(first)]):
+            first[row] = Source(case.seed + row, mood).floats(first.shape[1])
+    return reference_vector(contract, (first, *rest))
 
 
-def _kernel_vector(contract: Contract) -> Vector:
-    """Sizes that leave a tail after any power of two, and two groups or more where that stays small."""
-    rng, format = _generator(contract.name), FORMATS.get(contract.variant)
-    columns = 21 if contract.kernel == "attention" else 70
-    if isinstance(format, Layout):
-        columns = 2 * format.group if format.sub_group else format.parts * (format.group + 38)
-    if contract.kernel == "sample":  # flatter logits, so that a kernel which is always greedy fails
-        logits, *settings = sample_arguments(contract, 1, columns, 1, rng)
-        return reference_vector(contract, (logits / 4, *settings))
-    if contract.kernel == "embed":
-        return reference_vector(contract, sample_arguments(contract, 2, columns, 3, rng))
-    x, *rest = sample_arguments(contract, 5, columns, 18 if columns < 500 else 3, rng)
-    return reference_vector(contract, (_harden(x, rng), *rest))
+def _bytes(arguments: tuple[Any, ...]) -> int:
+    return sum(array.nbytes for argument in arguments for array in arrays_of(argument))
 
 
-def _harden(x: Floats, rng: Generator) -> Floats:
-    """Row 0 stays plain. The others get rounding ties, subnormals, extreme values and an infinity."""
-    x[1] = np.clip(np.rint(x[1] * 200), -254, 254) / 2
-    x[2] *= np.float32(1e-39)
-    x[3, ::3] = np.copysign(rng.choice(FINITE_EDGES, len(x[3, ::3])), x[3, ::3])
-    x[4, -1] = np.inf
-    return x
-
-
-def _model_values(config: DecoderConfig, body: Format, ends: Format, rng: Generator) -> dict[str, Any]:
-    def weight(name: str, shape: tuple[int, ...]) -> Matrix:
-        if len(shape) == 1:
-            return normal(rng, *shape) / np.float32(4) + np.float32(name.endswith("norm"))
-        return random_matrix(ends if name in ("embedding", "head") else body, shape[0], shape[1], rng)
-
-    weights = {name: weight(name, shape) for name, shape in weight_shapes(config).items()}
-    table = rope_table(config.rope_frequencies, range(config.context))
-    values: dict[str, Any] = {"config": asdict(config), "steps": STEPS, "rope_table": table, **weights}
-    [model] = load_models(Backend("numpy"), [tiny_plan(checkpoint_of(config, weights))])
+def model_values(family: Family, draw: Source) -> dict[str, Any]:
+    checkpoint = family.checkpoint(draw, context=32)
+    config = checkpoint.config
+    values: dict[str, Any] = {"config": asdict(config), "steps": STEPS}
+    values["rope_table"] = rope_table(config.rope_frequencies, range(config.context))
+    values |= {name: tensor.read(0, tensor.shape[0]) for name, tensor in checkpoint.tensors.items()}
+    [model] = load_models(Backend("numpy"), [tiny_plan(checkpoint)])
     for i, (logits, top, (hidden,)) in enumerate(run_steps(model, STEPS)):
         values |= {f"step.{i}.logits": logits, f"step.{i}.top": top, f"step.{i}.hidden": hidden}
     return values | {"snapshot": model.cache.snapshot(0)}
 
 
 if __name__ == "__main__":
-    write_all()
+    write_missing()

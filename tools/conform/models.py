@@ -4,16 +4,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ...backends.checkpoint import Checkpoint, StoredTensor
-from ...backends.contract import Backend, Model, ModelPlan, Outputs
+from ...backends.contract import TOP_K, Backend, Model, ModelPlan, Outputs
 from ...backends.registry import load_models
 from ...refimpl.arithmetic import Halves
 from ...refimpl.decoder import DecoderConfig, weight_shapes
+from ...refimpl.eager import REFERENCE
 from ...refimpl.kv import Row
-from ...refimpl.weights import LowBit, Matrix, embed
-from .check import assert_same_bits
+from ...refimpl.sampling import top_k
+from ...refimpl.weights import LowBit, Matrix
+from .judge import Judge, reference_work
 from .vector_file import read_values
 from .vectors import FOLDER
 
@@ -47,15 +47,20 @@ def tiny_model_clause(name: str) -> str:
 
 def tiny_model(name: str) -> TinyModel:
     values = read_values(FOLDER / "models" / f"{name}.safetensors")
-    fields: dict[str, Any] = {
-        key: tuple(v) if isinstance(v, list) else v for key, v in values["config"].items()
-    }
     steps = [Step([Row(*row) for row in rows], paths) for rows, paths in values["steps"]]
     expected = [
         Outputs(values[f"step.{i}.logits"], values[f"step.{i}.top"], (values[f"step.{i}.hidden"],))
         for i in range(len(steps))
     ]
-    return TinyModel(checkpoint_of(DecoderConfig(**fields), values), steps, expected, values["snapshot"])
+    return TinyModel(stored_checkpoint(values), steps, expected, values["snapshot"])
+
+
+def stored_checkpoint(values: Mapping[str, Any]) -> Checkpoint:
+    """The model in a file's values. A field of the config that the file lacks takes its default."""
+    fields: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in values["config"].items()
+    }
+    return checkpoint_of(DecoderConfig(**fields), values)
 
 
 def checkpoint_of(config: DecoderConfig, weights: Mapping[str, Matrix]) -> Checkpoint:
@@ -80,22 +85,37 @@ def run_steps(model: Model, steps: Sequence[Step]) -> Iterator[Outputs]:
             model.cache.commit(sequence, path)
 
 
-def check_model(backend: Backend, tiny: TinyModel, threads: int = 2) -> None:
+def compare_outputs(got: object, expected: Outputs, where: str, judge: Judge) -> None:
+    if not isinstance(got, Outputs):
+        raise AssertionError(f"{where}: got {type(got).__name__}, not Outputs (BACKEND-5)")
+    if len(got.hidden) != len(expected.hidden):
+        raise AssertionError(f"{where}: got {len(got.hidden)} hidden states, not {len(expected.hidden)}")
+    for ours, theirs in zip(got.hidden, expected.hidden, strict=True):
+        judge.compare(ours, theirs, f"{where}, hidden")
+    judge.compare(got.logits, expected.logits, f"{where}, logits")
+    exact = judge.ulps is None
+    judge.compare(got.top, expected.top if exact else top_k(got.logits, TOP_K), f"{where}, top")
+
+
+def check_model(backend: Backend, tiny: TinyModel, threads: int = 2, judge: Judge | None = None) -> None:
     """Raise an AssertionError at the first output that is not the stored one."""
+    judge = judge or Judge()
     [model] = load_models(backend, [tiny.plan], threads)
-    for index, (got, expected) in enumerate(zip(run_steps(model, tiny.steps), tiny.expected, strict=True)):
-        where = f"{'ENCODER-1' if model.config.encoder else 'DECODER-1'}: step {index}"
-        assert_same_bits(got.hidden[0], expected.hidden[0], f"{where}, hidden")
-        assert_same_bits(got.logits, expected.logits, f"{where}, logits")
-        assert_same_bits(got.top, expected.top, f"{where}, top")
+    clause = "ENCODER-1" if tiny.checkpoint.config.encoder else "DECODER-1"
+    with reference_work(*REFERENCE.values()) as ours:
+        for index, got in enumerate(run_steps(model, tiny.steps)):
+            compare_outputs(got, tiny.expected[index], f"{clause}: step {index}", judge)
+    [reference] = load_models(Backend("numpy"), [tiny.plan])
+    with reference_work(*REFERENCE.values()) as theirs:
+        list(run_steps(reference, tiny.steps))
+    judge.count(handed_back=ours >= theirs)
 
     last, rows = tiny.expected[-1], tiny.steps[-1].rows  # all of which want logits
-    assert_same_bits(model.head(last.hidden[0]).logits, last.logits, "BACKEND-5: head")
-    table, tokens = tiny.checkpoint.tensors["embedding"], [row.token for row in rows]
-    embedded = embed(table.read(0, table.shape[0]), np.array(tokens, np.int32))
-    assert_same_bits(model.embed(tokens), embedded, "BACKEND-5: embed")
+    judge.compare(model.head(last.hidden[0]).logits, last.logits, "BACKEND-5: head")
+    tokens = [row.token for row in rows]
+    judge.compare(model.embed(tokens), reference.embed(tokens), "BACKEND-5: embed")
 
-    assert_same_bits(model.cache.snapshot(0), tiny.snapshot, "KV-7: snapshot")
+    judge.compare(model.cache.snapshot(0), tiny.snapshot, "KV-7: snapshot")
     model.cache.restore(1, tiny.snapshot[:, :, :-1])  # sequence 0 as it was before the last step
     again = model.step([rows[0]._replace(sequence=1)])
-    assert_same_bits(again.logits, last.logits[:1], "KV-7: a step after a restore")
+    judge.compare(again.logits, last.logits[:1], "KV-7: a step after a restore")

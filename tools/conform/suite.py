@@ -1,5 +1,6 @@
 """Every check of the kit, in the order that they run."""
 
+import math
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -7,16 +8,38 @@ from typing import Literal, NamedTuple
 from ...backends.contract import Backend
 from ...refimpl.eager import REFERENCE
 from ...refimpl.errors import Error
-from .check import EXAMPLES, Watch, check_calls, check_contract, check_vector, unwatched
+from .calls import check_calls
+from .check import check_contract, check_vector
 from .contracts import CONTRACTS
-from .kv import check_kv
+from .judge import Judge, Watch, unwatched
+from .kv import check_kv, sweep_kv
+from .large import check_large
+from .matrices import is_complex
 from .models import check_model, tiny_model, tiny_model_clause, tiny_model_names
-from .ngram import check_ngram
-from .vectors import BY_NAME, golden_vector, read_vector
+from .ngram import check_ngram, check_thresholds, sweep_ngram
+from .replay import read_replay, run_replay
+from .script import Script
+from .sizes import EXAMPLES
+from .steps import SUBJECTS, check_steps
+from .tree import check_trees
+from .vectors import BY_NAME, golden_vector
+
+Stage = Literal["contract", "calls", "machine", "tree", "vector", "large", "model", "steps", "replay"]
+
+KV_CLAUSES = "KV-1 to KV-7"
+NGRAM_CLAUSES = "NGRAM-1 to NGRAM-7"
+COMPONENTS = {
+    "ternary packing": ("PACK-1", "PACK-2"),
+    "widely-linear layers": ("COMPLEX-4",),
+    "KV transactions": (KV_CLAUSES,),
+    "n-gram thresholds": (NGRAM_CLAUSES,),
+    "draft trees": ("TREE-2",),
+}
+_ANY_PART_OF_A_STEP = ("loader", *REFERENCE)
 
 
 class Check(NamedTuple):
-    stage: Literal["contract", "calls", "machine", "vector", "model", "replay"]
+    stage: Stage
     subject: str
     clause: str
     needs: tuple[str, ...]  # it is unsupported unless the backend has one of these `features`
@@ -25,14 +48,30 @@ class Check(NamedTuple):
     def name(self) -> str:
         return f"{self.stage}/{self.subject}"
 
+    @property
+    def component(self) -> str:
+        """Which of `COMPONENTS` it tests, if any. A call of a component's kernel counts under that."""
+        clause = BY_NAME[self.subject].clause if self.stage == "calls" else self.clause
+        return next((name for name, clauses in COMPONENTS.items() if clause in clauses), "")
+
+
+def _of_kernels(stage: Stage, clause: str = "") -> list[Check]:
+    return [Check(stage, each.name, clause or each.clause, (each.kernel,)) for each in CONTRACTS]
+
 
 CHECKS = [
-    *(Check("contract", each.name, each.clause, (each.kernel,)) for each in CONTRACTS),
-    *(Check("calls", each.name, "BACKEND-2", (each.kernel,)) for each in CONTRACTS),
-    Check("machine", "kv", "KV-1 to KV-7", ("loader",)),
-    Check("machine", "ngram", "NGRAM-1 to NGRAM-7", ("ngram_caches",)),
-    *(Check("vector", each.name, each.clause, (each.kernel,)) for each in CONTRACTS),
-    *(Check("model", name, tiny_model_clause(name), ("loader", *REFERENCE)) for name in tiny_model_names()),
+    *_of_kernels("contract"),
+    *_of_kernels("calls", "BACKEND-2"),
+    Check("machine", "kv", KV_CLAUSES, ("loader",)),
+    Check("machine", "ngram", NGRAM_CLAUSES, ("ngram_caches",)),
+    Check("tree", "verify", "TREE-2", _ANY_PART_OF_A_STEP),
+    *_of_kernels("vector"),
+    *_of_kernels("large"),
+    *(Check("model", name, tiny_model_clause(name), _ANY_PART_OF_A_STEP) for name in tiny_model_names()),
+    *(
+        Check("steps", name, "COMPLEX-4" if is_complex(family.body) else family.clause, ("loader",))
+        for name, (family, _, _) in SUBJECTS.items()
+    ),
 ]
 
 
@@ -42,7 +81,10 @@ def features(backend: Backend) -> set[str]:
 
 
 def matching(pattern: str) -> list[Check]:
-    if checks := [check for check in CHECKS if fnmatchcase(check.name, pattern)]:
+    """The checks whose name fits a shell pattern, or that are of the component with this name."""
+    if checks := [
+        check for check in CHECKS if fnmatchcase(check.name, pattern) or pattern == check.component != ""
+    ]:
         return checks
     raise Error(
         f"no check matches {pattern!r}: try a name or a pattern such as 'model/llama' or '*/linear-*'"
@@ -50,28 +92,70 @@ def matching(pattern: str) -> list[Check]:
 
 
 def replay_of(path: Path) -> Check:
-    contract = read_vector(path).contract
-    return Check("replay", str(path), contract.clause, (contract.kernel,))
+    replay = read_replay(path)
+    if not isinstance(replay.input, Script):
+        contract = replay.input.contract
+        clause = "BACKEND-2" if replay.conventions else contract.clause
+        return Check("replay", str(path), clause, (contract.kernel,))
+    if replay.input.state == "ngram":
+        return Check("replay", str(path), NGRAM_CLAUSES, ("ngram_caches",))
+    clause = str(replay.input.setup.get("clause"))
+    return Check("replay", str(path), KV_CLAUSES if clause == "KV-2" else clause, _ANY_PART_OF_A_STEP)
 
 
 def run_check(
-    backend: Backend, check: Check, examples: int = EXAMPLES, shrink: bool = True, watch: Watch = unwatched
-) -> None:
-    """Run one check in this process, and raise if the backend fails it."""
+    backend: Backend,
+    check: Check,
+    examples: int = EXAMPLES,
+    shrink: bool = True,
+    watch: Watch = unwatched,
+    *,
+    seed: int = 0,
+    tolerance: float = 0,
+) -> Judge:
+    """Run one check in this process. It raises if the backend fails, and else the result has a `status`."""
+    if tolerance and check.needs == _ANY_PART_OF_A_STEP and not backend.loader:
+        tolerance = math.inf  # each kernel has its own check, and in a model one bit grows without limit
+    judge = Judge(tolerance, watch)
+    if features(backend).isdisjoint(check.needs):
+        return judge
     match check.stage, check.subject:
         case "contract", name:
-            check_contract(backend, BY_NAME[name], examples, shrink, watch)
+            check_contract(backend, BY_NAME[name], examples, shrink, seed, judge)
         case "calls", name:
-            check_calls(backend, BY_NAME[name], watch)
-        case "machine", "kv":  # an example is up to 20 steps of the reference model
-            check_kv(
-                backend, tiny_model("llama").checkpoint, max(1, examples // 4), shrink=shrink, watch=watch
-            )
+            check_calls(backend, BY_NAME[name], examples, shrink, seed, judge)
+        case "machine", "kv":
+            sweep_kv(backend, examples, shrink, seed, judge)
+            runs = max(1, examples // 4)  # each is up to 20 steps of the reference model
+            check_kv(backend, tiny_model("llama").checkpoint, runs, shrink=shrink, seed=seed, judge=judge)
         case "machine", _:
-            check_ngram(backend, examples, shrink, watch)
+            check_thresholds(backend, judge)
+            sweep_ngram(backend, examples, shrink, seed, judge)
+            check_ngram(backend, examples, shrink, seed, judge)
+        case "tree", _:
+            check_trees(backend, examples, shrink, seed, judge)
         case "vector", name:
-            check_vector(backend, golden_vector(BY_NAME[name]), watch)
+            judge.show(vector := golden_vector(BY_NAME[name]))
+            check_vector(backend, vector, judge)
+        case "large", name:
+            check_large(backend, BY_NAME[name], judge)
         case "model", name:
-            check_model(backend, tiny_model(name))
+            check_model(backend, tiny_model(name), judge=judge)
+        case "steps", name:
+            check_steps(backend, SUBJECTS[name], examples, shrink, seed, judge)
         case "replay", path:
-            check_vector(backend, read_vector(Path(path)), watch)
+            run_replay(backend, read_replay(Path(path)), judge)
+    return judge
+
+
+def first_failure(
+    backend: Backend, *patterns: str, examples: int = EXAMPLES, seed: int = 0
+) -> tuple[Check, Exception] | None:
+    """Run the checks that match, or all, in this process. Stop at the first failure, and do not shrink it."""
+    for pattern in patterns or ("*",):
+        for check in matching(pattern):
+            try:
+                run_check(backend, check, examples, shrink=False, seed=seed)
+            except Exception as error:
+                return check, error
+    return None

@@ -4,8 +4,8 @@ from typing import ClassVar
 
 import pytest
 
-from .check import EXAMPLES
 from .runner import TIMEOUT, Runner
+from .sizes import EXAMPLES
 from .suite import CHECKS, Check
 
 
@@ -15,11 +15,12 @@ class ConformanceSuite:
     backend: ClassVar[str]
     examples: ClassVar[int] = EXAMPLES
     timeout: ClassVar[float] = TIMEOUT
+    seed: ClassVar[int] = 0
     _runner: ClassVar[Runner]
 
     @classmethod
     def setup_class(cls) -> None:
-        cls._runner = Runner(cls.backend, cls.examples, timeout=cls.timeout)
+        cls._runner = Runner(cls.backend, cls.examples, timeout=cls.timeout, seed=cls.seed)
 
     @classmethod
     def teardown_class(cls) -> None:

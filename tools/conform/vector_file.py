@@ -10,47 +10,60 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from ...backends.files import replacing
+from ...backends.files import replacing, writing
 from ...refimpl.weights import Layout, LowBit, Plane
 
-TYPES: dict[str, Any] = {"F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16, "I32": "<i4", "I8": "i1"}
+TYPES: dict[str, Any] = {
+    "F32": "<f4",
+    "F16": "<f2",
+    "BF16": ml_dtypes.bfloat16,
+    "I32": "<i4",
+    "U32": "<u4",
+    "I8": "i1",
+    "U8": "u1",
+}
 _TYPE_NAMES = {np.dtype(dtype): name for name, dtype in TYPES.items()}
 _LAYOUT = ".layout"
 
 
-def write_values(path: Path, values: Mapping[str, Any]) -> None:
+def flattened(values: Mapping[str, Any]) -> tuple[dict[str, NDArray[Any]], dict[str, Any]]:
+    """The tensors and the JSON values, under their names in a file."""
     tensors: dict[str, NDArray[Any]] = {}
-    metadata: dict[str, str] = {}
+    others: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, np.ndarray):
             tensors[name] = value
         elif isinstance(value, LowBit):
-            metadata[name + _LAYOUT] = json.dumps(asdict(value.layout))
+            others[name + _LAYOUT] = asdict(value.layout)
             for index, plane in enumerate(value.planes):
-                tensors |= {
-                    f"{name}.{index}.{key}": part for key, part in vars(plane).items() if part is not None
-                }
+                parts = {key: part for key, part in vars(plane).items() if part is not None}
+                tensors |= {f"{name}.{index}.{key}": part for key, part in parts.items()}
         else:
-            metadata[name] = json.dumps(value)
+            others[name] = value
+    return tensors, others
 
-    entries: dict[str, Any] = {"__metadata__": metadata}
-    data = b""
-    for name, tensor in sorted(
-        tensors.items(), key=lambda item: -item[1].itemsize
-    ):  # so that each is aligned
-        offsets = len(data), len(data) + tensor.nbytes
+
+def write_values(path: Path, values: Mapping[str, Any]) -> None:
+    tensors, others = flattened(values)
+    entries: dict[str, Any] = {"__metadata__": {name: json.dumps(value) for name, value in others.items()}}
+    widest_first = sorted(tensors.items(), key=lambda item: -item[1].itemsize)  # so that each is aligned
+    end = 0
+    for name, tensor in widest_first:
+        offsets = end, end + tensor.nbytes
         entries[name] = {"dtype": _TYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
-        data += tensor.tobytes()
+        end += tensor.nbytes
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
-    with replacing(path) as file:
-        file.writelines([len(header).to_bytes(8, "little"), header, data])
+    with writing(path), replacing(path) as file:
+        file.writelines([len(header).to_bytes(8, "little"), header])
+        file.writelines(tensor.tobytes() for _, tensor in widest_first)
 
 
 def read_values(path: Path) -> dict[str, Any]:
     content = path.read_bytes()
     start = 8 + int.from_bytes(content[:8], "little")
-    entries, data = json.loads(content[8:start]), content[start:]
+    entries = json.loads(content[8:start])
+    data = memoryview(content)[start:]
     values = {name: json.loads(text) for name, text in entries.pop("__metadata__").items()}
     for name, entry in entries.items():
         elements = np.frombuffer(data[slice(*entry["data_offsets"])], TYPES[entry["dtype"]])

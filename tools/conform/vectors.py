@@ -1,18 +1,19 @@
-"""Golden vectors: one call of a kernel, with the result that the reference gave."""
+"""One call of a kernel, with the result that the reference gave: a golden vector, or a saved failure."""
 
-import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...refimpl.attention import View
 from ...refimpl.errors import Error
-from .contracts import CONTRACTS, Contract
-from .strategies import Arguments
-from .vector_file import read_values, write_values
+from .contract import Arguments, Contract
+from .contracts import CONTRACTS
+from .sizes import Case
+from .vector_file import read_values
 
 FOLDER = Path(__file__).parents[2] / "spec" / "vectors"
 BY_NAME = {contract.name: contract for contract in CONTRACTS}
@@ -22,48 +23,63 @@ BY_NAME = {contract.name: contract for contract in CONTRACTS}
 class Vector:
     contract: Contract
     arguments: Arguments
-    results: tuple[NDArray[Any], ...]  # most kernels have one
+    results: tuple[NDArray[Any], ...]  # most kernels have one, and a call that must be refused has none
 
     @property
     def named_arguments(self) -> dict[str, Any]:
-        return dict(zip(inspect.signature(self.contract.reference).parameters, self.arguments, strict=True))
+        """The reference may have further parameters, which keep their defaults."""
+        return dict(zip(self.contract.parameters, self.arguments, strict=False))
+
+    def values(self) -> dict[str, Any]:
+        """What its file holds (spec/vectors/README.md)."""
+        contract = self.contract
+        labels = {"contract": contract.name, "kernel": contract.kernel, "clause": contract.clause}
+        results = {f"result.{index}": result for index, result in enumerate(self.results)}
+        return labels | {"arguments": list(self.named_arguments)} | self.named_arguments | results
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return vector_from, (self.values(),)  # a contract holds functions that do not pickle
+
+
+class Recipe(NamedTuple):
+    """A vector that is made on demand. It is far smaller than its arrays."""
+
+    contract: str
+    case: Case
+
+    def arguments(self) -> Arguments:
+        return BY_NAME[self.contract].arguments(self.case)
+
+    def vector(self) -> Vector:
+        return reference_vector(BY_NAME[self.contract], self.arguments())
 
 
 def reference_vector(contract: Contract, arguments: Arguments) -> Vector:
-    with np.errstate(all="ignore"):
-        result = contract.reference(*arguments)
-    return Vector(contract, arguments, as_results(result))
+    try:
+        with np.errstate(all="ignore"):
+            result = contract.reference(*arguments)
+    except Error:
+        return Vector(contract, arguments, ())
+    if isinstance(result, int):  # a token id is stored as an array of one
+        result = np.array([result], np.int32)
+    return Vector(contract, arguments, result if isinstance(result, tuple) else (result,))
 
 
-def as_results(result: Any) -> tuple[Any, ...]:
-    """What a kernel returned, with a token id as an array of one."""
-    if isinstance(result, int):
-        return (np.array([result], np.int32),)
-    return result if isinstance(result, tuple) else (result,)
+def golden_path(contract: Contract, folder: Path = FOLDER) -> Path:
+    return folder / "kernels" / f"{contract.name}.safetensors"
 
 
 def golden_vector(contract: Contract) -> Vector:
-    return read_vector(FOLDER / "kernels" / f"{contract.name}.safetensors")
+    return vector_from(read_values(golden_path(contract)))
 
 
-def write_vector(path: Path, vector: Vector) -> None:
-    contract = vector.contract
-    labels = {"contract": contract.name, "kernel": contract.kernel, "clause": contract.clause}
-    results = {f"result.{index}": result for index, result in enumerate(vector.results)}
-    write_values(path, labels | vector.named_arguments | results)
-
-
-def read_vector(path: Path) -> Vector:
-    try:
-        values = read_values(path)
-        contract = BY_NAME[values["contract"]]
-        if "views" in values:
-            values["views"] = [View(prefix, tuple(branch)) for prefix, branch in values["views"]]
-        arguments = tuple(values[name] for name in inspect.signature(contract.reference).parameters)
-    except OSError as reason:
-        raise Error(f"cannot read {path} ({reason.strerror}): check the path") from reason
-    except (ValueError, KeyError, TypeError, AttributeError) as reason:
-        raise Error(f"{path} is not a kernel's vector: give a file that `tritspec conform` saved") from reason
-    return Vector(
-        contract, arguments, tuple(values[name] for name in sorted(values) if name.startswith("result."))
+def vector_from(values: Mapping[str, Any]) -> Vector:
+    """A file of version 1 does not list its arguments: they are those of the parameters that it holds."""
+    contract = BY_NAME[values["contract"]]
+    names = values.get("arguments") or [name for name in contract.parameters if name in values]
+    arguments = tuple(
+        [View(prefix, tuple(branch)) for prefix, branch in values[name]] if name == "views" else values[name]
+        for name in names
     )
+    results = tuple(values[name] for name in sorted(values) if name.startswith("result."))
+    return Vector(contract, arguments, results)

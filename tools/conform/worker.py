@@ -2,14 +2,35 @@
 
 import os
 import signal
+import timeit
 import traceback
+from functools import partial
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from ...backends.contract import Backend
 from ...backends.registry import get_backend
 from ...refimpl.errors import Error
-from .suite import features, run_check
-from .vectors import Vector
+from .check import prepared_arguments
+from .contract import Contract
+from .model_pair import Declined
+from .report import Outcome
+from .sizes import Case
+from .source import PLAIN
+from .suite import Check, features, run_check
+from .vectors import BY_NAME, Recipe, Vector
+
+TIMED_CALLS = 3
+_FOLDER = os.path.dirname(__file__)
+
+
+class Options(NamedTuple):
+    examples: int
+    shrink: bool
+    seed: int
+    tolerance: int
 
 
 class Ready(NamedTuple):
@@ -17,42 +38,70 @@ class Ready(NamedTuple):
     features: set[str]
 
 
-class Finished(NamedTuple):
-    complaint: str = ""  # empty after a pass
-    steps: str = ""  # that a state machine took
-
-
-def serve(backend_name: str | None, examples: int, shrink: bool, pipe: Connection) -> None:
-    """Say `Ready`. Then answer each `Check` with what its watch sees, and at last with `Finished`."""
+def serve(backend_name: str | None, options: Options, pipe: Connection) -> None:
+    """Say `Ready`, or why not. Then answer each `Check` with what its watch sees, and last its `Outcome`."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
     os.dup2(2, 1)  # a kernel's prints must not mix with the report
     try:
         backend = get_backend(backend_name)
     except Exception as error:
-        reason = str(error) if isinstance(error, Error) else f"the backend did not load: {_summary(error)}"
-        pipe.send(Finished(reason))
+        pipe.send(str(error) if isinstance(error, Error) else f"the backend did not load: {_summary(error)}")
         return
     pipe.send(Ready(backend.name, features(backend)))
-
-    def watch(vector: Vector | None) -> None:
-        # The contract goes by name, because its strategy does not pickle.
-        pipe.send(vector and (vector.contract.name, vector.arguments, vector.results))
-
+    timings: dict[str, dict[str, Any]] = {}
     while True:
-        check = pipe.recv()
         try:
-            run_check(backend, check, examples, shrink, watch)
+            check = pipe.recv()
+        except EOFError:
+            return
+        try:
+            outcome = _outcome(backend, check, options, pipe, timings)
         except Exception as error:
-            steps = getattr(error, "__notes__", ()) if check.stage == "machine" else ()
-            pipe.send(Finished(_summary(error), "\n".join(steps)))
-        else:
-            pipe.send(Finished())
+            outcome = Outcome(check.name, check.clause, "fail", _summary(error))
+        pipe.send(outcome)
+
+
+def _outcome(
+    backend: Backend, check: Check, options: Options, pipe: Connection, timings: dict[str, dict[str, Any]]
+) -> Outcome:
+    examples, shrink, seed, tolerance = options
+    judge = run_check(backend, check, examples, shrink, pipe.send, seed=seed, tolerance=tolerance)
+    timing = None
+    if judge.status == "inexact" and isinstance(judge.evidence, Recipe | Vector):
+        contract = judge.evidence.contract
+        contract = BY_NAME[contract] if isinstance(contract, str) else contract
+        if contract.name not in timings:
+            timings[contract.name] = _timing(backend, contract)
+        timing = timings[contract.name]
+    return Outcome(
+        check.name, check.clause, judge.status, handed_back=judge.handed_back, ulps=judge.ulps, timing=timing
+    )
+
+
+def _timing(backend: Backend, contract: Contract) -> dict[str, Any]:
+    """The best of a few calls at the size of the contract's first benchmark, and the reference's time."""
+    case = Case(contract.sizes(contract.timed[0]), PLAIN, seed=0)
+    arguments = contract.arguments(case)
+    ours = partial(
+        backend.kernels[contract.kernel], *prepared_arguments(backend, Vector(contract, arguments, ()))
+    )
+    with np.errstate(all="ignore"):
+        return {
+            "sizes": case.sizes,
+            "seconds": min(timeit.repeat(ours, number=1, repeat=TIMED_CALLS)),
+            "reference_seconds": timeit.timeit(partial(contract.reference, *arguments), number=1),
+        }
 
 
 def _summary(error: BaseException) -> str:
+    """What went wrong, and on further lines the notes that say when."""
     if isinstance(error, BaseExceptionGroup):  # Hypothesis saw a failure that did not happen again
-        return f"{_summary(error.exceptions[0])}, though not on every call"
-    if isinstance(error, AssertionError) and str(error):
-        return str(error)
+        return f"{_summary(error.exceptions[0])}, though not on every run"
     where = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__}: {error} ({where.filename}, line {where.lineno})"
+    is_the_kits = isinstance(error, AssertionError | Declined) and os.path.dirname(where.filename) == _FOLDER
+    cause = (
+        str(error)
+        if is_the_kits
+        else f"{type(error).__name__}: {error} ({where.filename}, line {where.lineno})"
+    )
+    return "\n".join([cause, *getattr(error, "__notes__", ())])

@@ -1,8 +1,9 @@
 """tritspec conform"""
 
+import secrets
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
@@ -19,10 +20,22 @@ def conform(
         str | None, Argument(help="`tritspec info` lists them. By default, the fastest.")
     ] = None,
     only: Annotated[
-        str | None, Option(help="The checks to run, such as 'model/*' or '*/linear-q4_0'.")
+        str | None, Option(help="The checks to run, such as 'model/*', '*/linear-q4_0' or 'draft trees'.")
     ] = None,
     replay: Annotated[Path | None, Option(help="Run only the input that a failure saved.")] = None,
-    examples: Annotated[int, Option(min=1, help="Random inputs for each contract.")] = 50,
+    examples: Annotated[
+        int, Option(min=1, help="Random inputs for each contract. Under 50, most sizes are left out too.")
+    ] = 50,
+    seed: Annotated[
+        int | None,
+        Option(min=0, max=2**64 - 1, help="Repeat the inputs of an earlier run. By default, new ones."),
+    ] = None,
+    tolerance: Annotated[
+        int,
+        Option(
+            min=0, max=2**32, metavar="ULPS", help="Measure and time a kernel that is this near to exact."
+        ),
+    ] = 0,
     shrink: Annotated[bool, Option(help="Look for the simplest input that fails, which takes time.")] = True,
     timeout: Annotated[
         int, Option(min=1, max=86400, help="Seconds before one example counts as a hang.")
@@ -36,38 +49,54 @@ def conform(
 
     if only and replay:
         raise Error("--replay runs one saved input: leave out --only")
-    checks, outcomes = [replay_of(replay)] if replay else matching(only or "*"), []
-    with closing(Runner(backend, examples, shrink, timeout)) as runner, ProgressBars() as progress:
+    checks = [replay_of(replay)] if replay else matching(only or "*")
+    seed = secrets.randbits(32) if seed is None else seed
+    outcomes = []
+    runner = Runner(backend, examples, shrink, timeout, seed=seed, tolerance=tolerance)
+    with closing(runner), ProgressBars() as progress:
         for done, check in enumerate(checks):
             progress(f"Testing {runner.name}", done, len(checks))
             outcomes.append(runner.run(check))
 
-    report = summarize(runner.name, outcomes)
+    report = summarize(runner.name, outcomes, seed=seed, examples=examples, tolerance=tolerance)
     if json:
         print_json(report)
     else:
-        _print_failures([outcome for outcome in outcomes if outcome.failed])
-        rows = report["clauses"].items()
-        print_table(
-            ["clause", "result", "checks"],
-            [
-                [clause, row["status"], f"{row['passed']}/{row['run']}" if row["run"] else ""]
-                for clause, row in rows
-            ],
-        )
-        print(f"\nBackend {printable(runner.name)} {_verdict(outcomes)}.")
+        _print_faults(outcomes)
+        _print_tallies("clause", report["clauses"])
+        _print_tallies("component", report["components"])
+        if handed_back := sum(outcome.handed_back for outcome in outcomes):
+            print(f"The backend left {handed_back} calls to the reference, and they count for no pass.")
+        if not replay:
+            print(f"To repeat these inputs, pass --seed {seed}")
+        print(f"Backend {printable(runner.name)} {_verdict(outcomes)}.")
     if not report["passed"]:
         raise Exit(1)
 
 
-def _print_failures(failures: list["Outcome"]) -> None:
+def _print_faults(outcomes: list["Outcome"]) -> None:
     """One bug tends to fail many checks, so only the first of each clause and status is given in full."""
     shown = set()
-    for failure in failures:
-        kind = failure.clause, failure.status
-        print(printable(f"{failure.check}: {failure.status} too" if kind in shown else str(failure)))
-        shown.add(kind)
-    if failures:
+    for outcome in outcomes:
+        # Each inexact kernel has a distance and a time of its own.
+        kind = (
+            outcome.check.partition("/")[2] if outcome.status == "inexact" else outcome.clause,
+            outcome.status,
+        )
+        if outcome.failed or outcome.status == "inexact":
+            print(printable(f"{outcome.check}: {outcome.status} too" if kind in shown else str(outcome)))
+            shown.add(kind)
+    if shown:
+        print()
+
+
+def _print_tallies(heading: str, tallies: dict[str, dict[str, Any]]) -> None:
+    rows = [
+        [name, tally["status"], f"{tally['passed']}/{tally['run']}" if tally["run"] else ""]
+        for name, tally in tallies.items()
+    ]
+    if rows:
+        print_table([heading, "result", "checks"], rows)
         print()
 
 
@@ -75,8 +104,10 @@ def _verdict(outcomes: list["Outcome"]) -> str:
     run = sum(outcome.status != "unsupported" for outcome in outcomes)
     if failed := sum(outcome.failed for outcome in outcomes):
         return f"fails {failed} of {run} checks"
-    return (
-        f"passes {run} of {run} checks"
-        if run
-        else "does not pass: it registers nothing that these checks test"
-    )
+    if inexact := sum(outcome.status == "inexact" for outcome in outcomes):
+        return f"does not conform: it is inexact in {inexact} of {run} checks"
+    if run:
+        return f"passes {run} of {run} checks"
+    if any(outcome.handed_back for outcome in outcomes):
+        return "does not pass: it leaves all that these checks test to the reference"
+    return "does not pass: it registers nothing that these checks test"

@@ -1,0 +1,43 @@
+"""What the kit knows about an operation. `contracts.py` holds one entry for each."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ...refimpl.eager import REFERENCE
+from .sizes import Case, Space
+
+Arguments = tuple[Any, ...]
+Shape = tuple[int, ...]  # sizes in the order of a contract's dimensions; those left out are the usual ones
+
+
+@dataclass(frozen=True)
+class Contract:
+    kernel: str  # the name of the reference function, under which backends register theirs
+    clause: str
+    inputs: Callable[..., Arguments]  # of a `Source`, and a keyword for each dimension
+    space: Space
+    large: Shape  # of its large golden vector
+    timed: tuple[Shape, ...]  # of its benchmarks
+    variant: str = ""  # a backend may well have separate code for each, so each gets its own sweep
+    takes_no_rows: bool = False  # spec BACKEND-2
+
+    @property
+    def name(self) -> str:
+        return f"{self.kernel}-{self.variant}" if self.variant else self.kernel
+
+    @property
+    def reference(self) -> Callable[..., Any]:
+        return REFERENCE[self.kernel]
+
+    @cached_property
+    def parameters(self) -> list[str]:
+        return list(inspect.signature(self.reference).parameters)
+
+    def sizes(self, shape: Shape) -> dict[str, int]:
+        return self.space.usual | dict(zip(self.space.dimensions, shape, strict=False))
+
+    def arguments(self, case: Case) -> Arguments:
+        return self.inputs(case.source(), **case.sizes)

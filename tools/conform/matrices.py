@@ -1,0 +1,81 @@
+"""The weight formats that the kit tests, and random matrices in each."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ...backends.checkpoint import Format
+from ...refimpl.arithmetic import Bytes, Floats, to_half
+from ...refimpl.weights import LAYOUTS, Layout, LowBit, Matrix, Plane, complex_layout, ternary_layout
+from ...refimpl.widely_linear import PARTS, from_signs
+from .source import Source
+
+FORMATS: dict[str, Format] = {
+    **LAYOUTS,
+    "two_planes": ternary_layout(64, planes=2),
+    "bitnet": ternary_layout(1056, scale_type="float32"),  # a whole row, of several 16-bit runs
+    "bitnet_wide": ternary_layout(6912, scale_type="float32"),  # the longest row of BitNet b1.58 2B
+    "complex": complex_layout(96, stages=2),
+    "complex_wide": complex_layout(2048, stages=2, scale_type="float32"),  # a whole row of Fairy2i
+    "two_planes_float": ternary_layout(96, planes=2, scale_type="float32", inputs="float"),
+    "complex_float": complex_layout(96, stages=2, inputs="float"),
+    "f32": np.dtype(np.float32),
+    "f16": np.dtype(np.float16),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+}
+
+
+def is_complex(format: Format) -> bool:
+    return isinstance(format, Layout) and format.kind == "complex"
+
+
+def steps_of(format: Format) -> tuple[int, int]:
+    """What a matrix's outputs and its columns must be multiples of."""
+    if not isinstance(format, Layout):
+        return 1, 1
+    return format.parts, format.group if format.sub_group else format.parts
+
+
+def random_matrix(draw: Source, format: Format, outputs: int, columns: int) -> Matrix:
+    """A matrix whose products are about as large as their inputs."""
+    if not isinstance(format, Layout):
+        return _stored(draw.floats(outputs, columns, scale=_inverse_root(columns)), format)
+
+    rows, width = outputs // format.parts, columns // format.parts
+    groups = format.groups(columns)
+    scale = _inverse_root(columns) / 2 ** (format.bits - 1) / (64 if format.sub_group else 1)
+
+    def plane(codes: Bytes) -> Plane:
+        parts = {"scales": _stored(draw.floats(rows, groups, scale=scale), format.scale_type)}
+        if format.sub_group:
+            parts["sub_scales"] = draw.integers(-128, 127, rows, width // format.sub_group)
+        if format.offset:
+            parts["offset_scales"] = to_half(draw.floats(rows, groups, scale=scale))
+        if format.offset and format.sub_group:
+            parts["sub_offsets"] = draw.integers(-128, 127, rows, width // format.sub_group)
+        return Plane(codes, **parts)
+
+    return LowBit(format, tuple(map(plane, _random_codes(draw, format, rows, width))))
+
+
+def _random_codes(draw: Source, layout: Layout, rows: int, width: int) -> list[Bytes]:
+    """One array for each plane."""
+    if layout.kind == "complex":
+        signs = np.stack([draw.integers(0, 1, rows, width) for _ in range(layout.planes)]) > 0
+        return [codes for stage in signs.reshape(-1, PARTS, rows, width) for codes in from_signs(stage)]
+    if layout.kind == "sign":
+        return [2 * draw.integers(0, 1, rows, width) - 1 for _ in range(layout.planes)]
+    highest = 1 if layout.kind == "trit" else 2**layout.bits - 1 - layout.zero
+    return [draw.integers(-layout.zero, highest, rows, width) for _ in range(layout.planes)]
+
+
+def _inverse_root(columns: int) -> float:
+    """A power of two near 1 / sqrt(columns), which scales any value exactly."""
+    return 2.0 ** (1 - columns.bit_length() // 2)
+
+
+def _stored(values: Floats, dtype: DTypeLike) -> NDArray[Any]:
+    with np.errstate(all="ignore"):
+        return to_half(values) if np.dtype(dtype) == np.float16 else values.astype(dtype, copy=False)
