@@ -1,5 +1,6 @@
 """Judges a backend's results during one check, and keeps what the report needs beyond pass or fail."""
 
+import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -68,7 +69,7 @@ def reference_work(*functions: Callable[..., Any]) -> Iterator[Counter[str]]:
     elements: Counter[str] = Counter()
     with ExitStack() as stack:
         for function in functions:
-            stack.enter_context(_counted(function, elements))
+            stack.enter_context(_counted(inspect.unwrap(function), elements))
         yield elements
 
 
