@@ -1,5 +1,6 @@
 """The weight formats that the kit tests, and random matrices in each."""
 
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
@@ -8,7 +9,16 @@ from numpy.typing import DTypeLike, NDArray
 
 from ...backends.checkpoint import Format
 from ...refimpl.arithmetic import Bytes, Floats, to_half
-from ...refimpl.weights import LAYOUTS, Layout, LowBit, Matrix, Plane, complex_layout, ternary_layout
+from ...refimpl.weights import (
+    LAYOUTS,
+    Layout,
+    LowBit,
+    Matrix,
+    Plane,
+    complex_layout,
+    ternary_layout,
+    whole_row,
+)
 from ...refimpl.widely_linear import PARTS, from_signs
 from .source import Source
 
@@ -44,6 +54,8 @@ def random_matrix(draw: Source, format: Format, outputs: int, columns: int) -> M
         return _stored(draw.floats(outputs, columns, scale=_inverse_root(columns)), format)
 
     rows, width = outputs // format.parts, columns // format.parts
+    if width < 1024 < format.group and rows > 512:  # padding each row to its group could take gigabytes
+        format = replace(format, group=whole_row(width))
     groups = format.groups(columns)
     scale = _inverse_root(columns) / 2 ** (format.bits - 1) / (64 if format.sub_group else 1)
 
