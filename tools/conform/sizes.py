@@ -174,7 +174,7 @@ class Space:
             smaller = [
                 sizes | {name: sizes[name] // 2 // each.step * each.step}
                 for name, each in self.dimensions.items()
-                if name != kept and sizes[name] > 3 * each.step
+                if name != kept and sizes[name] > max(3, each.step)
             ]
             if not smaller:
                 break
