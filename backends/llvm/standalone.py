@@ -18,7 +18,7 @@ from ...refimpl.kv import Place
 from ...refimpl.weight_domain import check_table, check_tokens
 from ...refimpl.weights import Layout, Matrix, ternary_layout, whole_row
 from ..codegen import embed
-from ..codegen.arena import allocate
+from ..codegen.arena import Buffer, allocate
 from ..codegen.call import Array, Call, as_rows, count
 from ..codegen.panels import Packed, prepared
 from ..codegen.targets import Target
@@ -150,6 +150,8 @@ class SingleKernels:
         slots, kv_heads, head_dim = keys.shape
         sharers = queries.shape[1] // (kv_heads * head_dim)
         storage_buffers = kv.Storage.plan(1, kv_heads, head_dim, slots, 1, slots, max(slots, len(views)))
+        # A step reserves a whole context for each row's branch, and here every slot is stored as a row.
+        storage_buffers[-1] = Buffer((1 + sum(len(view.branch) for view in views),), np.int32)
         tile_buffers = attention.Tiles.plan(len(views) * sharers, self._threads, head_dim, slots)
         allocate([*storage_buffers, *tile_buffers])
         storage = kv.Storage(*(buffer.array for buffer in storage_buffers))

@@ -154,12 +154,13 @@ def _score(k: Kernel, pages: HeadPages, scratches: list[Pointer], reach: Value) 
     """Score every slot below `reach`, and a few after it whose scores nothing reads."""
     target, lanes, head_dim = k.target, k.target.lanes, pages.head_dim
     vectors = _vectors_at_once(k, len(scratches), PAGE // lanes)
+    unrolled = 1 if head_dim % 2 else 2
     with k.loop(reach, step=vectors * lanes) as first:
         keys, prefetch = pages.key(first), page_prefetch(k, pages, first, reach, values=False)
         sums = {pair: k.zeros(F32, lanes) for pair in product(range(len(scratches)), range(vectors))}
-        with k.loop(head_dim, step=2) as pair:
-            prefetch(first % PAGE * head_dim + pair * (vectors * lanes), 2 * vectors * lanes)
-            for d, v in product((pair, pair + 1), range(vectors)):
+        with k.loop(head_dim, step=unrolled) as start:
+            prefetch(first % PAGE * head_dim + start * (vectors * lanes), unrolled * vectors * lanes)
+            for d, v in product([start + offset for offset in range(unrolled)], range(vectors)):
                 key = target.from_half(
                     (keys + d * KEY_PANEL + kv.key_offset(v * lanes, head_dim)).load(lanes)
                 )
