@@ -47,6 +47,7 @@ class Runner:
         self._options = Options(examples, shrink, seed, tolerance)
         self._timeout = timeout
         self._hung: set[tuple[str, ...]] = set()  # the `needs` of each check that has hung
+        self._abandoned = False
         name, self.features = self._start()
         self.name = backend or name
 
@@ -54,9 +55,14 @@ class Runner:
         outcome = Outcome(check.name, check.clause, "unsupported")
         if not self.features.isdisjoint(check.needs):
             outcome, evidence = self._ask(check)
-            if outcome.failed:
+            if outcome.failed and not self._abandoned:
                 outcome = self._with_replay(check, outcome, evidence)
         return replace(outcome, component=check.component)
+
+    def abandon(self) -> None:
+        """Make a `run` on another thread return now. Its outcome means nothing."""
+        self._abandoned = True
+        self._process.kill()
 
     def close(self) -> None:
         self._process.kill()
@@ -85,6 +91,8 @@ class Runner:
         """The check's outcome, and the last input that the backend was given."""
         if not self._process.is_alive():
             self._start()
+        if self._abandoned:
+            self._process.kill()
         seconds = self._timeout
         if check.needs in self._hung:
             seconds = min(seconds, max(PATIENCE_AFTER_A_HANG, seconds / 6))

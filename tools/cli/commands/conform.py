@@ -1,7 +1,7 @@
 """tritspec conform"""
 
 import secrets
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -40,9 +40,13 @@ def conform(
     timeout: Annotated[
         int, Option(min=1, max=86400, help="Seconds before one example counts as a hang.")
     ] = 60,
+    jobs: Annotated[
+        int | None, Option(min=1, max=64, help="Checks that run at once. By default, one a core, up to 4.")
+    ] = None,
     json: options.Json = False,
 ) -> None:
     """Test that a backend gives the reference's exact bits."""
+    from ...conform.jobs import default_jobs, run_checks
     from ...conform.report import summarize
     from ...conform.runner import Runner
     from ...conform.suite import matching, replay_of
@@ -51,14 +55,18 @@ def conform(
         raise Error("--replay runs one saved input: leave out --only")
     checks = [replay_of(replay)] if replay else matching(only or "*")
     seed = secrets.randbits(32) if seed is None else seed
-    outcomes = []
-    runner = Runner(backend, examples, shrink, timeout, seed=seed, tolerance=tolerance)
-    with closing(runner), ProgressBars() as progress:
-        for done, check in enumerate(checks):
-            progress(f"Testing {runner.name}", done, len(checks))
-            outcomes.append(runner.run(check))
+    with ExitStack() as stack:
+        runners = [
+            stack.enter_context(
+                closing(Runner(backend, examples, shrink, timeout, seed=seed, tolerance=tolerance))
+            )
+            for _ in range(min(jobs or default_jobs(tolerance), len(checks)))
+        ]
+        name = runners[0].name
+        progress = stack.enter_context(ProgressBars())
+        outcomes = run_checks(runners, checks, lambda done: progress(f"Testing {name}", done, len(checks)))
 
-    report = summarize(runner.name, outcomes, seed=seed, examples=examples, tolerance=tolerance)
+    report = summarize(name, outcomes, seed=seed, examples=examples, tolerance=tolerance)
     if json:
         print_json(report)
     else:
@@ -69,7 +77,7 @@ def conform(
             print(f"The backend left {handed_back} calls to the reference, and they count for no pass.")
         if not replay:
             print(f"To repeat these inputs, pass --seed {seed}")
-        print(f"Backend {printable(runner.name)} {_verdict(outcomes)}.")
+        print(f"Backend {printable(name)} {_verdict(outcomes)}.")
     if not report["passed"]:
         raise Exit(1)
 

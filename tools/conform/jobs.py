@@ -1,0 +1,47 @@
+"""Share the checks of a run among several worker processes."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from queue import SimpleQueue
+
+from ...backends.cpu import default_threads
+from .report import Outcome
+from .runner import Runner
+from .suite import Check
+
+MOST_JOBS = 4  # each worker may take a gigabyte
+
+
+def default_jobs(tolerance: int) -> int:
+    """One worker when kernels are timed, so that nothing runs beside them."""
+    return 1 if tolerance else min(default_threads(), MOST_JOBS)
+
+
+def run_checks(
+    runners: Sequence[Runner], checks: Sequence[Check], progress: Callable[[int], None]
+) -> list[Outcome]:
+    """The outcomes, in the order of the checks. `progress` hears how many are done."""
+    idle: SimpleQueue[Runner] = SimpleQueue()
+    for runner in runners:
+        idle.put(runner)
+
+    def run(check: Check) -> Outcome:
+        runner = idle.get()
+        try:
+            return runner.run(check)
+        finally:
+            idle.put(runner)
+
+    pool = ThreadPoolExecutor(len(runners))
+    try:
+        progress(0)
+        futures = [pool.submit(run, check) for check in checks]
+        for done, future in enumerate(as_completed(futures), 1):
+            future.result()  # raises if a worker could not be started again
+            progress(done)
+        return [future.result() for future in futures]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        for runner in runners:
+            runner.abandon()
+        pool.shutdown()
