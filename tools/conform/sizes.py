@@ -125,9 +125,11 @@ class Space:
         for name, dimension in self.dimensions.items():
             for size in dimension.edges():
                 sizes = self._fitted(self.usual | {name: size}, name)
-                # Of the costliest edges, only the side that is past the power of two is tried.
+                # Of the costly edges, only the side past the power of two is tried, and of the costliest
+                # only the last: an index that is too narrow for a lower one is too narrow for that.
                 is_past = size - dimension.step in dimension.powers()
-                if self.volume(sizes) <= self.budget or is_past or size in dimension.real:
+                allowed = self.budget * (2 if is_past else 1)
+                if self.volume(sizes) <= allowed or size > dimension.most or size in dimension.real:
                     yield sizes
                 if self.thorough and self.volume(sizes) <= self.budget // 8:
                     # One row often has a path of its own, and so does a tail that meets another tail.

@@ -66,7 +66,7 @@ SUBJECTS = {
     "widths": Subject(
         FAMILIES["llama"],
         _space(
-            2**37,
+            2**36,
             rows=_ROWS,
             width=Dimension(70, 2**14, (576, 3584, 5120), overhead=128, every=3),
             mlp_width=Dimension(134, 2**16, (1536, 14336), overhead=128, every=3),
@@ -87,7 +87,7 @@ SUBJECTS = {
         {"layers": 1},
     ),
     "layers": Subject(
-        FAMILIES["qwen2"], _space(2**6, layers=Dimension(2, 2**7, (80,), every=3)), {"rows": 3}
+        FAMILIES["qwen2"], _space(2**6, layers=Dimension(2, 2**5, (65, 129), every=3)), {"rows": 3}
     ),
     "threads": Subject(
         FAMILIES["llama"],

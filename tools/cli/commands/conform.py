@@ -46,7 +46,7 @@ def conform(
     json: options.Json = False,
 ) -> None:
     """Test that a backend gives the reference's exact bits."""
-    from ...conform.jobs import default_jobs, run_checks
+    from ...conform.jobs import default_jobs, run_checks, share_the_cores
     from ...conform.report import summarize
     from ...conform.runner import Runner
     from ...conform.suite import matching, replay_of
@@ -55,12 +55,15 @@ def conform(
         raise Error("--replay runs one saved input: leave out --only")
     checks = [replay_of(replay)] if replay else matching(only or "*")
     seed = secrets.randbits(32) if seed is None else seed
+    jobs = min(jobs or default_jobs(tolerance), len(checks))
+    if jobs > 1:
+        share_the_cores()
     with ExitStack() as stack:
         runners = [
             stack.enter_context(
                 closing(Runner(backend, examples, shrink, timeout, seed=seed, tolerance=tolerance))
             )
-            for _ in range(min(jobs or default_jobs(tolerance), len(checks)))
+            for _ in range(jobs)
         ]
         name = runners[0].name
         progress = stack.enter_context(ProgressBars())
