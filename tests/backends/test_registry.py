@@ -7,7 +7,7 @@ from tritspec import Error
 from tritspec.backends.contract import Backend, ModelPlan
 from tritspec.backends.registry import BUILT_IN, backend_names, get_backend, load_models
 from tritspec.refimpl.kv import chain
-from tritspec.tools.conform.check import assert_same_bits
+from tritspec.tools.conform.compare import assert_same_bits
 from tritspec.tools.conform.models import tiny_model
 from tritspec.tools.formats.model import open_model
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tritspec.refimpl.arithmetic import exp, integer_dots, sum_in_order, sum_strided, to_half
-from tritspec.tools.conform.check import assert_same_bits
+from tritspec.tools.conform.compare import assert_same_bits
 
 PAGE = (Path(__file__).parents[2] / "spec/arithmetic.md").read_text("utf-8")
 BIG = 2.0**24  # BIG + 1 rounds back to BIG

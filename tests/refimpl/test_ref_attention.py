@@ -3,7 +3,7 @@ import pytest
 
 from tritspec.refimpl.arithmetic import exp, sum_in_order, to_half
 from tritspec.refimpl.attention import View, attention
-from tritspec.tools.conform.check import assert_same_bits
+from tritspec.tools.conform.compare import assert_same_bits
 
 VIEWS = [View(1), View(40), View(20, (23, 31, 39)), View(0, (5,))]
 

@@ -7,7 +7,7 @@ from tritspec.refimpl.decoder import DecoderConfig, decoder, weight_shapes
 from tritspec.refimpl.eager import EagerOps
 from tritspec.refimpl.kv import KVCache, Row, chain
 from tritspec.refimpl.weights import quantize_q4_0
-from tritspec.tools.conform.check import assert_same_bits
+from tritspec.tools.conform.compare import assert_same_bits
 
 PLAIN = DecoderConfig(
     vocabulary=50,

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tritspec.refimpl.inputs import quantize_inputs
-from tritspec.tools.conform.check import assert_same_bits
+from tritspec.tools.conform.compare import assert_same_bits
 
 
 @pytest.mark.parametrize("group", [32, 256])

@@ -4,7 +4,7 @@ import pytest
 from tritspec import Error
 from tritspec.refimpl.attention import View
 from tritspec.refimpl.kv import KVCache, Ledger, Row, chain
-from tritspec.tools.conform.check import assert_same_bits
+from tritspec.tools.conform.compare import assert_same_bits
 
 # Rows 0 and 2 are roots. Row 0 has the children 1 and 3, and row 3 has the child 4.
 TREE = [Row(0, parent=parent) for parent in (-1, 0, -1, 0, 3)]

@@ -5,7 +5,7 @@ import pytest
 from tritspec.refimpl.inputs import quantize_inputs
 from tritspec.refimpl.linear import add, linear
 from tritspec.refimpl.weights import LAYOUTS, Layout, LowBit, Plane, dequantize
-from tritspec.tools.conform.check import assert_same_bits
+from tritspec.tools.conform.compare import assert_same_bits
 
 BIG = 2.0**24  # BIG + 1 rounds back to BIG
 EVERY_LAYOUT = {**LAYOUTS, "two_planes": Layout(bits=2, zero=1, group=64, offset=True, planes=2)}

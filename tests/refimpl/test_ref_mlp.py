@@ -4,7 +4,7 @@ import numpy as np
 
 from tritspec.refimpl.arithmetic import exp
 from tritspec.refimpl.mlp import gelu, silu_gate
-from tritspec.tools.conform.check import assert_same_bits
+from tritspec.tools.conform.compare import assert_same_bits
 
 GATE = np.linspace(-80, 80, 10_000, dtype=np.float32).reshape(10, -1)
 UP = np.random.default_rng(0).uniform(0.5, 2, GATE.shape).astype(np.float32)

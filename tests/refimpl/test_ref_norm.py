@@ -3,7 +3,7 @@ import pytest
 
 from tritspec.refimpl.arithmetic import sum_in_order, sum_strided
 from tritspec.refimpl.norm import layer_norm, rms_norm
-from tritspec.tools.conform.check import assert_same_bits
+from tritspec.tools.conform.compare import assert_same_bits
 
 
 @pytest.mark.parametrize(("runs", "width"), [(1, 1), (1, 37), (4, 24), (1, 2048)])

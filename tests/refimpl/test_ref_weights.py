@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tritspec.refimpl.weights import LAYOUTS, QUANTIZERS, Layout, LowBit, Plane, dequantize, embed
-from tritspec.tools.conform.check import assert_same_bits
+from tritspec.tools.conform.compare import assert_same_bits
 
 
 def awkward_weights():

@@ -17,7 +17,7 @@ from tritspec.backends.cuda.device import Device
 from tritspec.backends.cuda.thread import Thread
 from tritspec.backends.registry import get_backend, load_models
 from tritspec.refimpl.kv import chain
-from tritspec.tools.conform.check import assert_same_bits
+from tritspec.tools.conform.compare import assert_same_bits
 from tritspec.tools.conform.models import tiny_model
 
 pytestmark = needs_halves

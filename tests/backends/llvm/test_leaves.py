@@ -8,7 +8,7 @@ from tritspec.backends.codegen.arithmetic import to_half
 from tritspec.backends.codegen.call import Call, FloatPointer, HalfPointer, Int
 from tritspec.backends.codegen.jit import bind
 from tritspec.refimpl import arithmetic
-from tritspec.tools.conform.check import assert_same_bits
+from tritspec.tools.conform.compare import assert_same_bits
 
 HALVES = np.arange(2**16, dtype=np.uint16).view(np.float16)
 

@@ -6,7 +6,7 @@ import pytest
 from tritspec.backends.contract import MAX_ROWS, ModelPlan
 from tritspec.backends.registry import get_backend, load_models
 from tritspec.refimpl.kv import chain
-from tritspec.tools.conform.check import assert_same_bits
+from tritspec.tools.conform.compare import assert_same_bits
 from tritspec.tools.conform.models import check_model, tiny_model, tiny_model_names
 from tritspec.tools.formats.model import open_model
 

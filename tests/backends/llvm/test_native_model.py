@@ -10,7 +10,7 @@ from tritspec.backends.contract import MAX_ROWS, ModelPlan
 from tritspec.backends.llvm.backend import backend_for
 from tritspec.backends.registry import get_backend, load_models
 from tritspec.refimpl.kv import Row, chain
-from tritspec.tools.conform.check import assert_same_bits
+from tritspec.tools.conform.compare import assert_same_bits
 from tritspec.tools.conform.kv import check_kv
 from tritspec.tools.formats.model import open_model
 

@@ -23,7 +23,7 @@ from tritspec.refimpl.decoder import DecoderConfig
 from tritspec.refimpl.eager import EagerOps
 from tritspec.refimpl.kv import KVCache, Row
 from tritspec.refimpl.weights import quantize_q4_0, quantize_q8_0
-from tritspec.tools.conform.check import assert_same_bits
+from tritspec.tools.conform.compare import assert_same_bits
 
 WIDTHS = (16, 32, 80)  # of keys, of queries, and a third
 VOCABULARY = 50

@@ -20,7 +20,7 @@ from tritspec.backends.llvm.runtime import streaming
 from tritspec.backends.llvm.runtime.weight_file import WeightFile
 from tritspec.backends.registry import get_backend, load_models
 from tritspec.refimpl.kv import Row, chain
-from tritspec.tools.conform.check import assert_same_bits
+from tritspec.tools.conform.compare import assert_same_bits
 from tritspec.tools.conform.kv import check_kv
 from tritspec.tools.conform.models import tiny_model, tiny_model_names
 from tritspec.tools.formats.model import open_model

@@ -16,8 +16,8 @@ from tritspec.backends.llvm.standalone import SingleKernels
 from tritspec.refimpl.linear import linear
 from tritspec.refimpl.weights import LowBit, Plane
 from tritspec.refimpl.widely_linear import from_signs
-from tritspec.tools.conform.check import assert_same_bits
-from tritspec.tools.conform.strategies import FORMATS
+from tritspec.tools.conform.compare import assert_same_bits
+from tritspec.tools.conform.matrices import FORMATS
 
 ADDING = ["two_planes_float", "complex_float"]
 MULTIPLY_OR_LOOK_UP = re.compile(r"mul|madd|msub|mla|dot|^v?p?dp|div|gather|perm|pshufb|tbl")

@@ -11,7 +11,7 @@ from tiny_predictors import MASK, WRITERS, write_gguf
 from tritspec import LLM, Diffuser, Error
 from tritspec.refimpl.canvas import Pass
 from tritspec.refimpl.kv import chain
-from tritspec.tools.conform.check import assert_same_bits
+from tritspec.tools.conform.compare import assert_same_bits
 from tritspec.tools.diffusion.predictor import ModelPredictor
 
 GAPS = "the <mask> is <mask><mask> on the <mask> at <mask> <mask> <mask> in <mask>."

@@ -12,7 +12,7 @@ from tritspec import LLM, Error, SamplingParams
 from tritspec.backends.budget import budget_bytes
 from tritspec.refimpl.memory import StreamedCosts
 from tritspec.tools.bench import memory
-from tritspec.tools.conform.check import assert_same_bits
+from tritspec.tools.conform.compare import assert_same_bits
 from tritspec.tools.engine.llm import engine_of
 
 TOKENS = np.random.default_rng(0).integers(3, len(tiny_models.TOKENS), size=1024).tolist()

@@ -6,7 +6,7 @@ from tiny_models import write_folder, write_gguf
 from tiny_ternary import edit_weights, logits
 
 from tritspec.refimpl.weights import LAYOUTS
-from tritspec.tools.conform.check import assert_same_bits
+from tritspec.tools.conform.compare import assert_same_bits
 from tritspec.tools.formats.model import open_model
 
 UP = "model.layers.0.mlp.up_proj.weight"

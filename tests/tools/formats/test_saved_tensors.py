@@ -16,7 +16,7 @@ from tiny_ternary import BITNET, edit_weights, logits, write_bitnet, write_terna
 
 from tritspec import Error
 from tritspec.refimpl.weights import dequantize
-from tritspec.tools.conform.check import assert_same_bits
+from tritspec.tools.conform.compare import assert_same_bits
 from tritspec.tools.formats.containers.safetensors import weight_files
 from tritspec.tools.formats.model import open_model
 

@@ -16,7 +16,7 @@ from tiny_ternary import (
 
 from tritspec import LLM, Error, SamplingParams
 from tritspec.refimpl.weights import LAYOUTS, dequantize, ternary_layout
-from tritspec.tools.conform.check import assert_same_bits
+from tritspec.tools.conform.compare import assert_same_bits
 from tritspec.tools.formats.model import open_model
 
 UP = "model.layers.0.mlp.up_proj.weight"

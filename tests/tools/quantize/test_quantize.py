@@ -8,7 +8,7 @@ from tritspec.refimpl.decoder import decoder
 from tritspec.refimpl.eager import EagerOps
 from tritspec.refimpl.hadamard import hadamard
 from tritspec.refimpl.weights import dequantize
-from tritspec.tools.conform.check import assert_same_bits
+from tritspec.tools.conform.compare import assert_same_bits
 from tritspec.tools.formats.model import open_model
 from tritspec.tools.formats.quantized import QUANTS
 from tritspec.tools.quantize.calibration import CalibrationOps
