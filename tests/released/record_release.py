@@ -6,6 +6,7 @@ PYTHONPATH=../release/.editable python tests/released/record_release.py ../relea
 
 import inspect
 import json
+import os
 import pkgutil
 import re
 import shutil
@@ -16,6 +17,7 @@ from pathlib import Path
 from unittest.mock import MagicMock
 
 import released_interface as interface
+from off_by_one import FAILING
 from released_files import write_decoder
 from released_logits import CASES, CORPUS, QUANTIZED, SAMPLES, SMOL_QUANTS, smol_results, tiny_hash
 from safetensors.numpy import load_file, save_file
@@ -82,6 +84,19 @@ def write_samples(scratch):
     run("ngram", "build", "-m", model, "-f", scratch / "corpus.txt", "-o", SAMPLES / "corpus.ngram")
 
 
+def write_replays(scratch):
+    (package := scratch / "off_by_one-1.dist-info").mkdir()
+    (package / "METADATA").write_text("Name: off_by_one\nVersion: 1\n")
+    (package / "entry_points.txt").write_text("[tritspec.backends]\noff_by_one = off_by_one:backend")
+    path = os.pathsep.join([str(scratch), str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
+    for contract in FAILING:
+        command = [sys.executable, "-P", "-m", "tritspec", "conform", "off_by_one", "--json"]
+        command += ["--only", f"contract/{contract}"]
+        report = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONPATH": path}).stdout
+        [check] = json.loads(report)["checks"]
+        shutil.copy(check["replay"].split()[-1], SAMPLES / f"{contract}.replay")
+
+
 def describe_results(scratch):
     return {
         "tiny": {case: tiny_hash(case, Path(tempfile.mkdtemp(dir=scratch))) for case in CASES},
@@ -107,4 +122,5 @@ if __name__ == "__main__":
     save("interface.json", describe_interface(release))
     with tempfile.TemporaryDirectory() as scratch:
         write_samples(Path(scratch))
+        write_replays(Path(scratch))
         save("results.json", describe_results(Path(scratch)))

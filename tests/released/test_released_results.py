@@ -5,8 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from off_by_one import FAILING, backend
 from released_logits import CASES, CORPUS, SAMPLES, SMOL_QUANTS, smol_results, tiny_hash
 
+from tritspec.backends.registry import get_backend
+from tritspec.tools.conform.suite import replay_of, run_check
 from tritspec.tools.formats.model import open_tokenizer
 from tritspec.tools.formats.ngram.files import CacheFile
 from tritspec.tools.formats.ngram.native import Stamp
@@ -42,3 +45,11 @@ def test_an_ngram_file_opens_with_its_tokenizer_and_holds_its_counts():
     for *key, follower, count in pairs:
         ngram = [token for token in key if token >= 0] + [follower]
         assert count == sum(ids[start : start + len(ngram)] == ngram for start in range(len(ids)))
+
+
+@pytest.mark.parametrize("contract", FAILING)
+def test_a_replay_file_fails_the_backend_that_it_was_saved_for_and_passes_ours(contract):
+    check = replay_of(SAMPLES / f"{contract}.replay")
+    assert run_check(get_backend("llvm"), check).status == "pass"
+    with pytest.raises(AssertionError, match=rf"{check.clause}: element \["):
+        run_check(backend(), check)

@@ -62,7 +62,8 @@ def search(space: Space, cases: list[Case], attempt: Attempt, judge: Judge, shri
             break
     else:
         return
-    failure.error.add_note(failure.shrink() if shrink else f"It fails at {_described(failure.case)}.")
+    note = failure.shrink() if shrink else f"It fails at {_described(failure.case)}."
+    failure.error.add_note(note)
     raise failure.error
 
 

@@ -8,7 +8,9 @@ import numpy as np
 
 from tritspec import Error
 from tritspec.backends.contract import Backend
+from tritspec.backends.eager import EagerModel
 from tritspec.refimpl.eager import REFERENCE
+from tritspec.refimpl.kv import KVCache, Ledger
 
 
 def mixed():
@@ -25,8 +27,47 @@ def mixed():
     def hadamard(x):
         return 1 // 0
 
-    kernels = {kernel.__name__: kernel for kernel in (add, rope, silu_gate, hadamard, REFERENCE["top_k"])}
-    return Backend("mixed", kernels, ngram_caches=lambda static: None)
+    def gelu(x):
+        return x.tolist()
+
+    def relu2_gate(gate, up):
+        return np.square(np.where(gate < 0, np.float32(0), gate)) * up
+
+    ours = add, rope, silu_gate, hadamard, gelu, relu2_gate, REFERENCE["top_k"]
+    return Backend("mixed", {kernel.__name__: kernel for kernel in ours}, ngram_caches=lambda static: None)
+
+
+def inexact():
+    def rms_norm(x, gain, epsilon):
+        runs = x.reshape(len(x), x.shape[1] // len(gain), len(gain))
+        return (runs / np.sqrt(np.mean(runs * runs, -1, keepdims=True) + epsilon) * gain).reshape(x.shape)
+
+    return Backend("inexact", {"rms_norm": rms_norm})
+
+
+def stale():
+    widest = [0]
+
+    def add(x, y):
+        """Wrong on a narrow call that follows a wide one."""
+        widest[0] = max(widest[0], x.shape[1])
+        return x + y + np.float32(1) if widest[0] > 100 > x.shape[1] else x + y
+
+    return Backend("stale", {"add": add})
+
+
+class KeepsRolledBackRows(KVCache):
+    def rollback(self, sequence):
+        Ledger._resize(self, sequence, self.length(sequence))
+
+
+def forgetful():
+    def loader(plans, threads, progress):
+        model = EagerModel(plans[0], Backend("numpy"), progress)
+        model.cache = KeepsRolledBackRows(model.plan.context)
+        return [model]
+
+    return Backend("forgetful", loader=loader)
 
 
 def unavailable():

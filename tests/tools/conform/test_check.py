@@ -7,16 +7,18 @@ import numpy as np
 import pytest
 
 from tritspec.backends.contract import Backend
-from tritspec.backends.registry import get_backend
 from tritspec.refimpl.linear import linear
-from tritspec.tools.conform.check import assert_same_bits, check_calls, check_contract, check_vector
+from tritspec.tools.conform.calls import check_calls
+from tritspec.tools.conform.check import check_contract, check_vector
+from tritspec.tools.conform.compare import assert_same_bits
+from tritspec.tools.conform.suite import matching, run_check
 from tritspec.tools.conform.vectors import BY_NAME, golden_vector
 
 
 def check(name, kernel, prepare=None, examples=3):
     backend = Backend("candidate", {BY_NAME[name].kernel: kernel}, prepare)
     check_contract(backend, BY_NAME[name], examples)
-    check_calls(backend, BY_NAME[name])
+    check_calls(backend, BY_NAME[name], examples)
 
 
 @pytest.mark.parametrize("name", BY_NAME)
@@ -26,9 +28,31 @@ def test_the_reference_passes(name):
 
 @pytest.mark.parametrize("name", ["rms_norm", "linear-q4_0", "linear-complex_float", "top_k"])
 def test_a_kernel_of_the_head_is_tried_with_no_rows(name):
-    seen = []
-    check_calls(get_backend("llvm"), BY_NAME[name], seen.append)
-    assert len(seen[0].arguments[0]) == 0
+    rows = []
+
+    def kernel(first, *rest):
+        rows.append(len(first))
+        return BY_NAME[name].reference(first, *rest)
+
+    check(name, kernel)
+    assert 0 in rows
+
+
+def test_a_format_that_is_handed_back_is_unsupported_and_still_compared():
+    def only_dense(x, matrix):
+        if not isinstance(matrix, np.ndarray):
+            return linear(x, matrix)
+        return sum((np.outer(*pair) for pair in zip(x.T, matrix.T, strict=True)), np.float32(0))
+
+    def status(kernel, name):
+        return run_check(Backend("candidate", {"linear": kernel}), *matching(name), examples=3).status
+
+    for stage in "contract", "calls", "vector":
+        assert status(only_dense, f"{stage}/linear-f32") == "pass"
+        assert status(only_dense, f"{stage}/linear-q4_0") == "unsupported"
+    assert status(linear, "model/llama") == "unsupported"
+    with pytest.raises(AssertionError, match="LINEAR-1: element"):
+        status(lambda x, matrix: -linear(x, matrix), "vector/linear-q4_0")
 
 
 def test_a_right_kernel_with_out_passes():
@@ -53,6 +77,7 @@ def test_any_nan_equals_any_nan():
     [
         (np.float32([1, -0.0]), r"element \[1\] is .*-0\.0"),
         (np.float32([np.nan, 0]), r"element \[0\] is .*nan"),
+        (np.float32([2, 3]), ".*; 2 of 2 elements differ, in columns 0-1"),
         ([1.0, 0.0], "got list, not a NumPy array"),
         (np.float64([1, 0]), r"got float64 \(2,\), not float32 \(2,\)"),
         (np.float32([[1, 0]]), r"got float32 \(1, 2\), not float32 \(2,\)"),

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -12,11 +13,14 @@ from tritspec.backends.contract import Backend
 from tritspec.refimpl.eager import REFERENCE
 from tritspec.refimpl.rope import rope_table
 from tritspec.tools.conform import make_vectors
-from tritspec.tools.conform.check import assert_same_bits, check_vector
+from tritspec.tools.conform.check import check_vector
+from tritspec.tools.conform.compare import assert_same_bits
 from tritspec.tools.conform.contracts import CONTRACTS
+from tritspec.tools.conform.large import large_entries, large_entry
 from tritspec.tools.conform.models import check_model, tiny_model, tiny_model_names
+from tritspec.tools.conform.replay import read_replay
 from tritspec.tools.conform.vector_file import read_values
-from tritspec.tools.conform.vectors import FOLDER, golden_vector, read_vector
+from tritspec.tools.conform.vectors import BY_NAME, FOLDER, golden_vector
 
 THE_REFERENCE = Backend("reference", REFERENCE)
 STORED = sorted(path.relative_to(FOLDER) for path in FOLDER.glob("*/*"))
@@ -43,24 +47,26 @@ def test_the_reference_gives_each_models_stored_outputs(name):
     assert_same_bits(rope_table(config.rope_frequencies, range(config.context)), stored["rope_table"])
 
 
-def test_the_command_writes_the_stored_files(tmp_path):
-    """Only headers are compared: another NumPy may draw other numbers from the same seed."""
+@pytest.mark.parametrize("contract", CONTRACTS, ids=lambda contract: contract.name)
+def test_the_reference_gives_each_large_vectors_hashes(contract):
+    assert json.loads(json.dumps(large_entry(contract))) == large_entries()[contract.name]
 
-    def header(path):
-        content = path.read_bytes()
-        return content[: 8 + int.from_bytes(content[:8], "little")]
 
-    (tmp_path / "kernels").mkdir()
-    (tmp_path / "kernels" / "retired.safetensors").touch()
-    make_vectors.write_all(tmp_path)
-    assert sorted(path.relative_to(tmp_path) for path in tmp_path.glob("*/*")) == STORED
-    assert [name for name in STORED if header(tmp_path / name) != header(FOLDER / name)] == []
-    assert sum((FOLDER / name).stat().st_size for name in STORED) < 800_000
+def test_the_command_writes_what_is_missing_and_nothing_else(tmp_path):
+    shutil.copytree(FOLDER, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "kernels" / "pack_trits.safetensors").unlink()
+    (tmp_path / "kernels" / "add.safetensors").write_bytes(b"pinned")
+    make_vectors.write_missing(tmp_path)
+    names = [*STORED, "large.json"]
+    changed = [str(name) for name in names if (tmp_path / name).read_bytes() != (FOLDER / name).read_bytes()]
+    assert changed == ["kernels/add.safetensors"]
+    assert sum((FOLDER / name).stat().st_size for name in names) < 2_000_000
 
 
 def test_the_safetensors_library_reads_what_the_readme_describes():
     path = FOLDER / "kernels" / "linear-q4_k.safetensors"
-    (x, matrix), [result] = read_vector(path).arguments, read_vector(path).results
+    vector = golden_vector(BY_NAME["linear-q4_k"])
+    (x, matrix), [result] = vector.arguments, vector.results
     with safe_open(path, "numpy") as file:
         assert json.loads(file.metadata()["clause"]) == "LINEAR-1"
         assert json.loads(file.metadata()["matrix.layout"])["sub_group"] == 32
@@ -69,13 +75,15 @@ def test_the_safetensors_library_reads_what_the_readme_describes():
         assert_same_bits(file.get_tensor("result.0"), result)
 
 
-def test_the_readmes_example_runs():
-    [example] = re.findall(r"```python\n(.*?)```", (FOLDER / "README.md").read_text("utf-8"), re.DOTALL)
-    exec(example, {})
+def test_the_readmes_examples_run():
+    page = (FOLDER / "README.md").read_text("utf-8")
+    from_scratch, from_the_package = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(from_scratch, {"LARGE": large_entries()})
+    exec(from_the_package, {})
 
 
 @pytest.mark.parametrize("length", [0, 5, 100, -1])
 def test_a_file_cut_short_is_refused(tmp_path, length):
     (path := tmp_path / "cut").write_bytes((FOLDER / "kernels" / "add.safetensors").read_bytes()[:length])
     with pytest.raises(Error, match="cut is not a kernel's vector"):
-        read_vector(path)
+        read_replay(path)

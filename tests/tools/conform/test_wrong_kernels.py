@@ -6,16 +6,15 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from faulty_backends import forgetful
 from numpy.lib.stride_tricks import as_strided
 
 from tritspec.backends.contract import Backend
-from tritspec.backends.eager import EagerModel
 from tritspec.backends.ngram import ReferenceCaches
 from tritspec.refimpl import ngram
 from tritspec.refimpl.arithmetic import split, sum_in_order
 from tritspec.refimpl.attention import attention
 from tritspec.refimpl.inputs import quantize_inputs
-from tritspec.refimpl.kv import KVCache, Ledger
 from tritspec.refimpl.linear import _group_terms, linear
 from tritspec.refimpl.norm import rms_norm
 from tritspec.refimpl.packing import pack_trits, unpack_trits
@@ -172,7 +171,7 @@ def needs_a_row(x, gain, epsilon):
         ("add", writes_past_the_end, "BACKEND-2: the kernel wrote outside its output"),
         ("add", writes_before_the_start, "BACKEND-2: the kernel wrote outside its output"),
         ("add", adds_in_place, "BACKEND-2: the kernel changed its argument x"),
-        ("add", ignores_strides, "BACKEND-2: with arguments that are not contiguous"),
+        ("add", ignores_strides, "BACKEND-2: it fails only with arguments that are not contiguous"),
         ("add", reuses_its_result, "BACKEND-2: after a later call"),
         ("rms_norm", needs_a_row, "need at least one array"),
     ],
@@ -194,18 +193,8 @@ def test_a_rewritten_kernel_passes_without_its_one_mistake(contract, kernel):
         run_check(Backend("right", {"linear": kernel}), check, examples=5)
 
 
-class KeepsRolledBackRows(KVCache):
-    def rollback(self, sequence):
-        Ledger._resize(self, sequence, self.length(sequence))
-
-
 def test_a_stale_row_after_a_rollback_is_rejected():
-    def loader(plans, threads, progress):
-        model = EagerModel(plans[0], Backend("numpy"), progress)
-        model.cache = KeepsRolledBackRows(model.plan.context)
-        return [model]
-
-    rejected(Backend("wrong", loader=loader), "machine/kv", f"KV-2: {DIFFERS}")
+    rejected(forgetful(), "machine/kv", rf"KV-2: call \d+, hidden: {DIFFERS}")
 
 
 class WantsMoreThanThePercentage(ReferenceCaches):
