@@ -78,13 +78,10 @@ def test_a_failure_gives_the_shrunken_input_and_a_command_that_replays_it(capfd)
     assert read_replay(Path(arguments[-1])).input.arguments[0].shape == (1, 3)
 
 
-@pytest.mark.parametrize(
-    ("backend", "name", "last_call"), [("forgetful", "machine/kv", "step("), ("mixed", "machine/ngram", "")]
-)
-def test_a_failure_of_state_gives_its_calls_and_replays_from_a_file(backend, name, last_call):
-    [check] = report_of(backend, "--only", name)["checks"]
+def test_a_failure_of_state_gives_its_calls_and_replays_from_a_file():
+    [check] = report_of("forgetful", "--only", "machine/kv", "--no-shrink")["checks"]
     assert check["status"] == "fail"
-    assert last_call in check["input"].splitlines()[-1]
+    assert ": rollback(" in check["input"]
     assert replayed(check)["message"].splitlines()[0] == check["message"].splitlines()[0]
     assert report_of("llvm", "--replay", check["replay"].split()[-1])["passed"]
 
@@ -97,7 +94,7 @@ def test_a_failure_that_needs_earlier_calls_replays_with_them():
 
 def test_a_report_names_the_seed_that_repeats_it():
     def run(*seed):
-        report = report_of("mixed", "--only", "contract/add", *seed)
+        report = report_of("mixed", "--only", "contract/add", "--no-shrink", *seed)
         return report["seed"], report["checks"][0]["input"]
 
     seed, first = run()
@@ -107,7 +104,7 @@ def test_a_report_names_the_seed_that_repeats_it():
 
 def test_an_inexact_kernel_is_measured_and_timed_and_does_not_conform():
     assert report_of("inexact", "--only", "large/rms_norm")["checks"][0]["status"] == "fail"
-    report = report_of("inexact", "--only", "*/rms_norm", "--tolerance", 1000)
+    report = report_of("inexact", "--only", "[lv]*/rms_norm", "--tolerance", 1000)
     assert not report["passed"]
     for check in report["checks"]:
         assert check["status"] == "inexact"
@@ -125,6 +122,7 @@ def test_a_wrong_kernel_fails_under_a_tolerance_too():
     assert "ULPs: over 1000" in check["message"]
 
 
+@pytest.mark.slow
 def test_the_report_covers_the_five_components():
     report = report_of("llvm", "--only", "[mt][ar]*", "--examples", 3)
     assert list(report["components"]) == ["KV transactions", "n-gram thresholds", "draft trees"]

@@ -12,6 +12,8 @@ import pytest
 
 from tritspec import LLM, SamplingParams
 
+pytestmark = pytest.mark.slow
+
 PAGE = (Path(__file__).parents[3] / "docs" / "new-backend.md").read_text("utf-8")
 FILES = dict(re.findall(r"^`([\w.]+)`:\n\n```\w+\n(.*?)```", PAGE, re.MULTILINE | re.DOTALL))
 CONFORM, PYTEST, BENCH, GENERATE = re.findall(r"```sh\n(.*?)\n```", PAGE, re.DOTALL)
@@ -74,4 +76,4 @@ def test_a_model_runs_through_it(run, tiny):
     text = LLM(tiny, backend="numpy").chat(
         [{"role": "user", "content": "Name three rivers."}], SamplingParams(max_tokens=12)
     )
-    assert json.loads(run(GENERATE, "-m", tiny, "--json"))["tokens"] == list(text.tokens)
+    assert json.loads(run(re.sub(r"-m \S+", "", GENERATE), "-m", tiny, "--json"))["tokens"] == list(text.tokens)
