@@ -34,7 +34,8 @@ with atheris.instrument_imports(include=["tritspec"]) if __name__ == "__main__" 
     from tritspec import LLM, Error, SamplingParams
     from tritspec.backends.registry import get_backend
     from tritspec.tools.batch import output, rows
-    from tritspec.tools.batch.job import Job
+    from tritspec.tools.batch.job import Answerer, Job
+    from tritspec.tools.batch.version_1 import differing_row
     from tritspec.tools.engine.llm import engine_of
     from tritspec.tools.engine.ngram.build import static_pairs, write_sum
     from tritspec.tools.engine.ngram.store import NgramStore
@@ -109,6 +110,11 @@ def gguf_samples(folder):
     entries = [[t.name, t.shape[::-1], types[t.kind], t.offset - start] for t in tensors]
     size = len(tiny_models.TOKENS)
     sentencepiece = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.scores": [0.5] * size}
+    spellings = [*tiny_models.CONTROLS, *(f"<0x{byte:02X}>" for byte in range(256))]
+    sentencepiece["tokenizer.ggml.tokens"] = spellings + tiny_models.TOKENS[len(spellings) :]
+    sentencepiece["tokenizer.ggml.token_type"] = ([3] * len(tiny_models.CONTROLS) + [6] * 256 + [1] * size)[
+        :size
+    ]
 
     words = words_of(config, gguf, tokenizer_gguf, chat)
     words += [f"llama.{word.lstrip('.')}" for word in words_of(config)]
@@ -251,9 +257,11 @@ def batch_samples(folder):
 
     def run():
         with source.open("rb") as file, output.open_output(target, file) as out:
-            entries = out.resume(job, rows.numbered(read_lines(file)))
+            entries = out.skip_answered(job, rows.numbered(read_lines(file)))
+            answerer = Answerer(job, engine)
+            out.begin(answerer.stamp, out.unstamped and differing_row(answerer, out.unstamped.rows()))
             try:
-                for answer in job.answer(engine, entries):
+                for answer in answerer.answer(entries):
                     out.append(answer)
             except Error as error:
                 raise AssertionError("one row ended the job") from error

@@ -19,6 +19,7 @@ TESTS = {
     "BACKEND-4": "test_a_loader_gets_the_plans_the_threads_and_the_progress",
     "BACKEND-5": "test_a_step_returns_wanted_logits_their_top_and_every_rows_taps",
     "BACKEND-6": "test_an_entry_cannot_replace_a_built_in_name",
+    "BACKEND-7": "test_the_edge_of_the_domain_gives_the_references_result",
     "CANVAS-3": "test_llada_and_dream_agree",
     "DECODER-1": "test_dense_logits_are_within_attentions_float16_rounding_of_the_textbook",
     "DECODER-2": "test_the_decoder_reads_every_listed_weight",
@@ -38,6 +39,7 @@ TESTS = {
     "PACK-3": "test_the_result_is_close_and_has_the_references_bits",
     "WEIGHT-1": "test_the_table_of_layouts_is_the_references",
     "WEIGHT-2": "test_dequantize_applies_sub_scales_and_sub_offsets",
+    "WEIGHT-7": "test_a_backend_refuses_in_the_references_words",
 }
 
 DOCTESTED = {

@@ -15,6 +15,7 @@ from ...refimpl.eager import REFERENCE, Kernels
 from ...refimpl.errors import Error
 from ..cache import WEIGHT_SOURCE, Entry
 from ..checkpoint import Checkpoint, Progress, StoredTensor, digest, format_key
+from ..threads import refusing_threads
 from ..validation import read_checked
 from .arena import aligned, reserve
 from .panels import Packed, pack, packed_shape
@@ -142,7 +143,8 @@ def _in_order(
     executor, ahead = ThreadPoolExecutor(threads), deque[Future[NDArray[np.uint8]]]()
     try:
         for piece in pieces:
-            ahead.append(executor.submit(convert, *piece))
+            with refusing_threads():
+                ahead.append(executor.submit(convert, *piece))
             if len(ahead) > 2 * threads:
                 yield ahead.popleft().result()
         while ahead:

@@ -62,7 +62,7 @@ def quantized(source, folder):
     ("write", "kernel"),
     [
         (lambda tiny, path: write_bitnet(path), "unpack_trits"),
-        (lambda tiny, path: write_ternary_gguf(path.with_suffix(".gguf"), "I2_S"), "unpack_trits"),
+        (lambda tiny, path: write_ternary_gguf(path.with_suffix(".gguf"), "I2_S")[0], "unpack_trits"),
         (quantized, "unpack_base3"),
     ],
     ids=["bitnet", "i2_s", "quantized"],

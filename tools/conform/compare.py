@@ -70,4 +70,4 @@ def distance(got: NDArray[Any], expected: NDArray[Any], magnitude: float) -> flo
 def _rank(x: NDArray[Any]) -> NDArray[np.int64]:
     """How many floats lie between zero and each element, with the element's sign."""
     count = np.abs(x).view(f"i{x.itemsize}").astype(np.int64)
-    return np.where(x < 0, -count, count)
+    return np.asarray(np.where(x < 0, -count, count))

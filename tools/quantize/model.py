@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ...backends.checkpoint import Progress, StoredTensor, no_progress
 from ...backends.files import new_folder
+from ...backends.registry import get_backend
 from ...refimpl.arithmetic import Floats
 from ...refimpl.decoder import decoder
 from ...refimpl.errors import Error
@@ -100,6 +101,7 @@ def write_quantized(
     projections = {name: tensor for name, tensor in tensors.items() if is_projection(name)}
     kept = {name: tensor for name, tensor in tensors.items() if name not in projections}
     arrays: dict[str, NDArray[Any]] = {}
+    kernels = get_backend(None).all_kernels
 
     def rounder(name: str, feedback: Floats | None = None) -> LowBit:
         weights = dequantize(projections[name].read(0, projections[name].shape[0]))
@@ -108,7 +110,7 @@ def write_quantized(
             raise Error(
                 f"{file_name(name, SAFETENSORS)} or its inputs are too large for {quant}: keep it dense"
             )
-        arrays.update(stored_arrays(file_name(name, SAFETENSORS), matrix))
+        arrays.update(stored_arrays(file_name(name, SAFETENSORS), matrix, kernels=kernels))
         progress(f"Rounding to {quant}", len(arrays) // 2, len(projections))
         return matrix
 

@@ -22,6 +22,7 @@ from ...codegen.call import address, count
 from ...codegen.embed import _emit_embed
 from ...codegen.panels import Packed
 from ...codegen.targets import Target
+from ...threads import refusing_threads
 from ..kernels.linear import _emit_linear
 from .program import Phase, Program
 from .weight_file import WeightFile
@@ -75,7 +76,8 @@ class Slots:
         if self._process != os.getpid():  # a fork keeps no threads
             self._readers = [ThreadPoolExecutor(1, "tritspec-reader") for _ in self.frames]
             self._process = os.getpid()
-        return self._readers[slot].submit(read, self.frames[slot])
+        with refusing_threads():
+            return self._readers[slot].submit(read, self.frames[slot])
 
 
 class Stream:

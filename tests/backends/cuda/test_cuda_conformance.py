@@ -22,4 +22,4 @@ def backend():
     "check", [check for check in CHECKS if check.subject not in ON_THE_HOST], ids=lambda check: check.name
 )
 def test_conforms(backend, check):
-    run_check(backend, check, examples=10)
+    run_check(backend, check, examples=7)

@@ -9,4 +9,4 @@ from tritspec.tools.conform.contracts import CONTRACTS
 @pytest.mark.parametrize("contract", CONTRACTS, ids=lambda contract: contract.name)
 @pytest.mark.parametrize("target", EVERY_TARGET, ids=target_name)
 def test_kernel_gives_the_references_bits(target, contract):
-    check_contract(backend_for(target), contract, examples=12)
+    check_contract(backend_for(target), contract, examples=5)

@@ -24,7 +24,7 @@ def resume(run, tiny, tmp_path, monkeypatch):
     """Run the job over these earlier bytes. It gives the status, the output's bytes and the errors."""
 
     def resume(earlier, *flags, model=tiny, source=SAMPLE / "requests.jsonl"):
-        monkeypatch.setattr(hub, "fetch", lambda *_, **__: model)
+        monkeypatch.setattr(hub, "fetch", lambda *_, **__: hub.Located(model))
         out = tmp_path / "out"
         out.write_bytes(earlier)
         status, _, err = run("batch", source, "-o", out, "-m", "example/tiny", "-n", 8, "-t", 1, *flags)

@@ -76,4 +76,6 @@ def test_a_model_runs_through_it(run, tiny):
     text = LLM(tiny, backend="numpy").chat(
         [{"role": "user", "content": "Name three rivers."}], SamplingParams(max_tokens=12)
     )
-    assert json.loads(run(re.sub(r"-m \S+", "", GENERATE), "-m", tiny, "--json"))["tokens"] == list(text.tokens)
+    assert json.loads(run(re.sub(r"-m \S+", "", GENERATE), "-m", tiny, "--json"))["tokens"] == list(
+        text.tokens
+    )

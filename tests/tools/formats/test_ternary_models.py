@@ -46,7 +46,8 @@ def test_a_bitnet_gguf(tmp_path, architecture, squared_relu):
     def rename(writer):
         keys = writer.kv_data[0]
         keys["general.architecture"].value = architecture
-        del keys["tokenizer.ggml.pre"]
+        if squared_relu:  # its published file lacks the key
+            del keys["tokenizer.ggml.pre"]
         writer.kv_data[0] = {key.replace("bitnet.", f"{architecture}."): value for key, value in keys.items()}
 
     path, stored = write_ternary_gguf(tmp_path / "model.gguf", "I2_S", rename, intermediate_size=96, **BITNET)

@@ -135,8 +135,7 @@ def _tabs_expanded(budget: Budget, subject: Any, options: list[Any]) -> int:
 
 def _replaced(budget: Budget, subject: Any, options: list[Any]) -> int:
     old, new, *limit = options
-    text = subject if isinstance(subject, bytes) else str(subject)
-    found = text.count(old if isinstance(subject, bytes) else str(old))
+    found = subject.count(old) if isinstance(subject, bytes) else str(subject).count(str(old))
     if limit and isinstance(limit[0], int) and limit[0] >= 0:
         found = min(found, limit[0])
     return found * len(str(new))

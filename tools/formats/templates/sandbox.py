@@ -71,7 +71,7 @@ class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
     """Measures the results of calls and operators, and the output of macros and blocks."""
 
     intercepted_binops = frozenset({"+", "*", "**", "%"})
-    concat = staticmethod(_join)  # type: ignore[assignment]
+    concat = staticmethod(_join)
 
     def call(self, context: runtime.Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         budget = _budget.get()
