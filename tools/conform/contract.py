@@ -32,6 +32,11 @@ class Contract:
     def reference(self) -> Callable[..., Any]:
         return REFERENCE[self.kernel]
 
+    @property
+    def may_refuse(self) -> bool:
+        """Only the packing kernels are given invalid values (spec BACKEND-7)."""
+        return self.clause.startswith("PACK-")
+
     @cached_property
     def parameters(self) -> list[str]:
         return list(inspect.signature(self.reference).parameters)

@@ -176,7 +176,8 @@ def _views(draw: Source, rows: int, slots: int) -> list[View]:
         ancestors = prefix + draw.indices(slots - prefix, draw.choice(1, 3, 20, 140))
         return View(prefix, tuple(sorted(set(ancestors.tolist()))))
 
-    deepest = View(prefix, tuple(slot for slot in range(prefix, slots) if slot != prefix + 1 < slots - 1))
+    sibling = prefix + 1 if prefix + 2 < slots else None
+    deepest = View(prefix, tuple(slot for slot in range(prefix, slots) if slot != sibling))
     others = [draw.choice(view, view, node(), node(), View(1 + draw.below(slots))) for view in prompt[2:]]
     mixed = draw.shuffled([*draw.shuffled([View(slots), deepest])[:rows], *others])
     return prompt if rows > 8 and draw.below(3) == 0 else mixed

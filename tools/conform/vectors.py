@@ -59,6 +59,8 @@ def reference_vector(contract: Contract, arguments: Arguments) -> Vector:
         with np.errstate(all="ignore"):
             result = contract.reference(*arguments)
     except Error:
+        if not contract.may_refuse:
+            raise
         return Vector(contract, arguments, ())
     if isinstance(result, int):  # a token id is stored as an array of one
         result = np.array([result], np.int32)

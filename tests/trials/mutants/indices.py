@@ -53,9 +53,8 @@ def narrow_index(rng):
         axis = rng.choice([*operand.axes, "offset"])
         bits = rng.choice([15, 16, 20] if axis == "offset" else [7, 8, 12, 15, 16])
         if operand.axes.get(axis, math.prod(operand.axes.values())) > 2**bits:
-            return along_axis(
-                rng, contract, operand, axis, f"an index has {bits} bits", lambda i, n: i % 2**bits
-            )
+            break
+    return along_axis(rng, contract, operand, axis, f"an index has {bits} bits", lambda i, n: i % 2**bits)
 
 
 def _tiled_axis(rng):
@@ -83,7 +82,7 @@ def along_axis(rng, contract, operand, axis, description, move):
     def faulty(*arguments):
         if operand.argument is None:
             return spoilt(right(*arguments))
-        if "pack" in contract.kernel:
+        if contract.may_refuse:
             right(*arguments)  # an invalid trit is refused, wherever it is
         victim = operand.of(arguments)
         return right(*map_arrays(lambda array: spoilt(array) if array is victim else array, arguments))

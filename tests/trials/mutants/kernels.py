@@ -40,7 +40,7 @@ def pick_contract(rng, kernels=tuple(REFERENCE)):
 
 def right_kernel(contract):
     """The reference without its checks, which would refuse a spoilt argument and so give the fault away."""
-    return contract.reference if "pack" in contract.kernel else inspect.unwrap(contract.reference)
+    return contract.reference if contract.may_refuse else inspect.unwrap(contract.reference)
 
 
 def kernel_mutant(rng, contract, description, faulty):
