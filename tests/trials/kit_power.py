@@ -28,7 +28,7 @@ def attempt(seed, number):
     check, error = failure
     if not isinstance(error, AssertionError):  # a mutant that raises has not tested the kit's inputs
         raise RuntimeError(f"mutant {number} is broken: {description}") from error
-    return kind, description, " ".join([check.name, *getattr(error, "__notes__", [str(error)])])
+    return kind, description, " ".join([check.name, *getattr(error, "__notes__", ["fails"])])
 
 
 def main():

@@ -27,6 +27,7 @@ WIDTHS = (576, 896, 1536, 2560, 3584, 4864, 6912, 11008, 14336, 28672)
 VOCABULARIES = (32000, 49152, 50265, 128256, 151936, 262144)
 ROWS = Dimension(5, 2**10, overhead=1)
 COLUMNS = Dimension(70, 2**16, WIDTHS)
+LONG_ROWS = 2  # of the many rows over a long cache, those that see all of it
 LOGITS = Dimension(300, 2**17, VOCABULARIES)
 
 
@@ -170,6 +171,9 @@ def _views(draw: Source, rows: int, slots: int) -> list[View]:
     prompt = [View(max(1, slots - rows + 1 + row)) for row in range(rows)]
     if draw.mood == PLAIN:
         return prompt
+    if rows > LONG_ROWS and rows * slots > 2**15:  # the reference would take seconds
+        short = _views(draw, rows - LONG_ROWS, min(slots, 2**12 // rows))
+        return short + _views(draw, LONG_ROWS, slots)
     prefix = max(0, slots - draw.choice(rows + 1, 9, 150, slots))
 
     def node() -> View:

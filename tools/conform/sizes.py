@@ -18,6 +18,7 @@ from .source import HARD_MOODS, VARIED, Source
 Sizes = dict[str, int]
 
 EXAMPLES = 50  # the default effort, and the least that runs the whole sweep
+PATHS = 1, 35  # numbers of rows: a kernel often has one path for decoding and another for prefill
 FOCUSES = range(4)  # a hard mood bends every float array, and then each of the first three alone
 
 
@@ -51,7 +52,8 @@ class Dimension(NamedTuple):
         """Every small size, each power of two with its neighbours, tiles of three vectors, and real sizes."""
         sizes = {self.step * count for count in range(1, self.every + 1)}
         sizes |= {power + side * self.step for power in self.powers() for side in (-1, 0, 1)}
-        sizes |= {3 * power for power in self.powers() if power <= 32 * self.every}
+        tiles = [3 * power for power in self.powers() if power <= 32 * self.every]
+        sizes |= {*tiles, *(tile + self.step for tile in tiles if self.every > 9)}
         return sorted({size for size in sizes if 0 < size <= self.most + self.step} | set(self.real))
 
     def ladder(self, ragged: bool) -> list[int]:
@@ -92,9 +94,15 @@ class Space:
             if sizes == before:
                 return sizes
 
+    def stretched(self, name: str, budget: int, **fixed: int) -> Sizes:
+        """One dimension as long as the budget allows, and the others as usual unless they are `fixed`."""
+        sizes = self.usual | {key: size for key, size in fixed.items() if key in self.dimensions}
+        rungs = [sizes | {name: size} for size in self.dimensions[name].ladder(ragged=True)]
+        return [sizes, *(each for each in rungs if self.volume(each) <= budget)][-1]
+
     def sweep(self, seed: int, examples: int = EXAMPLES) -> list[Case]:
         """The cases, cheapest first. Under the default effort, only a share of the cheap ones."""
-        distinct = {tuple(sizes.items()) for sizes in (*self._edges(), *self._pairs())}
+        distinct = {tuple(sizes.items()) for sizes in (*self._edges(), *self._pairs(), *self._long_paths())}
         plan = [(dict(sizes), mood, 0) for sizes in sorted(distinct) for mood in self.each_size]
         plan = sorted([*plan, *self._hard_values()], key=lambda entry: self.volume(entry[0]))
         if examples < EXAMPLES:
@@ -155,6 +163,15 @@ class Space:
                     ]
                     yield from fitting[-1:]
 
+    def _long_paths(self) -> Iterator[Sizes]:
+        """Each path with every other dimension past its last power of two, whatever that costs."""
+        if not self.thorough or "rows" not in self.dimensions:
+            return
+        for name, dimension in self.dimensions.items():
+            for rows in PATHS if name != "rows" else ():
+                longest = {"rows": rows, name: dimension.most + dimension.step}
+                yield self._fitted(self.usual | longest, *longest)
+
     def _hard_values(self) -> Iterator[tuple[Sizes, str, int]]:
         """Each mood at moderate sizes, and with each dimension long, where sums saturate."""
         for mood in self.moods:
@@ -164,19 +181,21 @@ class Space:
             for focus in FOCUSES:
                 yield self.usual, mood, focus
                 yield self.grown(self.budget // 16), mood, focus
-            for name, dimension in self.dimensions.items():
-                budget = self.budget // (1 if mood in ("extremes", "one sign") else 8)
-                rungs = [self.usual | {name: size} for size in dimension.ladder(ragged=True)]
-                for sizes in [each for each in rungs if self.volume(each) <= budget][-1:]:
-                    yield sizes, mood, 0
+                if "rows" in self.dimensions and focus < 2:
+                    yield self.usual | {"rows": 1}, mood, focus
+            saturates = mood in ("extremes", "one sign")
+            for name in self.dimensions:
+                yield self.stretched(name, self.budget // (1 if saturates else 8)), mood, 0
+                for rows in PATHS if saturates and name != "rows" and "rows" in self.dimensions else ():
+                    yield self.stretched(name, self.budget, rows=rows), mood, 0
 
-    def _fitted(self, sizes: Sizes, kept: str) -> Sizes:
+    def _fitted(self, sizes: Sizes, *kept: str) -> Sizes:
         """Halve the other dimensions in turn, until the case is within the budget or none can shrink."""
         while self.volume(sizes) > self.budget:
             smaller = [
                 sizes | {name: sizes[name] // 2 // each.step * each.step}
                 for name, each in self.dimensions.items()
-                if name != kept and sizes[name] > max(3, each.step)
+                if name not in kept and sizes[name] > max(3, each.step)
             ]
             if not smaller:
                 break

@@ -23,4 +23,7 @@ ROUND = [*list(KINDS)[:6] * 3, "KV cache", "n-gram cache"]
 def mutant(seed, number):
     """The kind, and the `Mutant`."""
     kind = ROUND[number % len(ROUND)]
-    return kind, KINDS[kind](random.Random(f"{seed} {number}"))
+    rng = random.Random(f"{seed} {number}")
+    while (made := KINDS[kind](rng)) is None:
+        pass
+    return kind, made

@@ -51,7 +51,9 @@ def narrow_index(rng):
         contract = pick_contract(rng)
         operand = rng.choice(operands(contract))
         axis = rng.choice([*operand.axes, "offset"])
-        bits = rng.choice([15, 16, 20] if axis == "offset" else [7, 8, 12, 15, 16])
+        # A float16 holds 11 bits of an index, and a float32 holds 24.
+        offsets = [15, 16, 24] if operand.name in ("the codes", "the weights") else [15, 16]
+        bits = rng.choice(offsets if axis == "offset" else [7, 8, 11, 15, 16])
         if operand.axes.get(axis, math.prod(operand.axes.values())) > 2**bits:
             break
     return along_axis(rng, contract, operand, axis, f"an index has {bits} bits", lambda i, n: i % 2**bits)
@@ -67,8 +69,16 @@ def _tiled_axis(rng):
 
 
 def along_axis(rng, contract, operand, axis, description, move):
-    """Where the operand's element `i` of `n` belongs, the kernel takes element `move(i, n)`."""
+    """Where the operand's element `i` of `n` belongs, the kernel takes element `move(i, n)`.
+
+    The result is None if that is no fault at any size that the axis can have.
+    """
     right = right_kernel(contract)
+    step = operand.step if axis == list(operand.axes)[-1] else 1
+    most = operand.axes.get(axis, 0)
+    sizes = [most] if axis == "dimensions" else [*range(step, most + 1, step)][:9000]
+    if most and not any((move(np.arange(n), n) != np.arange(n)).any() for n in [most, *sizes]):
+        return None
 
     def spoilt(array):
         source = array.reshape(-1) if axis == "offset" else array

@@ -9,7 +9,7 @@ from tritspec.backends.contract import Backend
 from tritspec.refimpl.eager import REFERENCE
 from tritspec.tools.conform.contracts import CONTRACTS
 from tritspec.tools.conform.guards import arrays_of
-from tritspec.tools.conform.matrices import FORMATS
+from tritspec.tools.conform.matrices import FORMATS, steps_of
 
 ROWS, WIDTH, MLP_WIDTH, VOCABULARY, SLOTS = 512, 8192, 28672, 151936, 8192
 FLOAT_INPUTS = (
@@ -63,6 +63,7 @@ class Operand(NamedTuple):
     argument: int | None  # None is the result
     array: int  # which of a low-bit matrix's arrays
     axes: dict[str, int]  # the name and the real size of each of its last axes
+    step: int = 1  # the size of its last axis is a multiple of this
 
     def of(self, arguments):
         return arrays_of(arguments[self.argument])[self.array]
@@ -73,18 +74,24 @@ def operands(contract):
     table = rows | {"columns": MLP_WIDTH}
     match contract.kernel:
         case "linear":
-            result = Operand("the result", None, 0, rows | {"outputs": VOCABULARY})
-            return [Operand("x", 0, 0, table), result, *_matrix_operands(contract, 1, MLP_WIDTH)]
+            output_step, column_step = steps_of(FORMATS[contract.variant])
+            result = Operand("the result", None, 0, rows | {"outputs": VOCABULARY}, output_step)
+            return [Operand("x", 0, 0, table, column_step), result, *_matrix_operands(contract, 1, MLP_WIDTH)]
         case "embed":
-            result = Operand("the result", None, 0, rows | {"columns": WIDTH})
+            result = Operand(
+                "the result", None, 0, rows | {"columns": WIDTH}, steps_of(FORMATS[contract.variant])[1]
+            )
             return [result, *_matrix_operands(contract, 0, WIDTH)]
         case "attention":
             head_dim = int(contract.variant)
             queries = {"rows": 128, "columns": min(32 * head_dim, WIDTH)}
             cache = {"slots": SLOTS, "heads": 8, "dimensions": head_dim}
             names = "queries", "keys", "values"
-            given = [Operand(name, place, 0, cache if place else queries) for place, name in enumerate(names)]
-            return [*given, Operand("the result", None, 0, queries)]
+            given = [
+                Operand(name, place, 0, cache if place else queries, head_dim)
+                for place, name in enumerate(names)
+            ]
+            return [*given, Operand("the result", None, 0, queries, head_dim)]
         case "top_k":
             return [Operand("logits", 0, 0, {"rows": 128, "columns": VOCABULARY})]
         case "sample":
@@ -99,7 +106,7 @@ def operands(contract):
             return [Operand("x", 0, 0, table), Operand("the gain", 1, 0, {"columns": WIDTH})]
         case "rope":
             angles = Operand("the table", 1, 0, rows | {"parts": 2, "pairs": 128})
-            return [Operand("x", 0, 0, rows | {"columns": WIDTH}), angles]
+            return [Operand("x", 0, 0, rows | {"columns": WIDTH}, 2), angles]
     return [Operand("x", 0, 0, table), Operand("the result", None, 0, table)]
 
 
@@ -110,4 +117,7 @@ def _matrix_operands(contract, argument, columns):
     outputs = VOCABULARY if layout.parts == 1 else MLP_WIDTH // 2  # a head is never complex
     codes = {"outputs": outputs, "columns": columns // layout.parts}
     scales = {"outputs": outputs, "groups": layout.groups(columns)}
-    return [Operand("the codes", argument, 0, codes), Operand("the scales", argument, 1, scales)]
+    return [
+        Operand("the codes", argument, 0, codes, steps_of(layout)[1] // layout.parts),
+        Operand("the scales", argument, 1, scales),
+    ]
