@@ -62,7 +62,7 @@ def check_calls(
     sizes = [space.usual]
     if examples >= EXAMPLES:
         one_row = space.usual | {"rows": 1} if "rows" in space.usual else space.least
-        sizes += [one_row, space.grown(space.budget // 32, ragged=False), space.grown(space.budget // 2)]
+        sizes += [one_row, space.grown(space.budget // 32, ragged=False), space.grown(space.budget * 2)]
         sizes += [space.stretched(name, space.budget * 2, rows=1) for name in space.usual if name != "rows"]
     search(space, [Case(each, VARIED, seed) for each in sizes], attempt, judge, shrink)
 

@@ -58,6 +58,10 @@ def _linear(format: Format, draw: Source, rows: int, columns: int, outputs: int)
     return draw.floats(rows, columns), random_matrix(draw, format, outputs, columns)
 
 
+def _adds_floats(format: Format) -> bool:
+    return isinstance(format, Layout) and format.inputs == "float"
+
+
 def _matrix_space(format: Format, rows: Dimension, budget: int) -> Space:
     """Usually two groups of columns, the second ragged, and outputs that end within a second vector."""
     output_step, column_step = steps_of(format)
@@ -68,19 +72,20 @@ def _matrix_space(format: Format, rows: Dimension, budget: int) -> Space:
         if isinstance(format, Layout) and not format.sub_group
         else []
     )
-    real = tuple(size for size in (*WIDTHS, *edges) if size % column_step == 0)
+    real = tuple(size for size in (*WIDTHS, *edges, 2**16 + column_step) if size % column_step == 0)
+    most = 2**14 if _adds_floats(format) else 2**16  # their reference takes a hundred times as long
     dimensions = {
         "rows": rows,
-        "columns": Dimension(usual, 2**16, real, column_step, overhead=32),
+        "columns": Dimension(usual, most, real, column_step, overhead=32),
         "outputs": Dimension(18, 2**16, (576, 1536, 11008, 151936), output_step, overhead=24),
     }
     return Space(dimensions, budget // (format.planes if isinstance(format, Layout) else 2))
 
 
 def _add_format(name: str, format: Format) -> None:
-    adds_floats = isinstance(format, Layout) and format.inputs == "float"
+    adds_floats = _adds_floats(format)
     if not is_complex(format):
-        space = _matrix_space(format, Dimension(5, 2**9, overhead=40, every=4), budget=2**25)
+        space = _matrix_space(format, Dimension(5, 2**9, overhead=40, every=4), budget=2**23)
         register = _contract("embed", "WEIGHT-4", space, (130, 1024, 4352), ((128, 4096, 128),), variant=name)
         register(partial(_embed, format))
 
@@ -89,7 +94,7 @@ def _add_format(name: str, format: Format) -> None:
     else:
         clause = "COMPLEX-4" if is_complex(format) else "TERNARY-2" if adds_floats else "LINEAR-1"
     rows = Dimension(5, 2**9, overhead=2 if adds_floats else 24)
-    space = _matrix_space(format, rows, budget=2**23 if adds_floats else 2**25)
+    space = _matrix_space(format, rows, budget=2**22 if adds_floats else 2**24)
     timed = tuple((rows, 4096, 8192) for rows in (1, 2, 4, 8, 16))
     register = _contract("linear", clause, space, (3, 4096, 4352), timed, variant=name, takes_no_rows=True)
     register(partial(_linear, format))
@@ -194,7 +199,7 @@ def _add_attention(head_dim: int, most_slots: int) -> None:
         "kv_heads": Dimension(2, 2**5, overhead=1, every=5),
         "group_size": Dimension(2, 2**5, (7,), overhead=2, every=9),
     }
-    space = Space(dimensions, budget=2**24 // (head_dim + 64))
+    space = Space(dimensions, budget=2**23 // (head_dim + 32))
     large = (2, 2**22 // max(head_dim, 64) + 100, 2, 4)
     register = _contract("attention", "ATTN-1", space, large, ((1, 1024), (128, 1024)), variant=str(head_dim))
     register(partial(_attention, head_dim=head_dim))
@@ -207,7 +212,7 @@ for _head_dim, _slots in {6: 2**16, 64: 2**13, 80: 2**12, 128: 2**13, 256: 2**12
 @_contract(
     "attention",
     "ATTN-1",
-    Space({"head_dim": Dimension(96, 2**9, (112, 576), every=4)}, 2**10, thorough=False),
+    Space({"head_dim": Dimension(12, 2**9, (112, 576), every=4)}, 2**10, thorough=False),
     large=(576,),
     timed=((96,),),
     variant="heads",

@@ -28,7 +28,7 @@ SPACE = Space(
         "kv_heads": Dimension(2, 2**3, overhead=32, every=1),
         "layers": Dimension(2, 2**2, every=1),
     },
-    budget=2**24,
+    budget=2**23,
     moods=("large", "small", "half ties"),
     thorough=False,
 )

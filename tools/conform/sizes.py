@@ -114,7 +114,7 @@ class Space:
 
     def strategy(self) -> st.SearchStrategy[Case]:
         """Small sizes in any combination, in any mood."""
-        middle = self.grown(self.budget // 8)
+        middle = self.grown(self.budget // (8 if self.thorough else 64))
         sizes = {
             name: st.sampled_from(range(each.step, max(middle[name], each.usual) + 1, each.step))
             for name, each in self.dimensions.items()

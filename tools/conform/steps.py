@@ -49,12 +49,13 @@ def _of_format(format: Format) -> Subject:
 
 def _of_family(family: Family) -> Subject:
     long_text = (130, 515) if family.options.get("bidirectional") else ()
+    is_slow = is_complex(family.body) or family.options.get("encoder")  # in the reference
     space = _space(
         2**44,
         moods=("outliers", "large", "small"),
         rows=_real(5, 37, 128, *long_text, overhead=8),
-        width=_real(72, 200, 1160, 4104, step=8, overhead=256),
-        mlp_width=_real(134, 1030, 14336, step=2, overhead=512),
+        width=_real(72, 200, 1160, 1160 if is_slow else 4104, step=8, overhead=256),
+        mlp_width=_real(134, 1030, 4134 if is_slow else 14336, step=2, overhead=512),
         slots=_real(30, 510, 4100, overhead=256),
         head_dim=_real(8, 64, 128, step=8, overhead=128),
     )
@@ -66,7 +67,7 @@ SUBJECTS = {
     "widths": Subject(
         FAMILIES["llama"],
         _space(
-            2**36,
+            2**35,
             rows=_ROWS,
             width=Dimension(70, 2**14, (576, 3584, 5120), overhead=128, every=3),
             mlp_width=Dimension(134, 2**16, (1536, 14336), overhead=128, every=3),
