@@ -31,14 +31,19 @@ def check_contract(
     def attempt(case: Case) -> None:
         recipe = Recipe(contract.name, case)
         judge.show(recipe)
-        check_vector(backend, recipe.vector(), judge)
+        # The checks of calls and of large vectors leave `out` out at large sizes.
+        is_costly = contract.space.volume(case.sizes) > contract.space.budget // 16
+        check_vector(backend, recipe.vector(), judge, once=is_costly)
 
     search(contract.space, contract.space.sweep(seed, examples), attempt, judge, shrink)
     search(contract.space, random_cases(contract.space, examples, seed), attempt, judge, shrink)
 
 
-def check_vector(backend: Backend, vector: Vector, judge: Judge | None = None) -> None:
-    """Call the kernel on guarded copies of the arguments, and again with a guarded `out` if it takes one."""
+def check_vector(backend: Backend, vector: Vector, judge: Judge | None = None, once: bool = False) -> None:
+    """Call the kernel on guarded copies of the arguments, and with a guarded `out` if it takes one.
+
+    Such a kernel is then also called without `out`, unless `once` is set.
+    """
     judge = judge or Judge()
     guards: list[Guarded] = []
 
@@ -49,7 +54,8 @@ def check_vector(backend: Backend, vector: Vector, judge: Judge | None = None) -
 
     copies = map_arrays(guarded_copy, vector.arguments)
     arguments = prepared_arguments(backend, Vector(vector.contract, copies, ()))
-    if len(vector.results) == 1 and _takes_out(backend.kernels[vector.contract.kernel]):
+    takes_out = len(vector.results) == 1 and _takes_out(backend.kernels[vector.contract.kernel])
+    if takes_out:
         out = Guarded(vector.results[0], OUTPUT_GUARD)
         call_kernel(backend, vector.contract, arguments, judge, out=out.array)
         if not out.intact():
@@ -57,12 +63,12 @@ def check_vector(backend: Backend, vector: Vector, judge: Judge | None = None) -
         assert_unchanged(copies, vector)
         judge.compare(out.array, vector.results[0], vector.contract.clause, vector.arguments)
 
-    if vector.results:
+    if not vector.results:
+        _assert_refused(backend, vector.contract, arguments)
+    elif not (takes_out and once):
         got = call_kernel(backend, vector.contract, arguments, judge)
         assert_unchanged(copies, vector)
         assert_results(got, vector, judge=judge)
-    else:
-        _assert_refused(backend, vector.contract, arguments)
     if not all(guard.intact() for guard in guards):
         raise AssertionError("BACKEND-2: the kernel wrote just outside one of its arguments")
 

@@ -11,6 +11,12 @@ from .runner import Runner
 from .suite import Check
 
 MOST_JOBS = 4  # each worker may take a gigabyte
+_SIDE_BY_SIDE = {
+    "OPENBLAS_NUM_THREADS": "1",  # idle BLAS threads spin, which makes two workers 1.6 times slower
+    # glibc would give each case's arrays back to the system, and page faults would take a tenth of the run.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+}
 
 
 def default_jobs(tolerance: int) -> int:
@@ -19,8 +25,9 @@ def default_jobs(tolerance: int) -> int:
 
 
 def share_the_cores() -> None:
-    """Give later workers one BLAS thread. Idle ones spin, which makes two workers 1.6 times slower."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    """Set up the environment of workers that will run side by side."""
+    for name, value in _SIDE_BY_SIDE.items():
+        os.environ.setdefault(name, value)
 
 
 def run_checks(
