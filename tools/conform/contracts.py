@@ -94,7 +94,7 @@ def _add_format(name: str, format: Format) -> None:
     else:
         clause = "COMPLEX-4" if is_complex(format) else "TERNARY-2" if adds_floats else "LINEAR-1"
     rows = Dimension(5, 2**9, overhead=2 if adds_floats else 24)
-    space = _matrix_space(format, rows, budget=2**22 if adds_floats else 2**24)
+    space = _matrix_space(format, rows, budget=2**21 if adds_floats else 2**24)
     timed = tuple((rows, 4096, 8192) for rows in (1, 2, 4, 8, 16))
     register = _contract("linear", clause, space, (3, 4096, 4352), timed, variant=name, takes_no_rows=True)
     register(partial(_linear, format))

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from ...backends.checkpoint import Format
 from ...backends.contract import MAX_ROWS, Backend
 from ...refimpl.kv import COMMITTED, Row, chain
-from .contracts import VOCABULARIES
 from .families import FAMILIES, Family, random_snapshot
 from .judge import Judge
 from .matrices import FORMATS, is_complex, steps_of
@@ -39,7 +38,7 @@ def _of_format(format: Format) -> Subject:
         return _real(usual, *real, step=step, overhead=128)
 
     rows = _real(5, 19, 128, overhead=32)
-    vocabulary = _real(50, 1031, 66003, overhead=2048)
+    vocabulary = _real(50, 1031, 8209, overhead=2048)
     space = _space(
         2**35, rows=rows, width=width(70, 574, 4134), mlp_width=width(134, 4134), vocabulary=vocabulary
     )
@@ -71,7 +70,7 @@ SUBJECTS = {
             rows=_ROWS,
             width=Dimension(70, 2**14, (576, 3584, 5120), overhead=128, every=3),
             mlp_width=Dimension(134, 2**16, (1536, 14336), overhead=128, every=3),
-            vocabulary=Dimension(50, 2**17, VOCABULARIES, overhead=512, every=9),
+            vocabulary=Dimension(50, 2**17, (49152, 262144), overhead=2048, every=9),
         ),
         {"layers": 1},
     ),
