@@ -1,4 +1,4 @@
-/* Two of tritspec's kernels in plain C, written from spec/. All arrays are row-major.
+/* Three of tritspec's kernels in plain C, written from spec/. All arrays are row-major.
  *
  * Build with -ffp-contract=off and without -ffast-math (ARITH-1). Then each float operator below is one
  * float32 operation with one rounding, and the results have the reference's exact bits.

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...backends.contract import Backend
+from ...refimpl.sampling import random_word
 from .check import as_results, assert_results, assert_unchanged, call_kernel, check_vector, prepared_arguments
 from .compare import assert_same_bits
 from .contract import Arguments, Contract
@@ -64,7 +65,8 @@ def check_calls(
         one_row = space.usual | {"rows": 1} if "rows" in space.usual else space.least
         sizes += [one_row, space.grown(space.budget // 32, ragged=False), space.grown(space.budget * 2)]
         sizes += [space.stretched(name, space.budget * 2, rows=1) for name in space.usual if name != "rows"]
-    search(space, [Case(each, VARIED, seed) for each in sizes], attempt, judge, shrink)
+    cases = [Case(each, VARIED, random_word(seed, 1, index)) for index, each in enumerate(sizes)]
+    search(space, cases, attempt, judge, shrink)
 
 
 def check_conventions(backend: Backend, vector: Vector, judge: Judge) -> None:
