@@ -54,5 +54,5 @@ def test_it_shares_a_chart_with_ours(run, tmp_path):
     names = {"c", get_backend("llvm").name}
     assert {row["backend"] for row in json.loads(output)["kernels"]} == names
     chart = (tmp_path / "chart.svg").read_text("utf-8")
-    assert all(f"q4_0, {name}" in chart for name in names)
+    assert all(f"<!-- {name} -->" in chart for name in names)
     assert list(tmp_path.glob("histogram*.svg"))
