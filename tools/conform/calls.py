@@ -17,7 +17,7 @@ from .contract import Arguments, Contract
 from .guards import OUTPUT_GUARD, Guarded, arrays_of, map_arrays
 from .judge import Judge
 from .search import search
-from .sizes import EXAMPLES, Case
+from .sizes import EXAMPLES, PATHS, Case
 from .source import VARIED
 from .vectors import Recipe, Vector, reference_vector
 
@@ -64,7 +64,8 @@ def check_calls(
     if examples >= EXAMPLES:
         one_row = space.usual | {"rows": 1} if "rows" in space.usual else space.least
         sizes += [one_row, space.grown(space.budget // 32, ragged=False), space.grown(space.budget * 2)]
-        sizes += [space.stretched(name, space.budget * 2, rows=1) for name in space.usual if name != "rows"]
+        long = [name for name in space.usual if name != "rows"]
+        sizes += [space.stretched(name, space.budget * 4, rows=rows) for name in long for rows in PATHS]
     cases = [Case(each, VARIED, random_word(seed, 1, index)) for index, each in enumerate(sizes)]
     search(space, cases, attempt, judge, shrink)
 

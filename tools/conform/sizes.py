@@ -52,8 +52,8 @@ class Dimension(NamedTuple):
         """Every small size, each power of two with its neighbours, tiles of three vectors, and real sizes."""
         sizes = {self.step * count for count in range(1, self.every + 1)}
         sizes |= {power + side * self.step for power in self.powers() for side in (-1, 0, 1)}
-        tiles = [3 * power for power in self.powers() if power <= 32 * self.every]
-        sizes |= {*tiles, *(tile + self.step for tile in tiles if self.every > 9)}
+        sizes |= {3 * power for power in self.powers() if power <= 2 * self.every**3}
+        sizes |= {3 * power + self.step for power in self.powers() if power <= 512 and self.every > 9}
         return sorted({size for size in sizes if 0 < size <= self.most + self.step} | set(self.real))
 
     def ladder(self, ragged: bool) -> list[int]:
@@ -133,6 +133,9 @@ class Space:
         for name, dimension in self.dimensions.items():
             for size in dimension.edges():
                 sizes = self._fitted(self.usual | {name: size}, name)
+                if self.thorough and name != "rows" and "rows" in sizes:
+                    more = (sizes | {"rows": rows} for rows in (PATHS[-1], 9))
+                    sizes = next((each for each in more if self.volume(each) <= self.budget // 2), sizes)
                 # Of the costly edges, only the side past the power of two is tried, and of the costliest
                 # only the last: an index that is too narrow for a lower one is too narrow for that.
                 is_past = size - dimension.step in dimension.powers()

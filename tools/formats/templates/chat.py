@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ....refimpl.errors import Error
-from ..text import read_text
+from ..text import read_json, read_text
 from ..tokenizers.folder import named_spellings, read_config
 from ..tokenizers.gguf import named_tokens, value
 from ..tokenizers.tokenizer import Tokenizer
@@ -68,13 +68,9 @@ class ChatTemplate:
 
 def template_from_folder(folder: Path) -> ChatTemplate | None:
     config = read_config(folder)
-    stated = config.get("chat_template") or []
-    try:
-        sources = (
-            {"default": stated} if isinstance(stated, str) else {t["name"]: t["template"] for t in stated}
-        )
-    except (KeyError, TypeError):
-        sources = {"default": None}
+    if not config.get("chat_template") and (folder / "chat_template.json").exists():  # a processor's
+        config |= read_json(folder / "chat_template.json")
+    sources = _named_sources(config.get("chat_template") or {})
     files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
     sources |= {name: read_text(folder / file) for name, file in files.items() if (folder / file).exists()}
     if not all(isinstance(source, str) for source in sources.values()):
@@ -82,6 +78,16 @@ def template_from_folder(folder: Path) -> ChatTemplate | None:
     if not (source := sources.get("default")):
         return None
     return ChatTemplate(source, named_spellings(config), sources.get("tool_use"))
+
+
+def _named_sources(stated: Any) -> dict[str, Any]:
+    """The templates by name, from one template, a mapping or a list. A malformed list gives a None."""
+    if isinstance(stated, str | dict):
+        return {"default": stated} if isinstance(stated, str) else dict(stated)
+    try:
+        return {entry["name"]: entry["template"] for entry in stated}
+    except (KeyError, TypeError):
+        return {"default": None}
 
 
 def template_from_gguf(metadata: Mapping[str, Any]) -> ChatTemplate | None:
