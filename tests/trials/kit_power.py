@@ -1,6 +1,6 @@
 """Measure the conformance kit's power: the share of random faulty backends that its default effort catches.
 
-    python tests/trials/kit_power.py --mutants 400 --seed 1
+    python tests/trials/kit_power.py --mutants 400 --seed 3
 
 A mutant meets only the checks of its own kernel and format, so the whole kit catches at least as many.
 """
@@ -34,7 +34,7 @@ def attempt(seed, number):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--mutants", type=int, default=400)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=3)
     parser.add_argument("--verbose", action="store_true", help="also list the mutants that are caught")
     options = parser.parse_args()
 

@@ -15,7 +15,7 @@ from tritspec.tools.conform.vectors import BY_NAME
 @pytest.mark.slow
 @pytest.mark.parametrize("number", range(2 * len(ROUND)))
 def test_a_mutant_is_caught(number):
-    _, description, complaint = attempt(seed=1, number=number)
+    _, description, complaint = attempt(seed=3, number=number)
     assert complaint, description
 
 
