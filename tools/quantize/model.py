@@ -20,6 +20,7 @@ from ..formats.checkpoint import SAFETENSORS, file_name, is_projection
 from ..formats.containers.safetensors import SINGLE, write_safetensors
 from ..formats.model import ModelFiles, open_model
 from ..formats.quantized import QUANTS, Quantized, plane_shape, stored_arrays
+from ..formats.templates.uncached import MissingTemplate
 from ..formats.text import read_json
 from .calibration import CalibrationOps
 from .folder import CONFIG, companion_files, copy_files, source_folder, source_weights, write_config
@@ -47,6 +48,8 @@ def open_source(model: str, quant: str, progress: Progress = no_progress) -> Mod
         raise Error(f"{model} is a GGUF file: give the original's safetensors")
     if read_json(source_folder(files) / CONFIG).get("quantization_config"):
         raise Error(f"{model} is quantised already: give the original's safetensors")
+    if isinstance(files.chat_template, MissingTemplate):  # the copy would pass for a model that has none
+        raise Error(f"the cached copy of {model} may lack its chat template: run this once with a network")
     for name, tensor in files.checkpoint.tensors.items():
         if is_projection(name):
             plane_shape(QUANTS[quant], file_name(name, SAFETENSORS), tensor.shape)
