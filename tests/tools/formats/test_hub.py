@@ -14,6 +14,7 @@ from tiny_predictors import write_dream
 
 from tritspec import LLM, Error, SamplingParams
 from tritspec.tools.formats.model import open_model, open_tokenizer
+from tritspec.tools.quantize.model import open_source
 
 CHAT = [{"role": "user", "content": "Hi"}]
 SHORT = SamplingParams(max_tokens=2, ignore_eos=True)
@@ -186,6 +187,8 @@ def test_offline_a_missing_template_refuses_chats_and_not_raw_calls(hub, disconn
     assert status == 1
     assert "chat_template.jinja" in errors
     assert run(*command, "--raw")[0] == 0
+    with pytest.raises(Error, match="may lack its chat template"):
+        open_source("owner/repo", "ternary3")
 
 
 @pytest.mark.parametrize("absent", [403, 404])
