@@ -62,6 +62,12 @@ def test_the_models_type_stands_in_for_a_class_and_nothing_is_guessed(tmp_path):
     assert tokenizer_from_folder(write(tmp_path, config={"model_type": "qwen3"})).encode("12") == [*b"12"]
 
 
+def test_a_list_of_merges_that_was_lost_is_refused(tmp_path):
+    (write_merges(tmp_path, tokenizer_class="GPT2Tokenizer") / "merges.txt").write_text("")
+    with pytest.raises(Error, match=r"merges\.txt is empty"):
+        tokenizer_from_folder(tmp_path)
+
+
 def test_added_tokens_come_from_their_own_file(tmp_path):
     tokenizer = tokenizer_from_folder(write_merges(tmp_path, tokenizer_class="GPT2Tokenizer"))
     ids = tokenizer.encode("<tool>hi<|go|>")
@@ -117,7 +123,7 @@ def test_smollm2_needs_no_tokenizer_json(smol, tmp_path):
 def test_a_model_runs_from_a_list_of_merges(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
     (folder / "tokenizer.json").unlink()
-    (folder / "merges.txt").write_text("\r\n".join(tiny_models.MERGES), "utf-8-sig")
+    (folder / "merges.txt").write_text(" \r\n \r\n".join(tiny_models.MERGES), "utf-8-sig")
     config = json.loads((folder / "tokenizer_config.json").read_text("utf-8"))
     config |= {"tokenizer_class": "GPT2Tokenizer", "additional_special_tokens": tiny_models.CONTROLS}
     write(folder, vocab={token: i for i, token in enumerate(tiny_models.TOKENS)}, tokenizer_config=config)

@@ -7,7 +7,7 @@ from ....refimpl.errors import Error
 from ..text import read_json, read_text, reading
 from .splitters import byte_level_splitter, recognise_pre_tokenizer
 from .tokenizer_json import BaseVocabulary, from_tokenizer_json
-from .vocabulary import SPACE
+from .vocabulary import BYTE_LETTERS, SPACE
 
 MAX_MODEL_BYTES = 2**26  # of tokenizer.model; Gemma's, with 262,144 pieces, has under 5 MB
 
@@ -25,8 +25,10 @@ _ROBERTAS_CONTROLS = "<s>", "<pad>", "</s>", "<unk>", "<mask>"
 
 def from_merge_list(folder: Path, config: dict[str, Any]) -> BaseVocabulary:
     ids = read_json(folder / "vocab.json")
-    lines = read_text(folder / "merges.txt").split("\n")
+    lines = (line.strip(" ") for line in read_text(folder / "merges.txt").split("\n"))
     merges = [line for line in lines if line and not line.startswith("#version:")]
+    if not merges and any(spelling[1:] and spelling[0] == BYTE_LETTERS[ord(" ")] for spelling in ids):
+        raise Error(f"{folder / 'merges.txt'} is empty, though the vocabulary has words: download it again")
     kind = _tokenizer_kind(folder, config)
     # SmolLM names GPT-2's class, and yet splits off each digit.
     name = recognise_pre_tokenizer(sorted(ids, key=ids.__getitem__)) or _PRE_TOKENIZER_OF.get(kind)
