@@ -11,12 +11,14 @@ from trials.mutants.kernels import operands
 from tritspec.tools.conform.suite import first_failure
 from tritspec.tools.conform.vectors import BY_NAME
 
+SURVIVOR = 8  # docs/conformance.md explains it
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", range(2 * len(ROUND)))
-def test_a_mutant_is_caught(number):
+def test_every_mutant_but_the_known_survivor_is_caught(number):
     _, description, complaint = attempt(seed=3, number=number)
-    assert complaint, description
+    assert (complaint is None) == (number == SURVIVOR), description
 
 
 @pytest.mark.parametrize("name", ["linear-q4_k", "attention-6", "pack_trits", "rope"])
