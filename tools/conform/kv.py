@@ -86,6 +86,16 @@ class _Transactions(RuleBasedStateMachine):
         self.pair.commit(sequence, _lineage(parents, last))
         self._probe(sequence)
 
+    @rule(data=st.data(), sequence=_sequences, depth=st.integers(1, 3))
+    def accept_the_second_branch(self, data: st.DataObject, sequence: int, depth: int) -> None:
+        """Every kept row must move, which a random tree and a random path seldom bring about."""
+        self.pair.rollback(sequence)
+        if self._room(sequence) > depth:
+            parents = [COMMITTED, COMMITTED, *range(1, depth)]
+            self.pair.step([Row(data.draw(self.tokens), sequence, parent) for parent in parents])
+            self.pair.commit(sequence, _lineage(parents, depth))
+        self._probe(sequence)
+
     @rule(sequence=_sequences)
     def roll_back(self, sequence: int) -> None:
         self.pair.rollback(sequence)
