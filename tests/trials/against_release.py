@@ -2,8 +2,9 @@
 
     python tests/trials/against_release.py OTHER_PYTHON HuggingFaceTB/SmolLM2-135M-Instruct
 
-Run it on an idle machine. Both sides are timed by the wall clock through the public interface, so the hand-off
-to the engine's thread counts. Each figure is the median of this side's speed over the other's, round by round.
+Run it on an idle machine. Both sides are timed by the wall clock through the public interface, so the
+hand-off to the engine's thread counts. Each figure is the median of this side's speed over the other's, round
+by round.
 """
 
 import argparse

@@ -19,7 +19,14 @@ def backend():
 
 
 @pytest.mark.parametrize(
-    "check", [check for check in CHECKS if check.subject not in ON_THE_HOST], ids=lambda check: check.name
+    "check",
+    [
+        pytest.param(
+            check, id=check.name, marks=[pytest.mark.slow] if check.name.startswith("large/") else []
+        )
+        for check in CHECKS
+        if check.subject not in ON_THE_HOST
+    ],
 )
 def test_conforms(backend, check):
     run_check(backend, check, examples=7)

@@ -41,6 +41,7 @@ def smol_case(smol):
     return tokens, logits_in_chunks(load(smol, get_backend("numpy")), tokens, len(tokens))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", RUNNABLE, ids=target_name)
 def test_a_real_model_has_the_references_bits(smol, smol_case, target):
     tokens, expected = smol_case
