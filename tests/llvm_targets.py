@@ -6,10 +6,15 @@ from tritspec.backends.codegen.jit import why_unavailable
 from tritspec.backends.codegen.targets import TARGETS, Neon
 
 RUNNABLE = [target for target in TARGETS.values() if not why_unavailable(target)]
-EVERY_TARGET = [
-    target if target in RUNNABLE else pytest.param(target.emulated(), marks=pytest.mark.slow)
+EMULATED = [
+    target.emulated()
     for target in TARGETS.values()
-    if target in RUNNABLE or not isinstance(target, Neon)  # those run for real, under qemu
+    if target not in RUNNABLE and not isinstance(target, Neon)  # those run for real, under qemu
+]
+# Each target compiles every kernel anew, so the quick tests take only the one that this CPU uses.
+EVERY_TARGET = [
+    RUNNABLE[0],
+    *(pytest.param(target, marks=pytest.mark.slow) for target in RUNNABLE[1:] + EMULATED),
 ]
 
 

@@ -11,6 +11,8 @@ from tritspec.tools.cli import app
 from tritspec.tools.conform.replay import read_replay
 from tritspec.tools.conform.vector_file import read_values, write_values
 
+pytestmark = pytest.mark.slow  # every run starts a process for the backend
+
 
 @pytest.fixture(autouse=True)
 def faulty_backends(tmp_path, monkeypatch):
@@ -122,7 +124,6 @@ def test_a_wrong_kernel_fails_under_a_tolerance_too():
     assert "ULPs: over 1000" in check["message"]
 
 
-@pytest.mark.slow
 def test_the_report_covers_the_five_components():
     report = report_of("llvm", "--only", "[mt][ar]*", "--examples", 3)
     assert list(report["components"]) == ["KV transactions", "n-gram thresholds", "draft trees"]

@@ -47,6 +47,7 @@ def test_the_reference_gives_each_models_stored_outputs(name):
     assert_same_bits(rope_table(config.rope_frequencies, range(config.context)), stored["rope_table"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("contract", CONTRACTS, ids=lambda contract: contract.name)
 def test_the_reference_gives_each_large_vectors_hashes(contract):
     assert json.loads(json.dumps(large_entry(contract))) == large_entries()[contract.name]
