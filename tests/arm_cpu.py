@@ -65,7 +65,7 @@ class ArmCpu:
 
     def backend(self, name, monkeypatch):
         """The named target's backend, on this CPU. It must be given one thread."""
-        for module in kernel, program, ngram:
+        for module in kernel, pool, program, ngram:
             monkeypatch.setattr(module, "address", self._address)
         for module in program, ngram:
             monkeypatch.setattr(module, "function_address", self._function_address)

@@ -13,7 +13,7 @@ import numpy as np
 
 from ....refimpl.errors import Error
 from ...cancellation import current_cancellation
-from ...codegen.call import Call
+from ...codegen.call import Call, address
 from ...codegen.jit import bind
 from ...codegen.targets import Target
 from ...threads import start_thread
@@ -55,7 +55,8 @@ class Pool:
         cancellation = current_cancellation()
         with self._running:
             control = self._control
-            control[workers.TABLE], control[workers.CANCELLATION] = program.address, cancellation.address
+            control[workers.TABLE] = program.address
+            control[workers.CANCELLATION] = address(cancellation.word)
             control[workers.FIRST], control[workers.STOP] = phases.start, phases.stop
             for alarm in self._alarms:
                 # A worker that seems awake may have left `serve`, and be waiting for the GIL to go to sleep.
