@@ -3,6 +3,7 @@
 import re
 import sys
 from functools import partial
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -102,9 +103,11 @@ def test_the_benchmark_races_every_runner_to_the_same_tokens(model, monkeypatch)
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_a_real_model_stays_within_its_budget(smol):
+def test_a_real_model_stays_within_its_budget(smol, monkeypatch):
     """Its weights are 143 MB, and a full context of its own is 189 MB more."""
+    # A spawned process imports its parent's main module, and pytest's memory is not ours.
+    monkeypatch.setitem(sys.modules, "__main__", ModuleType("__main__"))
     report = memory.measure_peaks(str(smol), None, budget=70_000_000, tokens=4)
     assert report["full context"]["prompt"] > 500
-    assert all(report[case]["peak_mb"] <= 70 + 200 for case in ("first run", "later run", "full context"))
+    assert max(report[case]["peak_mb"] for case in ("first run", "later run", "full context")) <= 70 + 200
     assert report["full context"]["peak_mb"] - report["later run"]["peak_mb"] < 30
