@@ -2,9 +2,9 @@
 
     python tests/trials/against_release.py OTHER_PYTHON HuggingFaceTB/SmolLM2-135M-Instruct
 
-Run it on an idle machine. Both sides are timed by the wall clock through the public interface, so the
-hand-off to the engine's thread counts. Each figure is the median of this side's speed over the other's, round
-by round.
+Run it on an idle machine. Install both sides with a plain `pip install`, since an editable one may lack its
+bytecode. They are timed by the wall clock through the public interface, so the hand-off to the engine's
+thread counts. Each figure is the median of this side's speed over the other's, round by round.
 """
 
 import argparse
@@ -59,14 +59,13 @@ class Side:
 
     def start(self, _):
         start = time.perf_counter()
-        subprocess.run(
-            self.start_command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            check=True,
-            env=self.environment,
-        )
-        return {"warm start": time.perf_counter() - start}
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with subprocess.Popen(self.start_command, env=self.environment, **streams) as process:
+            process.stdout.read(1)
+            first_token = time.perf_counter() - start
+            _, errors = process.communicate()
+        assert process.returncode == 0, errors
+        return {"warm start": first_token, "warm start and exit": time.perf_counter() - start}
 
 
 def compare(measure, ours, theirs, rounds):

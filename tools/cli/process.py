@@ -1,5 +1,7 @@
 """What every command needs of its process: usable streams, harmless logs, and a clean end on a signal."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -14,6 +16,8 @@ from typing import NoReturn
 from .terminal import one_line
 
 _ENDINGS = (signal.SIGTERM,) if sys.platform == "win32" else (signal.SIGTERM, signal.SIGHUP)
+# Modules and a vocabulary are many objects and no garbage. Python's 700 would scan each one three times.
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000
 
 
 @contextmanager
@@ -21,12 +25,15 @@ def command_process() -> Iterator[None]:
     """Set the process up for a command, and put its handlers back afterwards."""
     _prepare_streams()
     logging.basicConfig(format="tritspec: %(message)s")
+    atexit.register(gc.freeze)  # spares the exit a collection of every module and the whole vocabulary
     with ExitStack() as stack:
         # The record, and not a formatter, since libraries bring handlers of their own.
         stack.callback(logging.setLogRecordFactory, logging.getLogRecordFactory())
         logging.setLogRecordFactory(_PrintableRecord)
         stack.callback(setattr, warnings, "showwarning", warnings.showwarning)
         warnings.showwarning = _log_warning
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         for number in _ENDINGS:
             # A signal that is ignored, as under nohup, stays so.
             if (
