@@ -13,8 +13,9 @@ from tritspec.tools.bench.replay import FixedCosts
 from tritspec.tools.engine.drafting import scopes
 from tritspec.tools.engine.llm import engine_of
 from tritspec.tools.engine.loading import SEQUENCES
-from tritspec.tools.engine.scheduling.fairness import TimeShares
+from tritspec.tools.engine.scheduling.fairness import RETURN_SECONDS, TimeShares
 from tritspec.tools.engine.scheduling.origin import Origin
+from tritspec.tools.engine.scheduling.scheduler import PROMPT_ROWS_WHILE_DECODING
 
 PARAMS = SamplingParams(30, temperature=2, seed=1, ignore_eos=True)
 SECRET = np.random.default_rng(0).integers(3, 272, 100).tolist()
@@ -144,3 +145,26 @@ def test_an_expensive_origin_sits_out_steps(tiny, monkeypatch):
     while not lone.done:
         scheduler.step()
     assert clock[0] < 3 * PARAMS.max_tokens  # with every row in every step, 8.5 times
+
+
+def test_a_deep_prompt_gets_few_rows_while_another_origin_runs_and_for_a_moment_after(tiny, monkeypatch):
+    engine = planned_without_a_clock(tiny, draft="none")
+    scheduler = engine.scheduler
+    clock = SimpleNamespace(perf_counter=lambda: 0.0)
+    monkeypatch.setattr("tritspec.tools.engine.scheduling.scheduler.time", clock)
+    monkeypatch.setattr("tritspec.tools.engine.scheduling.scheduler.row_cost", lambda position, width: 4)
+    scheduler.waiting.append(engine.request(SECRET * 2, PARAMS, origin=Origin("a")))
+
+    def rows_read():
+        before = scheduler.model.cache.length(sequence)
+        scheduler.step()
+        return scheduler.model.cache.length(sequence) - before
+
+    scheduler.step()
+    (sequence,) = scheduler.running
+    scheduler.waiting.append(brief := engine.request([6], replace(PARAMS, max_tokens=1), origin=Origin("b")))
+    assert rows_read() == PROMPT_ROWS_WHILE_DECODING / 4
+    assert brief.done
+    assert rows_read() == PROMPT_ROWS_WHILE_DECODING / 4
+    clock.perf_counter = lambda: RETURN_SECONDS
+    assert rows_read() > PROMPT_ROWS_WHILE_DECODING

@@ -1,10 +1,25 @@
 """Shares the sequences and the time of the steps between origins, so that no call crowds out another."""
 
+import math
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from ..request import Request
 from .origin import Origin
+
+RETURN_SECONDS = 1.0  # for which an origin that has just left is expected back, as an agent's next call is
+
+
+def row_cost(position: int, width: int) -> float:
+    """Estimate what a row at `position` costs, as a multiple of a sequence's first row.
+
+    A layer's matmuls take about 12 width^2 products. Its attention takes 2 width for each position, in
+    float32, which is about three times slower than int8.
+
+    >>> row_cost(0, width=576), round(row_cost(8000, width=576))
+    (1.0, 8)
+    """
+    return 1 + position / (2 * width)
 
 
 class Waiting:
@@ -55,6 +70,13 @@ class TimeShares:
 
     def __init__(self) -> None:
         self._debts: dict[Origin, float] = {}  # in seconds
+        self._contested_until = -math.inf
+
+    def contested(self, origins: Collection[Origin], now: float) -> bool:
+        """Return whether several origins are running, or were a moment ago."""
+        if len(origins) > 1:
+            self._contested_until = now + RETURN_SECONDS
+        return now < self._contested_until
 
     def due(self, origins: Iterable[Origin]) -> set[Origin]:
         """Return those of the running origins that take part in the next step. There is always one."""

@@ -12,11 +12,12 @@ from ....refimpl.sampling import sample
 from ....refimpl.tree import Tree, accepted_path, merge
 from ..drafting.drafter import Verified
 from ..drafting.speculator import Speculator
-from .fairness import TimeShares
+from .fairness import TimeShares, row_cost
 from .origin import Origin
 from .sequences import Sequences
 
 PROMPT_ROWS_WHILE_DECODING = 32  # so that a long prompt does not hold up the answers that are flowing
+_FEWEST_PROMPT_ROWS = 4
 
 
 @dataclass
@@ -94,7 +95,8 @@ class Scheduler:
         self._sequences.forget()
 
     def _gather(self) -> list[_Feed]:
-        due = self._shares.due(request.origin for request in self.running.values())
+        origins = {request.origin for request in self.running.values()}
+        due = self._shares.due(origins)
         unread = {
             sequence: request.tokens[self.model.cache.length(sequence) :]
             for sequence, request in self.running.items()
@@ -102,9 +104,13 @@ class Scheduler:
         }
         decoding = [sequence for sequence, tokens in unread.items() if len(tokens) == 1]
         reading = {sequence: len(tokens) for sequence, tokens in unread.items() if len(tokens) > 1}
-        flowing = decoding or len(unread) < len(self.running)
+        budget = PROMPT_ROWS_WHILE_DECODING if decoding else MAX_ROWS
+        if self._shares.contested(origins, time.perf_counter()):
+            # A request that arrives waits for the step in hand, so deep rows must not make that a long one.
+            dearest = max(map(self._row_cost, reading), default=1)
+            budget = max(_FEWEST_PROMPT_ROWS, round(PROMPT_ROWS_WHILE_DECODING / dearest))
         feeds = []
-        for sequence, rows in share_rows(reading, PROMPT_ROWS_WHILE_DECODING if flowing else MAX_ROWS):
+        for sequence, rows in share_rows(reading, budget):
             tokens = unread[sequence]
             known, root = (
                 (tokens[:rows], None) if rows < len(tokens) else (tokens[:-1], merge(tokens[-1], []))
@@ -113,14 +119,17 @@ class Scheduler:
         trees = self.speculator.plan(decoding, other_rows=sum(len(feed.rows()) for feed in feeds))
         return feeds + [_Feed(sequence, [], tree) for sequence, tree in trees.items()]
 
+    def _row_cost(self, sequence: int) -> float:
+        return row_cost(self.model.cache.length(sequence), self.model.config.width)
+
     def _charge(self, feeds: Sequence[_Feed], seconds: float) -> None:
-        """Divide among the origins, by their rows, what a step took beyond the time of one row."""
+        """Divide among the origins, by their rows' costs, what a step took beyond the time of one row."""
         one_row = self.speculator.costs.seconds(1)
-        rows = [len(feed.rows()) for feed in feeds]
-        per_row = max(0.0, seconds - one_row) / sum(rows)
+        costs = [len(feed.rows()) * self._row_cost(feed.sequence) for feed in feeds]
+        per_cost = max(0.0, seconds - one_row) / sum(costs)
         used: dict[Origin, float] = defaultdict(float)
-        for feed, count in zip(feeds, rows, strict=True):
-            used[self.running[feed.sequence].origin] += count * per_row + feed.seconds
+        for feed, cost in zip(feeds, costs, strict=True):
+            used[self.running[feed.sequence].origin] += cost * per_cost + feed.seconds
         self._shares.charge(used, one_row)
 
     def _settle(self, feeds: Sequence[_Feed], outputs: Outputs) -> float:
