@@ -16,11 +16,12 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant{% endif %}"
 )
+# The last message is written once, since transformers leaves its marker for continuing in a second copy.
 EXTRAS = """{{ bos_token }}{{ strftime_now('%Y') | length }}{{ tools | tojson(indent=1) }}{{ mood }}
 {% for m in messages %}
-    {% if m.role == 'system' %}{% continue %}{% endif %}
+    {% if not m.content %}{% continue %}{% endif %}
     {% generation %}
-{{ m | tojson }}{{ m.content.split('</think>')[-1] | trim }}
+{{ m | tojson if not loop.last }}{{ m.content.split('</think>')[-1] | trim }}
     {% endgeneration %}{{ eos_token }}
 {% endfor %}
 """
@@ -32,17 +33,21 @@ def prompt(source, messages=HI, **variables):
 
 @pytest.mark.parametrize("source", [CHATML, EXTRAS], ids=["chatml", "extras"])
 @pytest.mark.parametrize("generation", [True, False])
-def test_equals_transformers(tmp_path, source, generation):
+@pytest.mark.parametrize("last_role", ["user", "assistant"])
+def test_equals_transformers(tmp_path, source, generation, last_role):
     transformers = pytest.importorskip("transformers", exc_type=ImportError)
     s.write_folder(tmp_path, {"chat_template": source})
     messages = [
         {"role": "system", "content": "Be brief."},
         {"role": "user", "content": " hi <b>é & 🙂\t\t1234\n", "name": None},
-        {"role": "assistant", "content": "hi"},
+        {"role": "assistant", "content": ""},
+        {"role": last_role, "content": "hi"},
     ]
     options = {"add_generation_prompt": generation, "tools": [{"z": "<é>", "a": 1.5}], "mood": "calm"}
     oracle = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
     ids = template_from_folder(tmp_path).encode(messages, tokenizer_from_folder(tmp_path), **options)
+    if generation and last_role == "assistant":
+        options |= {"add_generation_prompt": False, "continue_final_message": True}
     assert ids == oracle.apply_chat_template(messages, return_dict=False, **options)
 
 
