@@ -1,5 +1,6 @@
 import io
 import os
+import signal
 import sys
 
 import pytest
@@ -21,6 +22,12 @@ def own_cache(tmp_path_factory):
     """The tests neither use nor fill the user's cache, unless TRITSPEC_CACHE names one to reuse."""
     os.environ.setdefault("TRITSPEC_CACHE", str(tmp_path_factory.mktemp("cache")))
     os.environ.pop("TRITSPEC_CACHE_LIMIT", None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible():
+    """Ctrl-C reaches the tests' processes, though a shell starts a background job with it ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
