@@ -10,6 +10,7 @@ from functools import partial
 from queue import SimpleQueue
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ....refimpl.errors import Error
 from ...cancellation import current_cancellation
@@ -35,8 +36,8 @@ class Pool:
         self._lead = bind(self.target, Call(workers.emit_lead, self._control))
         serve = bind(self.target, Call(workers.emit_serve, self._control))
         self._alarms = [SimpleQueue[bool]() for _ in range(1, self.threads)]
+        weakref.finalize(self, _dismiss, self._control, self._alarms)
         for thread, alarm in enumerate(self._alarms, 1):
-            weakref.finalize(self, alarm.put, False)
             start_thread(f"tritspec-{thread}", partial(_work, serve, thread, alarm))
         self._process = os.getpid()
 
@@ -70,6 +71,13 @@ def _work(serve: Callable[..., None], thread: int, alarm: SimpleQueue[bool]) -> 
     """Serve runs whenever woken. A worker holds no reference to its pool, so dropping the pool ends it."""
     while alarm.get():
         serve(thread=thread)
+
+
+def _dismiss(control: NDArray[np.int64], alarms: list[SimpleQueue[bool]]) -> None:
+    """End the workers, whether they are asleep or waiting for a run in native code."""
+    control[workers.DISMISSED] = 1
+    for alarm in alarms:
+        alarm.put(False)
 
 
 def _yield_address() -> int:

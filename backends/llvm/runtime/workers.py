@@ -10,12 +10,14 @@ from ...codegen.vector import I8, I64, Pointer, Value, Variable
 from .program import ARGUMENTS, CALL_COUNT, CALL_WORDS, CALLS, FIRST_ITEM, FUNCTION, ITEMS, PHASE_WORDS, WAITS
 
 # The words of the control block. Those that change during a run have two cache lines each.
-THREADS, YIELD, TABLE, FIRST, STOP, TICKETS, CANCELLATION = range(7)
+THREADS, YIELD, TABLE, FIRST, STOP, TICKETS, CANCELLATION, DISMISSED = range(8)
 OPEN, INSIDE, FINISHED, CLAIMS = 16, 32, 48, 64  # CLAIMS: [threads, MAX_PHASES], items taken from each share
 MAX_PHASES = 1 << 14
 
 PAUSES = 100  # before a waiting thread starts to yield: with more threads than cores, spinning costs ms
-IDLE_ROUNDS = 10000  # before a worker goes to sleep: a few milliseconds, which bridges the gap between steps
+# Before a worker goes to sleep. On a free core they last a few milliseconds, which bridges the gap between
+# steps. On a busy one each yield gives away a time slice, so they last seconds and cost next to nothing.
+IDLE_ROUNDS = 10000
 FROM_BACK = 1 << 32  # a claims word counts the items taken from the front, and above that from the back
 
 
@@ -37,10 +39,10 @@ def emit_lead(k: Kernel, control: LongPointer) -> None:
 
 
 def emit_serve(k: Kernel, control: LongPointer) -> None:
-    """Take part in every run that opens, and return after a while with none."""
+    """Take part in every run that opens, and return after a while with none, or once dismissed."""
     served, rounds = k.zeros(I64), k.zeros(I64)
     with k.forever() as serving:
-        serving.leave_if(rounds > IDLE_ROUNDS)
+        serving.leave_if((rounds > IDLE_ROUNDS) | ((control + DISMISSED).atomic_load() > 0))
         ticket = (control + OPEN).atomic_load()
         with k.when(ticket > served):
             (control + INSIDE).atomic("add", 1)

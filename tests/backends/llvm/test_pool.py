@@ -75,7 +75,16 @@ def test_a_forked_child_gets_threads_of_its_own():
     assert child.exitcode == 0
 
 
-def test_dropping_a_pool_ends_its_threads():
+@ctypes.CFUNCTYPE(None)
+def yield_on_a_busy_core():
+    time.sleep(0.01)
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_dropping_a_pool_ends_its_threads(busy, monkeypatch):
+    if busy:
+        address = ctypes.cast(yield_on_a_busy_core, ctypes.c_void_p).value
+        monkeypatch.setattr("tritspec.backends.llvm.runtime.pool._yield_address", lambda: address)
     before = set(threading.enumerate())
     pool = Pool(best_target(), 3)
     workers = set(threading.enumerate()) - before
