@@ -1,1 +1,4 @@
-"""Benchmarks. The sides of a comparison take turns, because a busy host changes speed by the minute."""
+"""Benchmarks. Each module here is a command that the docs run by name.
+
+`harness` holds what `tritspec bench` runs, and `figures` what only the scripts behind the docs need.
+"""

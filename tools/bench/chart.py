@@ -14,8 +14,8 @@ from matplotlib.ticker import MaxNLocator
 
 from ...refimpl.errors import Error
 from ..formats.text import read_json
+from .figures.script import run_script
 from .harness.picture_file import save_picture
-from .harness.script import run_script
 
 
 def draw(report: dict[str, Any]) -> Figure:

@@ -18,9 +18,9 @@ from ..diffusion import DEFAULT_PREDICTOR
 from ..diffusion.diffuser import Diffuser
 from ..formats.model import open_model
 from ..formats.text import read_json, read_text
-from .harness.diffusion_passages import KINDS, Passage, passages
-from .harness.diffusion_peer import transformers_loop
-from .harness.script import run_script
+from .figures.diffusion_passages import KINDS, Passage, passages
+from .figures.diffusion_peer import transformers_loop
+from .figures.script import run_script
 
 BASELINE, PEER = "one token a pass", "one token a pass, in transformers"
 SETTLE_SECONDS = 0.02  # for the other side's threads to stop spinning

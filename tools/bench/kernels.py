@@ -15,7 +15,7 @@ from ...refimpl.eager import REFERENCE
 from ...refimpl.errors import Error
 from ..conform.check import assert_results, prepared_arguments
 from ..conform.vectors import BY_NAME
-from .cases import CASES, Case, case_vector, work
+from .harness.cases import CASES, Case, case_vector, work
 
 EVICTION_BYTES = 1 << 29  # more than any last-level cache that one core fills
 

@@ -30,8 +30,8 @@ from ..engine.loading import Loaded, LoadOptions, load
 from ..engine.request import Request
 from ..engine.results import Stats
 from ..formats.model import open_model
+from .figures.script import run_script
 from .harness.race import PLAIN, OurRunner, Run, chat_prompt, measure_tasks, race
-from .harness.script import run_script
 from .harness.workload import DEFAULT_WORKLOAD, read_workload
 
 SHARES = {"half": 2, "quarter": 4}

@@ -27,9 +27,9 @@ from ..engine.ngram.store import NgramStore
 from ..engine.params import SamplingParams
 from ..engine.request import Request
 from ..engine.scheduling.scheduler import Scheduler
+from .figures.recording import Playback, Recording, trace
+from .figures.script import run_script
 from .harness.race import OurRunner, chat_prompt, race
-from .harness.recording import Playback, Recording, trace
-from .harness.script import run_script
 from .harness.workload import read_workload
 
 MAX_TOKENS = 128

@@ -22,8 +22,8 @@ from ...refimpl.kv import Row, chain
 from ..engine.drafting.settings import DraftSettings
 from ..engine.loading import Loaded, LoadOptions, load
 from ..formats.model import open_model
+from .figures.script import run_script
 from .harness.race import PLAIN, OurRunner, measure_tasks
-from .harness.script import run_script
 from .harness.steps import Ours
 from .harness.workload import DEFAULT_WORKLOAD, read_workload
 

@@ -18,9 +18,9 @@ from ...backends.cpu import default_threads
 from ...refimpl.errors import Error
 from ..engine.llm import LLM
 from ..engine.params import SamplingParams
+from .figures.script import run_script
+from .figures.serving_client import Server, serving
 from .harness.peer import LlamaCpp
-from .harness.script import run_script
-from .harness.serving_client import Server, serving
 from .harness.steps import SETTLE_SECONDS, seconds
 
 CLIENTS = 4

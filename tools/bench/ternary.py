@@ -33,8 +33,8 @@ from ..formats.checkpoint import SAFETENSORS, file_name, is_projection
 from ..formats.config import config_from_json
 from ..formats.containers.safetensors import SINGLE, write_safetensors
 from ..formats.model import open_model
+from .figures.script import run_script
 from .harness.peer import LlamaCpp
-from .harness.script import run_script
 from .harness.steps import SETTLE_SECONDS, Ours, Side
 
 BITNET_2B = {

@@ -5,7 +5,7 @@ from tiny_predictors import write_roberta
 
 from tritspec import Error
 from tritspec.tools.bench import diffusion
-from tritspec.tools.bench.harness.diffusion_passages import LENGTH, passages
+from tritspec.tools.bench.figures.diffusion_passages import LENGTH, passages
 from tritspec.tools.formats.model import open_model
 
 TEXT = "".join(f" = A heading = \n\n {'the rain , it is well @-@ known ' * 7}{n} \n" for n in range(6))

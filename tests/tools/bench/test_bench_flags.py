@@ -9,7 +9,8 @@ import pytest
 
 from tritspec import Error
 from tritspec.backends.registry import get_backend
-from tritspec.tools.bench import chart, kernel_run
+from tritspec.tools.bench import chart
+from tritspec.tools.bench.harness import kernel_run
 from tritspec.tools.bench.harness.picture_file import check_picture
 from tritspec.tools.cli.commands.bench_flags import RequestFlags, StepFlags, TimedModel
 

@@ -3,10 +3,11 @@ import pytest
 
 from tritspec import Error
 from tritspec.backends.contract import Backend
-from tritspec.tools.bench import kernels, plot
-from tritspec.tools.bench.cases import CASES, Case, case_vector, work
+from tritspec.tools.bench import kernels
+from tritspec.tools.bench.harness import plot
+from tritspec.tools.bench.harness.cases import CASES, Case, case_vector, work
+from tritspec.tools.bench.harness.kernel_run import require
 from tritspec.tools.bench.harness.picture_file import check_picture, save_picture
-from tritspec.tools.bench.kernel_run import require
 from tritspec.tools.conform.contracts import CONTRACTS
 
 

@@ -6,7 +6,7 @@ from tiny_predictors import MASK, WRITERS, write_gguf, write_roberta, write_twin
 
 from tritspec import Diffuser, Error
 from tritspec.refimpl.canvas import Pass
-from tritspec.tools.bench.harness.diffusion_peer import transformers_loop
+from tritspec.tools.bench.figures.diffusion_peer import transformers_loop
 from tritspec.tools.diffusion import DEFAULT_PREDICTOR
 from tritspec.tools.formats.model import open_model
 

@@ -1,1 +1,1 @@
-"""What the benchmarks share: their workloads, their peers and their timing."""
+"""What `tritspec bench` runs: its workloads, its peers, its timing and its charts."""

@@ -9,12 +9,12 @@ PLOTTED = "full and linear and (f16 or q8_0 or q4_0 or tq2_0) and not bf16"  # b
 def bench_kernels(flags: KernelFlags, backends: list[str], rounds: int | None, json: bool) -> None:
     from ....backends.cpu import cpu_name
     from ....backends.registry import get_backend
-    from ...bench.kernel_run import require, time_kernels
+    from ...bench.harness.kernel_run import require, time_kernels
 
     if flags.plot:
         require("matplotlib", "plot")
         from ...bench.harness.picture_file import check_picture, save_picture
-        from ...bench.plot import draw
+        from ...bench.harness.plot import draw
 
         check_picture(flags.plot, flags.force)
 

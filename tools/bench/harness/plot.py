@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-from ...refimpl.errors import Error
+from ....refimpl.errors import Error
 from .kernel_run import Figures
 
 COLORS = [colormaps["tab20"](index) for first in (0, 1) for index in range(first, 20, 2)]  # dark ones first

@@ -5,13 +5,15 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
-from ...refimpl.errors import Error
+from ....refimpl.errors import Error
 
-_SUITE = f"{__package__}.kernels"
+_SUITE = "tritspec.tools.bench.kernels"
+_ROOT = Path(__file__).parents[1]
 # The settings of whatever project is in the current folder, or holds the package, do not apply.
-_ISOLATED = "-c", os.devnull, f"--rootdir={os.path.dirname(__file__)}", "--noconftest", "-pno:cacheprovider"
+_ISOLATED = "-c", os.devnull, f"--rootdir={_ROOT}", "--noconftest", "-pno:cacheprovider"
 _BRIEF = "-q", "--tb=short", "--benchmark-columns=median,min,iqr,rounds", "--disable-warnings"
 
 Figures = dict[str, Any]  # the `extra_info` of one benchmark

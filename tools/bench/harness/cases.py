@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...backends.codegen.panels import packed_shape
-from ...refimpl.weights import LowBit, Matrix
-from ..conform.contract import Contract
-from ..conform.contracts import CONTRACTS
-from ..conform.source import Source
-from ..conform.vectors import BY_NAME, Vector, reference_vector
+from ....backends.codegen.panels import packed_shape
+from ....refimpl.weights import LowBit, Matrix
+from ...conform.contract import Contract
+from ...conform.contracts import CONTRACTS
+from ...conform.source import Source
+from ...conform.vectors import BY_NAME, Vector, reference_vector
 
 SMALL = 256, 32  # the most columns and outputs of a small case
 
