@@ -6,16 +6,16 @@ Every kernel call is put between two readings of the CPU's clock. What the threa
 during a step, they spend at its barriers.
 """
 
-import argparse
 import json
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from typer import Option
 
 from ...backends.codegen.call import Call, Int, Kernel, LongPointer
 from ...backends.codegen.jit import bind
@@ -28,6 +28,7 @@ from ...refimpl.errors import Error
 from ..engine.loading import Loaded, LoadOptions, load
 from ..engine.params import SamplingParams
 from ..engine.request import Request
+from .figures.script import run_script
 from .harness.race import chat_prompt
 from .harness.workload import DEFAULT_WORKLOAD, read_workload
 
@@ -116,32 +117,27 @@ def _shares(parts: dict[str, float]) -> dict[str, float]:
     return {"seconds": total} | {part: seconds / total for part, seconds in parts.items()}
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Account for the time of whole requests.")
-    parser.add_argument("model")
-    parser.add_argument("--prompts", type=Path, default=DEFAULT_WORKLOAD)
-    parser.add_argument("--limit", type=int, default=1, help="prompts of each task")
-    parser.add_argument("--depth", type=int, help="one prompt of this many random tokens instead")
-    parser.add_argument("-n", type=int, default=128, help="tokens of each answer")
-    parser.add_argument("--draft", default="auto")
-    parser.add_argument("--draft-model")
-    parser.add_argument("--top-p", type=float, help="sample with it, at temperature 0.8")
-    flags = parser.parse_args(arguments)
-
-    loaded = load(LoadOptions(flags.model, draft=flags.draft, draft_model=flags.draft_model))
-    if flags.depth:
-        prompts = [
-            np.random.default_rng(0).integers(loaded.target.config.vocabulary, size=flags.depth).tolist()
-        ]
+def main(
+    model: str,
+    prompts: Path = DEFAULT_WORKLOAD,
+    limit: Annotated[int, Option(min=1, help="The prompts of each task.")] = 1,
+    depth: Annotated[int | None, Option(min=1, help="Use one prompt of this many random tokens.")] = None,
+    max_tokens: Annotated[int, Option("-n", help="The tokens of each answer.")] = 128,
+    draft: str = "auto",
+    draft_model: str | None = None,
+    top_p: Annotated[float | None, Option(help="Sample with it, at temperature 0.8.")] = None,
+) -> None:
+    """Account for the time of whole requests."""
+    loaded = load(LoadOptions(model, draft=draft, draft_model=draft_model))
+    if depth:
+        encoded = [np.random.default_rng(0).integers(loaded.target.config.vocabulary, size=depth).tolist()]
     else:
-        tasks = read_workload(flags.prompts, flags.limit)
-        prompts = [chat_prompt(loaded, text) for texts in tasks.values() for text in texts]
-    temperature = 0.8 if flags.top_p else 0.0
-    params = SamplingParams(
-        flags.n, temperature, top_p=flags.top_p or 1.0, seed=0, ignore_eos=bool(flags.depth)
-    )
-    print(json.dumps(breakdown(loaded, prompts, params), indent=2))
+        tasks = read_workload(prompts, limit)
+        encoded = [chat_prompt(loaded, text) for texts in tasks.values() for text in texts]
+    temperature = 0.8 if top_p else 0.0
+    params = SamplingParams(max_tokens, temperature, top_p=top_p or 1.0, seed=0, ignore_eos=bool(depth))
+    print(json.dumps(breakdown(loaded, encoded, params), indent=2))
 
 
 if __name__ == "__main__":
-    main()
+    run_script(main)

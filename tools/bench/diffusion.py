@@ -21,9 +21,9 @@ from ..formats.text import read_json, read_text
 from .figures.diffusion_passages import KINDS, Passage, passages
 from .figures.diffusion_peer import transformers_loop
 from .figures.script import run_script
+from .harness.timing import interleave
 
 BASELINE, PEER = "one token a pass", "one token a pass, in transformers"
-SETTLE_SECONDS = 0.02  # for the other side's threads to stop spinning
 RESAMPLES = 10_000
 
 _BLOCKS = {"spacing": 0, "block": 12, "cache": "prefix"}
@@ -94,13 +94,17 @@ def _fill(diffuser: Diffuser, settings: Mapping[str, Any], ids: list[int | None]
 
 
 def run_trial(fillers: Mapping[str, Filler], passage: Passage, kind: str, turn: int) -> Trial:
-    """The methods run back to back, and take turns to go first, so a slow minute slows them all."""
-    masks, names, runs = passage.masks[kind], list(fillers), {}
-    for name in names[turn % len(names) :] + names[: turn % len(names)]:
-        time.sleep(SETTLE_SECONDS)
+    """Run every method on one passage, as round `turn` of the comparison."""
+    masks = passage.masks[kind]
+    masked = [None if position in masks else token for position, token in enumerate(passage.tokens)]
+
+    def time_method(fill: Filler, _round: int) -> Run:
         start = time.perf_counter()
-        run = fillers[name]([None if p in masks else token for p, token in enumerate(passage.tokens)])
-        runs[name] = run | {"seconds": time.perf_counter() - start}
+        run = fill(masked)
+        return run | {"seconds": time.perf_counter() - start}
+
+    results = interleave({name: partial(time_method, fill) for name, fill in fillers.items()}, [turn])
+    runs = {name: run for name, [run] in results.items()}
     return {"truth": [passage.tokens[position] for position in masks], "runs": runs}
 
 

@@ -7,8 +7,6 @@ with an arena and threads of its own.
 """
 
 import json
-import time
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -25,15 +23,10 @@ from ..formats.model import open_model
 from .figures.script import run_script
 from .harness.race import PLAIN, OurRunner, measure_tasks
 from .harness.steps import Ours
+from .harness.timing import seconds
 from .harness.workload import DEFAULT_WORKLOAD, read_workload
 
 ROUNDS = 30
-
-
-def _seconds(action: Callable[..., object], *arguments: object) -> float:
-    start = time.perf_counter()
-    action(*arguments)
-    return time.perf_counter() - start
 
 
 def rollback_microseconds(model: Model, lengths: tuple[int, ...]) -> dict[int, float]:
@@ -45,7 +38,7 @@ def rollback_microseconds(model: Model, lengths: tuple[int, ...]) -> dict[int, f
     for _ in range(10 * ROUNDS):
         for sequence, length in enumerate(lengths):
             cache.place(chain([0] * 8, sequence))
-            times[length].append(_seconds(cache.rollback, sequence))
+            times[length].append(seconds(cache.rollback, sequence))
     for sequence in range(len(lengths)):
         cache.truncate(sequence, 0)
     return {length: 1e6 * median(times[length]) for length in lengths}
@@ -57,9 +50,7 @@ def switch_microseconds(target: Model, draft: Model) -> float:
         Ours(model).run([0] * 64, 0)
     extra = []
     for _ in range(ROUNDS):
-        _, switched, stayed = (
-            _seconds(model.step, [Row(0, logits=True)]) for model in (target, draft, draft)
-        )
+        _, switched, stayed = (seconds(model.step, [Row(0, logits=True)]) for model in (target, draft, draft))
         extra.append(switched - stayed)
         for model in target, draft:
             model.cache.rollback(0)

@@ -3,8 +3,7 @@
 import random
 import sys
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count, islice
@@ -21,7 +20,7 @@ from ..engine.params import SamplingParams
 from .figures.script import run_script
 from .figures.serving_client import Server, serving
 from .harness.peer import LlamaCpp
-from .harness.steps import SETTLE_SECONDS, seconds
+from .harness.timing import interleave, median_ratio, seconds
 
 CLIENTS = 4
 ASKS = ("Explain {} to a child.", "Write a short essay on {}.", "What do people get wrong about {}?")
@@ -47,10 +46,11 @@ def together(model: str, tokens: int = 32, rounds: int = 7, peer: bool = False) 
         for flash in (False, True) if peer else ():
             other = LlamaCpp(Path(model), default_threads(), 512, flash)
             sides[f"{other.name}, 4 rows"] = _peer_step(other, depth=40 + tokens // 2)
-        rates = _race(sides, rounds, CLIENTS)
+        rates = _compare(sides, rounds, CLIENTS)
     if peers := [own for name, own in rates.items() if name.startswith("llama.cpp")]:
+        best = max(peers, key=median)
         for name in "four clients, plain", "four clients, drafts":
-            print(f"{name}: {_ratio(rates[name], max(peers, key=median)):.2f}x llama.cpp's better setting")
+            print(f"{name}: {median_ratio(rates[name], best):.2f}x llama.cpp's better setting")
 
 
 @app.command()
@@ -59,7 +59,7 @@ def overhead(model: str, tokens: int = 24, rounds: int = 25, draft: str = "auto"
     llm = LLM(model, draft=draft)
     with serving(model, "--draft", draft) as server:
         sides = {"Python": partial(_in_python, llm, tokens), "server": partial(_one_client, server, tokens)}
-        _race(dict(sides), rounds, 1)
+        _compare(sides, rounds, 1)
 
 
 @app.command()
@@ -121,28 +121,25 @@ def _peer_step(peer: LlamaCpp, depth: int) -> Side:
     """Its rows share one sequence and are not sampled, which only helps it."""
     tokens = list(range(100, 100 + depth + CLIENTS))
     peer.run(tokens[:depth], 0)
-    return lambda _: CLIENTS / median(seconds(peer, tokens[depth:], depth, True) for _ in range(3))
+    return lambda _: CLIENTS / median(seconds(peer.run, tokens[depth:], depth, True) for _ in range(3))
 
 
-def _race(sides: dict[str, Side], rounds: int, prompts: int) -> dict[str, list[float]]:
-    """The sides take turns, backwards in every other round. The first round only warms up."""
-    texts, rates = _prompts(), defaultdict(list)
-    for number in range(1 + rounds):
-        own = list(islice(texts, prompts))
-        for name in list(sides)[:: -1 if number % 2 else 1]:
-            time.sleep(SETTLE_SECONDS)
-            rates[name].append(sides[name](own))
-        print(f"round {number}:", *(f"{rates[name][-1]:.1f}" for name in sides), file=sys.stderr)
-    timed = {name: rates[name][1:] for name in sides}
-    for name, own_rates in timed.items():
-        print(
-            f"{name:<28}{median(own_rates):7.1f} tok/s {_ratio(own_rates, next(iter(timed.values()))):6.2f}x"
-        )
+def _compare(sides: Mapping[str, Side], rounds: int, prompts: int) -> dict[str, list[float]]:
+    """Print each side's median rate, and its speed-up over the first. The first round only warms up."""
+    texts = _prompts()
+    round_texts = [list(islice(texts, prompts)) for _ in range(1 + rounds)]
+
+    def measure(name: str, number: int) -> float:
+        rate = sides[name](round_texts[number])
+        print(f"round {number}, {name}: {rate:.1f}", file=sys.stderr)
+        return rate
+
+    rates = interleave({name: partial(measure, name) for name in sides}, range(1 + rounds))
+    timed = {name: own[1:] for name, own in rates.items()}
+    baseline = next(iter(timed.values()))
+    for name, own in timed.items():
+        print(f"{name:<28}{median(own):7.1f} tok/s {median_ratio(own, baseline):6.2f}x")
     return timed
-
-
-def _ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
-    return median(a / b for a, b in zip(ours, theirs, strict=True))
 
 
 if __name__ == "__main__":

@@ -3,8 +3,6 @@
 import json
 import math
 import shutil
-import time
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from itertools import cycle
@@ -35,7 +33,8 @@ from ..formats.containers.safetensors import SINGLE, write_safetensors
 from ..formats.model import open_model
 from .figures.script import run_script
 from .harness.peer import LlamaCpp
-from .harness.steps import SETTLE_SECONDS, Ours, Side
+from .harness.steps import Ours, Side
+from .harness.timing import interleave, median_ratio, seconds
 
 BITNET_2B = {
     "model_type": "bitnet",
@@ -72,7 +71,7 @@ def kernels(outputs: int = 11008, columns: int = 4096, megabytes: int = 256, rou
         "add/subtract": products(one, trits(columns, inputs="float"), outputs, [x]),
         "int8": products(one, trits(columns), outputs, [x]),
     }
-    _race(jobs, rounds)
+    _compare(jobs, rounds)
     print("Two threads, one complex stage")
     jobs = {
         "eight add/subtract calls": products(
@@ -81,7 +80,7 @@ def kernels(outputs: int = 11008, columns: int = 4096, megabytes: int = 256, rou
         "fused add/subtract": products(two, phases(inputs="float"), outputs, [x]),
         "int8 on sign planes": products(two, phases(), outputs, [x]),
     }
-    _race(jobs, rounds)
+    _compare(jobs, rounds)
 
 
 @app.command()
@@ -95,7 +94,7 @@ def fairy2i(
     sides: list[Side] = [*peers, ours]
     for side in sides:
         side.run(range(depth), 0)
-    _race({side.name: partial(side.run, [0], depth) for side in sides}, rounds)
+    _compare({side.name: partial(side.run, [0], depth) for side in sides}, rounds)
 
 
 @app.command()
@@ -158,19 +157,17 @@ def _copies(megabytes: int, size: int) -> int:
     return math.ceil(megabytes * 2**20 / size)
 
 
-def _race(jobs: Mapping[str, Job], rounds: int, repeats: int = 5) -> None:
+def _compare(jobs: Mapping[str, Job], rounds: int, repeats: int = 5) -> None:
     """Print each job's median time, and the median over the rounds of its speed-up over the first."""
-    times: dict[str, list[float]] = defaultdict(list)
-    for _ in range(rounds):
-        for name, job in jobs.items():
-            time.sleep(SETTLE_SECONDS)
-            job()
-            start = time.perf_counter()
-            for _ in range(repeats):
-                job()
-            times[name].append((time.perf_counter() - start) / repeats)
+
+    def time_job(job: Job, _round: int) -> float:
+        job()
+        return sum(seconds(job) for _ in range(repeats)) / repeats
+
+    times = interleave({name: partial(time_job, job) for name, job in jobs.items()}, range(rounds))
+    baseline = next(iter(times.values()))
     for name, own in times.items():
-        ratio = median(first / time for first, time in zip(times[next(iter(jobs))], own, strict=True))
+        ratio = median_ratio(baseline, own)
         print(f"  {name:<26}{1e3 * median(own):8.2f} ms {1 / median(own):8.1f} a second {ratio:6.2f}x")
 
 

@@ -6,6 +6,7 @@ from tiny_predictors import write_roberta
 from tritspec import Error
 from tritspec.tools.bench import diffusion
 from tritspec.tools.bench.figures.diffusion_passages import LENGTH, passages
+from tritspec.tools.bench.harness import timing
 from tritspec.tools.formats.model import open_model
 
 TEXT = "".join(f" = A heading = \n\n {'the rain , it is well @-@ known ' * 7}{n} \n" for n in range(6))
@@ -34,7 +35,7 @@ def test_passages_are_plain_text_with_masks_of_both_kinds(tmp_path):
 
 
 def test_a_run_goes_on_from_its_record(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(diffusion, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(timing, "SETTLE_SECONDS", 0)
     (text := tmp_path / "text").write_text(TEXT)
     arguments = text, str(write_roberta(tmp_path / "model")), 2, 1, False, tmp_path / "record"
     diffusion.main(*arguments)

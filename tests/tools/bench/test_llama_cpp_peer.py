@@ -10,7 +10,7 @@ import tiny_models
 
 from tritspec import LLM, Error
 from tritspec.tools.bench import serving
-from tritspec.tools.bench.harness import peer, race, steps
+from tritspec.tools.bench.harness import peer, race, timing
 from tritspec.tools.bench.harness.peer import LlamaCpp
 from tritspec.tools.bench.harness.peer_drafts import LENGTHS, Contest
 from tritspec.tools.engine.loading import LoadOptions, load
@@ -35,8 +35,7 @@ def ours(model):
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    for module in race, serving, steps:
-        monkeypatch.setattr(module, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(timing, "SETTLE_SECONDS", 0)
 
 
 def assert_close(theirs, expected):

@@ -53,7 +53,7 @@ def test_the_runtime_report(tiny, tmp_path, prompts, capsys):
 
 
 def test_a_breakdown_finds_time_in_every_part(tiny, prompts, capsys):
-    breakdown.main([str(tiny), "--prompts", str(prompts), "-n", "8", "--top-p", "0.9"])
+    breakdown.main(str(tiny), prompts, max_tokens=8, top_p=0.9)
     decode = json.loads(capsys.readouterr().out)["decode"]
     assert list(decode) == ["seconds", *breakdown.PARTS, "barriers", "drafting", "sampling", "Python"]
     assert min(decode.values()) > 0

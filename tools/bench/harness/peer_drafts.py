@@ -20,7 +20,7 @@ from ...engine.ngram.store import NgramSession, NgramStore
 from ...engine.scheduling.overlap import common_length
 from .peer import LlamaCpp
 from .race import OurRunner, Run, race
-from .steps import seconds
+from .timing import seconds
 
 LENGTHS = range(1, 9)
 DEPTH = 256  # tokens of context at which its steps are timed
@@ -153,7 +153,7 @@ class DraftModelRunner(PeerRunner):
         drafter, answer = self.contest.drafter, self.contest.rehearse(tuple(prompt), max_tokens)
         assert drafter
         choices = self.contest.draft_model_choices(prompt + answer, len(prompt) - 1)
-        result.prefill_seconds += seconds(drafter, prompt, 0)
+        result.prefill_seconds += seconds(drafter.run, prompt, 0)
         held = list(prompt)
 
         def draft(tokens: list[int], most: int) -> list[int]:
@@ -172,6 +172,7 @@ class DraftModelRunner(PeerRunner):
 
 
 def _step_seconds(model: LlamaCpp, row_counts: Sequence[int]) -> dict[int, float]:
+    """Time a step of each row count. The steps follow each other with no pause, as they do in decoding."""
     model.run([0] * DEPTH, 0)
-    rounds = [{rows: seconds(model, [0] * rows, DEPTH, True) for rows in row_counts} for _ in range(3)]
+    rounds = [{rows: seconds(model.run, [0] * rows, DEPTH, True) for rows in row_counts} for _ in range(3)]
     return {rows: median(times[rows] for times in rounds) for rows in row_counts}

@@ -1,6 +1,5 @@
 """Whole requests, with and without drafts. The runners of one prompt take turns of a few tokens each."""
 
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import mean
@@ -12,7 +11,7 @@ from ...engine.drafting.settings import DraftSettings
 from ...engine.loading import Loaded
 from ...engine.params import SamplingParams
 from ...engine.request import Request
-from .steps import SETTLE_SECONDS
+from .timing import settle, turn_order
 
 PLAIN = "plain"
 TURN = 8  # tokens
@@ -83,7 +82,7 @@ def race(runners: Sequence[Runner], prompt: list[int], max_tokens: int) -> dict[
                 going[runner] = steps
                 break
         if runner.rests:
-            time.sleep(SETTLE_SECONDS)
+            settle()
     for result in results.values():
         result.ended = len(result.tokens) < max_tokens
     return results
@@ -105,7 +104,7 @@ def measure_tasks(
     races: dict[str, list[dict[str, Run]]] = {task: [] for task in tasks}
     for done, (task, prompt) in enumerate(prompts):
         progress("Generating", done, len(prompts))
-        races[task].append(race(runners, prompt, max_tokens))
+        races[task].append(race(turn_order(runners, done), prompt, max_tokens))
     progress("Generating", len(prompts), len(prompts))
 
     figures = {
