@@ -1,7 +1,7 @@
 """The protocol of the n-gram caches (spec/ngram.md), and the reference behind that protocol."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -10,9 +10,6 @@ from ..refimpl import ngram
 from ..refimpl.ngram import MAX_ORDER, Cache, Drafted
 from .ngram_table import PAD, PAIR_WORDS, Pairs, Table
 
-if TYPE_CHECKING:
-    from .contract import Backend
-
 MAX_DRAFT = 1024  # a greater limit means this one
 
 # A server opens caches for each of its scopes, and all of them share one reading of the static table.
@@ -20,21 +17,21 @@ _STATIC_CACHES: WeakKeyDictionary[Table, Cache] = WeakKeyDictionary()
 
 
 class NgramContext(Protocol):
-    """One sequence's history and context cache. Token ids are not negative."""
+    """Holds one sequence's history and context cache. Token ids are not negative."""
 
     def extend(self, tokens: Sequence[int]) -> None: ...
 
     def draft(self, limit: int) -> list[Drafted]: ...
 
     def replay(self, text: Sequence[int], limit: int) -> tuple[int, int]:
-        """Extend by `text`, drafting on the way. Returns how many tokens were drafted and accepted."""
+        """Extend by `text`, drafting on the way. Return how many tokens were drafted and accepted."""
 
     def finish(self) -> None:
         """Merge the context cache into the dynamic one, and start again with no history."""
 
 
 class NgramCaches(Protocol):
-    """A static cache, and a dynamic one that starts empty. One thread at a time may use them."""
+    """Holds a static cache, and a dynamic one that starts empty. One thread at a time may use them."""
 
     def start(self) -> NgramContext: ...
 
@@ -42,17 +39,13 @@ class NgramCaches(Protocol):
         """Add counts to the dynamic cache."""
 
     def pairs(self) -> Pairs:
-        """A copy of the dynamic cache, in any order."""
+        """Return a copy of the dynamic cache, in any order."""
 
     def size(self) -> int:
-        """How many pairs the dynamic cache holds."""
+        """Count the pairs of the dynamic cache."""
 
     def clear(self) -> None:
         """Empty the dynamic cache."""
-
-
-def ngram_caches(backend: "Backend", static: Table) -> NgramCaches:
-    return (backend.ngram_caches or ReferenceCaches)(static)
 
 
 class ReferenceCaches:

@@ -9,6 +9,8 @@ from .budget import budget_bytes, budget_text
 from .checkpoint import Progress, no_progress
 from .contract import Backend, Model, ModelPlan, Streamer
 from .eager import EagerModel
+from .ngram import NgramCaches, ReferenceCaches
+from .ngram_table import Table
 from .validation import check_plan
 
 ENTRY_POINTS = "tritspec.backends"
@@ -93,6 +95,11 @@ def load_models(
     if backend.loader:
         return backend.loader(plans, threads, progress)
     return [EagerModel(plan, backend, progress) for plan in plans]
+
+
+def ngram_caches(backend: Backend, static: Table) -> NgramCaches:
+    """Open the backend's n-gram caches, or the reference's if it has none."""
+    return (backend.ngram_caches or ReferenceCaches)(static)
 
 
 def streamer_of(backend: Backend) -> Streamer:

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from ...backends.contract import Backend
-from ...backends.ngram import NgramContext, ReferenceCaches, ngram_caches
+from ...backends.ngram import NgramContext, ReferenceCaches
 from ...backends.ngram_table import Pairs, combine, tabulate
+from ...backends.registry import ngram_caches
 from ...refimpl import ngram
 from .compare import assert_same_bits
 from .judge import Judge, reference_work

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from tritspec.backends.llvm.ngram import caches as native
-from tritspec.backends.ngram import MAX_DRAFT, ReferenceCaches, ngram_caches
+from tritspec.backends.ngram import MAX_DRAFT, ReferenceCaches
 from tritspec.backends.ngram_table import Table, combine, empty_table, tabulate
-from tritspec.backends.registry import get_backend
+from tritspec.backends.registry import get_backend, ngram_caches
 from tritspec.refimpl.ngram import CONTEXT, MAX_COUNT, THRESHOLDS, Drafted
 from tritspec.tools.conform.ngram import check_ngram
 from tritspec.tools.engine.ngram.build import static_pairs

@@ -3,9 +3,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tritspec.backends.ngram import ngram_caches
 from tritspec.backends.ngram_table import empty_table
-from tritspec.backends.registry import get_backend
+from tritspec.backends.registry import get_backend, ngram_caches
 from tritspec.refimpl.errors import Error
 from tritspec.tools.engine.ngram import build as ngram_build
 from tritspec.tools.engine.ngram.build import static_pairs, write_sum

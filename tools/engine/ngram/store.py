@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ....backends.contract import Backend
-from ....backends.ngram import ngram_caches
 from ....backends.ngram_table import COUNT, empty_table
+from ....backends.registry import ngram_caches
 from ....refimpl.errors import Error
 from ....refimpl.ngram import Drafted
 from ...formats.ngram.files import CacheFile, unusable
