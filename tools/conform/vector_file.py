@@ -9,6 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
+from safetensors.numpy import save
 
 from ...backends.files import replacing, writing
 from ...refimpl.weights import Layout, LowBit, Plane
@@ -22,12 +23,11 @@ TYPES: dict[str, Any] = {
     "I8": "i1",
     "U8": "u1",
 }
-_TYPE_NAMES = {np.dtype(dtype): name for name, dtype in TYPES.items()}
 _LAYOUT = ".layout"
 
 
 def flattened(values: Mapping[str, Any]) -> tuple[dict[str, NDArray[Any]], dict[str, Any]]:
-    """The tensors and the JSON values, under their names in a file."""
+    """Split values into tensors and JSON values, under the names that they have in a file."""
     tensors: dict[str, NDArray[Any]] = {}
     others: dict[str, Any] = {}
     for name, value in values.items():
@@ -45,18 +45,10 @@ def flattened(values: Mapping[str, Any]) -> tuple[dict[str, NDArray[Any]], dict[
 
 def write_values(path: Path, values: Mapping[str, Any]) -> None:
     tensors, others = flattened(values)
-    entries: dict[str, Any] = {"__metadata__": {name: json.dumps(value) for name, value in others.items()}}
-    widest_first = sorted(tensors.items(), key=lambda item: -item[1].itemsize)  # so that each is aligned
-    end = 0
-    for name, tensor in widest_first:
-        offsets = end, end + tensor.nbytes
-        entries[name] = {"dtype": _TYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
-        end += tensor.nbytes
-    header = json.dumps(entries, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)
+    contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    metadata = {name: json.dumps(value) for name, value in others.items()}
     with writing(path), replacing(path) as file:
-        file.writelines([len(header).to_bytes(8, "little"), header])
-        file.writelines(tensor.tobytes() for _, tensor in widest_first)
+        file.write(save(contiguous, metadata))
 
 
 def read_values(path: Path) -> dict[str, Any]:

@@ -55,12 +55,14 @@ def test_the_reference_gives_each_large_vectors_hashes(contract):
 
 def test_the_command_writes_what_is_missing_and_nothing_else(tmp_path):
     shutil.copytree(FOLDER, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "kernels" / "pack_trits.safetensors").unlink()
+    missing = "kernels/pack_trits.safetensors"
+    (tmp_path / missing).unlink()
     (tmp_path / "kernels" / "add.safetensors").write_bytes(b"pinned")
     make_vectors.write_missing(tmp_path)
     names = [*STORED, "large.json"]
     changed = [str(name) for name in names if (tmp_path / name).read_bytes() != (FOLDER / name).read_bytes()]
-    assert changed == ["kernels/add.safetensors"]
+    assert set(changed) - {missing} == {"kernels/add.safetensors"}  # a header's order varies between saves
+    np.testing.assert_equal(read_values(tmp_path / missing), read_values(FOLDER / missing))
     assert sum((FOLDER / name).stat().st_size for name in names) < 2_000_000
 
 

@@ -1,5 +1,6 @@
 """The safetensors container: where the tensors of a folder's one file, or of its shards, lie."""
 
+import errno
 import json
 import re
 from collections.abc import Mapping
@@ -9,8 +10,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
 
-from ....backends.files import replacing
 from ....refimpl.errors import Error
 from ..text import read_json
 from .encodings import ENCODINGS
@@ -55,18 +57,15 @@ def read_safetensors(path: Path) -> list[FileTensor]:
 
 
 def write_safetensors(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
-    kinds = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "uint8": "U8"}
-    names = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # widest first, so that all are aligned
-    entries, start = {}, 0
-    for name in names:
-        array, end = arrays[name], start + arrays[name].nbytes
-        entries[name] = {"dtype": kinds[array.dtype.name], "shape": array.shape, "data_offsets": [start, end]}
-        start = end
-    header = json.dumps(entries, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)
-    with replacing(path) as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        file.writelines(np.ascontiguousarray(arrays[name]).view(np.uint8).data for name in names)
+    """Write a file of a `new_folder`, which makes it durable. The library streams the arrays with no copy."""
+    path.touch(exist_ok=False)
+    usual_mode = path.stat().st_mode
+    try:
+        save_file({name: np.asarray(array, order="C") for name, array in arrays.items()}, path)
+    except SafetensorError as reason:
+        raise OSError(errno.EIO, str(reason)) from reason
+    with suppress(PermissionError):  # FAT has no modes
+        path.chmod(usual_mode)  # the library renames a temporary file that only its owner may read
 
 
 def _indexed_names(index: Path) -> list[str]:
