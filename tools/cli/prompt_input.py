@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from ...refimpl.errors import Error
-from ..formats.text import decode_blocks, reading
+from ..formats.text import decode_text, reading
 
 PROMPT_LIMIT = 32 * 2**20  # bytes in all; the longest context holds about 5 MB of English
 SILENCE_SECONDS = 3.0  # that a command which has a prompt waits for standard input to begin
@@ -101,7 +101,7 @@ class PromptReader:
             raise Error(
                 f"{source} takes the prompt over the limit of {PROMPT_LIMIT >> 20} MiB: give less text"
             )
-        return "".join(decode_blocks([bytes(data)], source))
+        return decode_text(bytes(data), source)
 
 
 class _FirstBlock(threading.Thread):

@@ -1,18 +1,15 @@
-"""The lines of a text of any size, one at a time. A line that is not text spoils no other."""
+"""Read a text of any size line by line. A line that is not text spoils no other."""
 
-import codecs
 import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .text import detect_encoding
+from .text import UNDECODABLE, decoding, encoding_name
 
 LINE_LIMIT = 2**24  # characters: several times the text that the longest context holds
 
-# No decoder gives a lone surrogate, so one can stand for the bytes that would not decode.
-codecs.register_error("tritspec.mark", lambda error: ("\udcff", error.end))
-_NOT_TEXT = re.compile("[\0\udcff]")
+_NOT_TEXT = re.compile(f"[\0{UNDECODABLE}]")
 
 
 @dataclass(frozen=True)
@@ -23,23 +20,21 @@ class Line:
 
 
 def read_lines(file: io.BufferedReader) -> Iterator[Line]:
-    """The lines that are not blank, each as soon as it has come. It takes what `read_text` takes."""
-    start = file.peek(4096)
-    encoding, rest = detect_encoding(start)
-    file.read(len(start) - len(rest))
-    reader, number = io.TextIOWrapper(file, encoding, "tritspec.mark"), 0
-    try:
-        while text := reader.readline(LINE_LIMIT + 1):
-            number += 1
-            text = text.removesuffix("\n")
+    """Yield each line that is not blank, as soon as it has come. The encodings are those of `read_text`."""
+    with decoding(file) as reader:
+        for number, raw in enumerate(iter(lambda: reader.readline(LINE_LIMIT + 1), ""), 1):
+            text = raw.removesuffix("\n")
             if len(text) > LINE_LIMIT:
                 yield Line(number, "", f"it is over the limit of {LINE_LIMIT:,} characters: shorten it")
-                while text and not text.endswith("\n"):
-                    text = reader.readline(LINE_LIMIT)
+                _skip_line(reader)
             elif found := _NOT_TEXT.search(text):
-                yield Line(number, "", f"column {found.end()} is not {encoding} text: save the file as UTF-8")
+                fault = f"column {found.end()} is not {encoding_name(reader)} text: save the file as UTF-8"
+                yield Line(number, "", fault)
             elif (text := text.removeprefix("\ufeff")).strip():  # files that were joined keep their marks
                 yield Line(number, text)
-    finally:
-        if not file.closed:
-            reader.detach()  # or it would close the caller's file
+
+
+def _skip_line(reader: io.TextIOWrapper) -> None:
+    while rest := reader.readline(LINE_LIMIT):
+        if rest.endswith("\n"):
+            return

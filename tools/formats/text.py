@@ -4,53 +4,57 @@ import codecs
 import io
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from ...refimpl.errors import Error
 
 SIZE_LIMIT = 256 * 2**20  # bytes; it also ends a read of /dev/zero
+PIECE = 2**16  # characters
 
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF8: "UTF-8",
-    codecs.BOM_UTF32_LE: "UTF-32-LE",
-    codecs.BOM_UTF32_BE: "UTF-32-BE",
-    codecs.BOM_UTF16_LE: "UTF-16-LE",
-    codecs.BOM_UTF16_BE: "UTF-16-BE",
-}
+# No decoder gives a lone surrogate, so one can stand for the bytes that do not decode.
+UNDECODABLE = "\udcff"
+codecs.register_error("tritspec.mark", lambda error: (UNDECODABLE, error.end))
 
 
-def detect_encoding(data: bytes) -> tuple[str, bytes]:
-    """The encoding of a file that starts with `data`, and `data` without its byte order mark."""
-    mark = next((mark for mark in _BYTE_ORDER_MARKS if data.startswith(mark)), b"")
-    return _BYTE_ORDER_MARKS[mark] if mark else _unmarked_encoding(data), data.removeprefix(mark)
+@contextmanager
+def decoding(file: io.BufferedReader) -> Iterator[io.TextIOWrapper]:
+    """Yield a file's text, with LF line ends and `UNDECODABLE` for bad bytes. The file stays open."""
+    reader = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "tritspec.mark")
+    try:
+        yield reader
+    finally:
+        if not file.closed:
+            reader.detach()
 
 
-def decode_blocks(blocks: Iterable[bytes], source: str) -> Iterator[str]:
-    """The text in a file's blocks, with LF line ends. `source` names the file in errors."""
-    blocks = iter(blocks)
-    encoding, first = detect_encoding(next(blocks, b""))
-    decoder, with_lf = codecs.getincrementaldecoder(encoding)(), io.IncrementalNewlineDecoder(None, True)
+def encoding_name(reader: io.TextIOWrapper) -> str:
+    return reader.encoding.removesuffix("-sig").upper()
+
+
+def text_pieces(file: io.BufferedReader, source: str) -> Iterator[str]:
+    """Yield a file's text a piece at a time. `source` names the file in errors."""
     line = column = 1
-    for block in chain([first], blocks, [None]):
-        try:
-            text, byte = with_lf.decode(decoder.decode(block or b"", block is None), block is None), None
-        except UnicodeDecodeError as error:
-            text = with_lf.decode(error.object[: error.start].decode(encoding), final=True)
-            byte = error.object[error.start]
-        text, nul, _ = text.partition("\0")
-        line += text.count("\n")
-        column = len(text) - text.rfind("\n") if "\n" in text else column + len(text)
-        place = f"line {line}, column {column}"
-        if nul:
-            raise Error(f"{source} is not text (a NUL at {place}): give a text file saved as UTF-8")
-        if byte is not None:
-            raise Error(f"{source} is not {encoding} text (byte 0x{byte:02X} at {place}): save it as UTF-8")
-        yield text
+    with decoding(file) as reader:
+        while piece := reader.read(PIECE):
+            decoded, undecodable, _ = piece.partition(UNDECODABLE)
+            text, nul, _ = decoded.partition("\0")
+            line += text.count("\n")
+            column = len(text) - text.rfind("\n") if "\n" in text else column + len(text)
+            place = f"line {line}, column {column}"
+            if nul:
+                raise Error(f"{source} is not text (a NUL at {place}): give a text file saved as UTF-8")
+            if undecodable:
+                encoding = encoding_name(reader)
+                raise Error(f"{source} is not {encoding} text (a bad byte at {place}): save it as UTF-8")
+            yield text
+
+
+def decode_text(data: bytes, source: str) -> str:
+    """Return the text of a file's bytes. `source` names the file in errors."""
+    return "".join(text_pieces(io.BufferedReader(io.BytesIO(data)), source))
 
 
 @contextmanager
@@ -67,7 +71,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def read_text(path: Path) -> str:
-    """The text of a file or a pipe."""
+    """Return the text of a file or a pipe."""
     with reading(path), path.open("rb") as file:
         return _read_all(file, str(path))
 
@@ -77,16 +81,16 @@ def read_standard_input() -> str:
 
 
 def _read_all(file: BinaryIO, source: str) -> str:
-    blocks, size = [], 0
+    data = io.BytesIO()
     while block := file.read(2**20):
-        blocks.append(block)
-        if (size := size + len(block)) > SIZE_LIMIT:
+        data.write(block)
+        if data.tell() > SIZE_LIMIT:
             raise Error(f"{source} is over the limit of {SIZE_LIMIT >> 20} MiB for text: give a smaller file")
-    return "".join(decode_blocks(blocks, source))
+    return decode_text(data.getvalue(), source)
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The JSON object in a file."""
+    """Return the JSON object in a file."""
     remedy = "correct it or download it again"
     try:
         value = json.loads(read_text(path))
@@ -97,12 +101,3 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise Error(f"{path} does not hold a JSON object: {remedy}")
     return value
-
-
-def _unmarked_encoding(data: bytes) -> str:
-    """UTF-8 text has no zero bytes. UTF-16 has one in each ASCII character, always on the same side."""
-    sample = data[:4096]
-    even, odd = sample[0::2].count(0), sample[1::2].count(0)
-    if len(data) % 2 == 0 and abs(even - odd) > len(sample) / 4:
-        return "UTF-16-BE" if even > odd else "UTF-16-LE"
-    return "UTF-8"

@@ -51,7 +51,7 @@ def test_an_empty_text_has_no_tokens(tokens):
 
 @pytest.mark.parametrize(
     ("tail", "message"),
-    [(b"\xe9 ", "0xE9 at line 31"), (b"\xc3", "0xC3 at line 31"), (b"\0", "NUL at line 31")],
+    [(b"\xe9 ", "bad byte at line 31"), (b"\xc3", "bad byte at line 31"), (b"\0", "NUL at line 31")],
 )
 def test_what_is_not_text_is_placed(tokens, tail, message):
     with pytest.raises(Error, match=message):

@@ -6,23 +6,23 @@ import pytest
 
 from tritspec.refimpl.errors import Error
 from tritspec.tools.formats import text
-from tritspec.tools.formats.text import decode_blocks, read_json, read_text
+from tritspec.tools.formats.text import decode_text, read_json, read_text
 
 SAMPLE = "Größe: 中文 🙂\n\nand a second paragraph\n"
 
 
-def decode_text(data, source):
-    """The first block shows the encoding, and every later cut falls somewhere awkward."""
-    return "".join(decode_blocks([data[:8], *(data[i : i + 1] for i in range(8, len(data)))], source))
+@pytest.fixture(params=[1, 7, text.PIECE])
+def any_pieces(request, monkeypatch):
+    monkeypatch.setattr(text, "PIECE", request.param)
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
     ("mark", "encoding"),
-    [("", name) for name in ("utf-8", "utf-16-le", "utf-16-be")]
+    [("", name) for name in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le")]
     + [("\ufeff", name) for name in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")],
 )
-def test_every_way_to_save_gives_the_same_text(mark, encoding, line_end):
+def test_every_way_to_save_gives_the_same_text(any_pieces, mark, encoding, line_end):
     assert decode_text((mark + SAMPLE.replace("\n", line_end)).encode(encoding), "x") == SAMPLE
 
 
@@ -34,14 +34,14 @@ def test_empty_text(data):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ("one\r\ncafé au lait".encode("cp1252"), r"not UTF-8 text \(byte 0xE9 at line 2, column 4\)"),
-        ("ab".encode("utf-16")[:-1], "not UTF-16-.E text .* line 1, column 2"),
+        ("one\r\ncafé au lait".encode("cp1252"), r"not UTF-8 text \(a bad byte at line 2, column 4\)"),
+        ("ab".encode("utf-16")[:-1], "not UTF-16 text .* line 1, column 2"),
         (b"some text\nand\0 more", "NUL at line 2, column 4"),
-        ("no mark".encode("utf-32-le"), "NUL at line 1"),
+        ("中 has no mark".encode("utf-16-le"), "NUL at line 1"),
         (bytes(64), "NUL at line 1, column 1"),
     ],
 )
-def test_other_bytes_are_refused_with_their_place(data, message):
+def test_other_bytes_are_refused_with_their_place(any_pieces, data, message):
     with pytest.raises(Error, match=rf"^notes\.txt .*{message}.* UTF-8$"):
         decode_text(data, "notes.txt")
 

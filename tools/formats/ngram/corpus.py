@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ....backends.checkpoint import Progress, no_progress
-from ..text import decode_blocks, reading
+from ..text import reading, text_pieces
 from ..tokenizers.tokenizer import Tokenizer
 
 PIECE = 2**16  # the most characters that are encoded at once
@@ -25,7 +25,7 @@ def text_source(path: Path) -> Path | int:
 def read_tokens(path: Path, tokenizer: Tokenizer, progress: Progress = no_progress) -> Iterator[list[int]]:
     """The ids of the whole text, unless it has PIECE characters in a row in which no word ends."""
     before = ""
-    for piece in _pieces(decode_blocks(_blocks(path, progress), str(path))):
+    for piece in _pieces(_texts(path, progress)):
         # A tokenizer may put BOS or a space before a text. The character before the piece takes those.
         yield tokenizer.encode(before + piece)[len(tokenizer.encode(before)) if before else 0 :]
         before = piece[-1]
@@ -44,11 +44,11 @@ def _pieces(texts: Iterator[str]) -> Iterator[str]:
         yield held
 
 
-def _blocks(path: Path, progress: Progress) -> Iterator[bytes]:
+def _texts(path: Path, progress: Progress) -> Iterator[str]:
     source = text_source(path)
     with reading(path), open(source, "rb", closefd=source is path) as file:
         size = os.fstat(file.fileno()).st_size  # zero for a pipe
-        while block := file.read(PIECE):
-            yield block
+        for text in text_pieces(file, str(path)):
+            yield text
             if size and file.seekable():
                 progress(f"Reading {path.name}", file.tell(), size)
