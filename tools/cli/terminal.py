@@ -7,7 +7,7 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TextIO
+from typing import TYPE_CHECKING, Any, Literal, Self, TextIO
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -127,14 +127,24 @@ def print_json(report: Mapping[str, Any]) -> None:
 
 
 def print_fields(fields: Mapping[str, object]) -> None:
-    width = max(map(len, fields))
-    for name, value in fields.items():
-        print(printable(f"{name:<{width}}  {value}"))
+    _print_grid(fields.items(), "left")
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """The first column is aligned to the left, and the figures to the right."""
-    cells = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for first, *rest in cells:
-        print("  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip())
+    """Print a table whose first column is aligned to the left, and whose figures are to the right."""
+    _print_grid([header, *rows], "right")
+
+
+def _print_grid(rows: Iterable[Sequence[object]], justify: Literal["left", "right"]) -> None:
+    """Print plain lines that are never cut or wrapped, so that scripts can read them too."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table.grid(padding=(0, 2, 0, 0))
+    for row in rows:
+        grid.add_row(*(Text(printable(str(cell))) for cell in row))
+    for column in grid.columns[1:]:
+        column.justify = justify
+    for line in Console(width=sys.maxsize).render_lines(grid, pad=False):
+        print("".join(segment.text for segment in line).rstrip())

@@ -2,18 +2,37 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from html import escape
-from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
 from rich.cells import cell_len, set_cell_size
+from rich.console import Console, RenderableType
+from rich.segment import Segment
+from rich.style import Style
+from rich.table import Table
+from rich.text import Text
 
 COLUMNS = 80
-FONT_SIZE, CELL_WIDTH, CELL_HEIGHT, MARGIN = 15, 9, 18, 18  # pixels
+UNBOUNDED = 10_000  # columns, in which rich neither shrinks nor wraps a table
+
+# In pixels.
+FONT_SIZE = 15
+CELL_WIDTH = 9
+CELL_HEIGHT = 18
+MARGIN = 18
+
 FONTS = "'DejaVu Sans Mono',Menlo,'Liberation Mono','Courier New',monospace"
 
 # Colour only repeats what the text says, so a picture loses nothing in a pipe.
 Ink = Literal["plain", "bold", "faint", "good", "bad", "mark"]
-ANSI: dict[Ink, int] = {"plain": 0, "bold": 1, "faint": 2, "good": 32, "bad": 31, "mark": 36}
+STYLES: dict[Ink, Style] = {
+    "plain": Style(),
+    "bold": Style(bold=True),
+    "faint": Style(dim=True),
+    "good": Style(color="green"),
+    "bad": Style(color="red"),
+    "mark": Style(color="cyan"),
+}
+_INKS: dict[Style | None, Ink] = {style: ink for ink, style in STYLES.items()}
 CSS: dict[Ink, str] = {
     "plain": "fill:#1f2328",
     "bold": "font-weight:bold",
@@ -23,7 +42,7 @@ CSS: dict[Ink, str] = {
     "mark": "fill:#0860ca",
 }
 # This also tells our pictures from other SVG files, which `--svg` must not replace.
-STYLE = f"<style>{''.join(f'.{ink}{{{rule}}}' for ink, rule in CSS.items())}</style>"
+STYLESHEET = f"<style>{''.join(f'.{ink}{{{rule}}}' for ink, rule in CSS.items())}</style>"
 
 
 class Span(NamedTuple):
@@ -47,6 +66,7 @@ def clip(text: str, columns: int) -> str:
 class Picture:
     def __init__(self) -> None:
         self.lines: list[list[Span]] = []
+        self._console = Console(width=UNBOUNDED, legacy_windows=False)
 
     def line(self, *cells: Cell) -> None:
         self.lines.append([_span(cell) for cell in cells])
@@ -60,17 +80,16 @@ class Picture:
 
     def flow(self, cells: Iterable[Cell]) -> None:
         """Fill lines with the cells, one space apart."""
-        room = 0
+        text = Text()
+        previous = None
         for span in map(_span, cells):
-            if cell_len(span.text) >= room:
-                self.line(span)
-                room = COLUMNS - cell_len(span.text)
-                continue
-            line, room = self.lines[-1], room - 1 - cell_len(span.text)
-            if line[-1].ink == span.ink:
-                line[-1] = Span(f"{line[-1].text} {span.text}", span.ink)
-            else:
-                line += [Span(" "), span]
+            if previous:  # a space within one ink takes that ink, which keeps a sentence in one span
+                text.append(" ", STYLES[span.ink] if span.ink == previous.ink else None)
+            text.append(span.text, STYLES[span.ink])
+            previous = span
+        for line in text.wrap(self._console, COLUMNS):
+            line.rstrip()
+            self._draw(line)
 
     def say(self, paragraph: str, ink: Ink = "plain") -> None:
         self.flow(Span(word, ink) for word in paragraph.split())
@@ -82,44 +101,51 @@ class Picture:
         right: bool = False,
         title: str = "",
     ) -> None:
-        """Columns are aligned to the left. With `right`, only the first is. A short row ends in blanks."""
-        grid = [
-            [Span(str(name), "faint") for name in header],
-            *([_span(cell) for cell in row] for row in rows),
-        ]
-        columns = zip_longest(*grid, fillvalue=Span(""))
-        widths = [max(cell_len(span.text) for span in column) for column in columns]
-        gap = 2 if sum(widths) + 2 * (len(widths) - 1) <= COLUMNS else 1
+        """Add a table whose columns are aligned to the left, or with `right` only the first."""
+        grid = Table.grid(padding=(0, 2, 0, 0))
+        if header:
+            grid.add_row(*(_styled(Span(str(name), "faint")) for name in header))
+        for row in rows:
+            grid.add_row(*map(_styled, row))
+        for column in grid.columns[1:]:
+            column.justify = "right" if right else "left"
+        if self._console.measure(grid).maximum > COLUMNS:
+            grid.padding = (0, 1, 0, 0)
         self.line()
         if title:
             self.line(Span(title, "bold"))
-        for row in filter(None, grid):
-            cells: list[Cell] = []
-            for index, (span, width) in enumerate(zip(row, widths, strict=False)):
-                padding = " " * (width - cell_len(span.text))
-                cells += [" " * gap, padding, span] if right and index else [" " * gap, span, padding]
-            self.line(*cells[1:])
+        self._draw(grid)
+
+    def _draw(self, renderable: RenderableType) -> None:
+        """Add the lines that rich lays out."""
+        for line in self._console.render_lines(renderable, pad=False):
+            segments = Segment.simplify(line)
+            self.lines.append([Span(text, _INKS.get(style, "plain")) for text, style, _ in segments])
 
     def text(self, colour: bool = False) -> str:
         def paint(span: Span) -> str:
-            return f"\x1b[{ANSI[span.ink]}m{span.text}\x1b[0m" if colour and ANSI[span.ink] else span.text
+            return STYLES[span.ink].render(span.text) if colour else span.text
 
         return "".join("".join(map(paint, line)).rstrip() + "\n" for line in self.lines)
 
     def svg(self) -> str:
-        width, height = COLUMNS * CELL_WIDTH + 2 * MARGIN, len(self.lines) * CELL_HEIGHT + 2 * MARGIN
+        width = COLUMNS * CELL_WIDTH + 2 * MARGIN
+        height = len(self.lines) * CELL_HEIGHT + 2 * MARGIN
         parts = [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}"'
             f' viewBox="0 0 {width} {height}" font-family="{FONTS}" font-size="{FONT_SIZE}">',
-            STYLE,
+            STYLESHEET,
             '<rect width="100%" height="100%" rx="6" fill="#f6f8fa"/>',
         ]
         for row, line in enumerate(self.lines):
             # Each span is placed by its column, so tables line up in whatever font the viewer has.
-            column, spans = 0, ""
+            column = 0
+            spans = ""
             for text, ink in line:
-                if text.strip():
-                    spans += f'<tspan x="{MARGIN + column * CELL_WIDTH}" class="{ink}">{escape(text)}</tspan>'
+                if visible := text.strip():
+                    indent = len(text) - len(text.lstrip())
+                    x = MARGIN + (column + indent) * CELL_WIDTH
+                    spans += f'<tspan x="{x}" class="{ink}">{escape(visible)}</tspan>'
                 column += cell_len(text)
             if spans:
                 baseline = MARGIN + row * CELL_HEIGHT + FONT_SIZE
@@ -128,6 +154,11 @@ class Picture:
 
 
 def _span(cell: Cell) -> Span:
-    """Every cell enters a picture through here."""
+    """Make a cell safe to show. Every cell of a picture passes through this."""
     text, ink = cell if isinstance(cell, Span) else Span(str(cell))
     return Span(inert(text), ink)
+
+
+def _styled(cell: Cell) -> Text:
+    text, ink = _span(cell)
+    return Text.assemble((text, STYLES[ink]))

@@ -134,8 +134,8 @@ def _show(picture: "Picture", svg: Path | None, force: bool) -> None:
 
 def _save(drawing: str, path: Path, force: bool) -> None:
     from ....backends.files import check_output, marked, replacing, writing
-    from ...explain.picture import STYLE
+    from ...explain.picture import STYLESHEET
 
-    check_output(path, "a picture that `explain` drew", marked(STYLE.encode()), force=force)
+    check_output(path, "a picture that `explain` drew", marked(STYLESHEET.encode()), force=force)
     with writing(path), replacing(path) as file:
         file.write(drawing.encode())
