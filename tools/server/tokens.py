@@ -1,43 +1,67 @@
 """The tokenizer's routes, in vLLM's shapes, which lm-evaluation-harness looks for."""
 
 from collections import Counter
+from typing import Annotated, Any
 
 from ..engine.engine import Engine
 from ..wire import ApiError, Json
 from ..wire.errors import blaming
-from ..wire.fields import Fields
+from ..wire.schema import Body, Switch, Text, expects, read_body
 from ..wire.unsupported import refuse_the_rest
 
 MAX_LENGTH = 1_000_000  # characters or ids. It may pass the context: clients tokenize a text to cut it up.
 MAX_TEXT = 8 << 20  # bytes that /detokenize gives, since one token can be hundreds
 
 
+class _TokenizeBody(Body):
+    add_special_tokens: Switch | None = None
+    parse_special: Switch = True
+
+
+class _VllmTokenizeBody(_TokenizeBody):
+    prompt: Text
+    add_special: Switch = True
+
+
+class _LlamaCppTokenizeBody(_TokenizeBody):
+    content: Text
+    add_special: Switch = False
+
+
+class _DetokenizeBody(Body):
+    tokens: Annotated[list[Any], expects("a list")]  # `Prompts.checked` names the id that is wrong
+    skip_special_tokens: Switch = False
+
+
+_TOKENIZE_BODIES: dict[str, type[_VllmTokenizeBody | _LlamaCppTokenizeBody]] = {
+    "prompt": _VllmTokenizeBody,
+    "content": _LlamaCppTokenizeBody,
+}
+
+
 def tokenize(engine: Engine, body: Json) -> Json:
-    fields = Fields(body)
-    name = "content" if "content" in fields.left else "prompt"  # llama.cpp's, whose default is no BOS
-    text = fields.typed(name, str)
-    with_bos = fields.typed("add_special_tokens", bool, fields.typed("add_special", bool, name == "prompt"))
-    parse_special = fields.typed("parse_special", bool, True)
-    refuse_the_rest(fields)
+    name = "prompt" if body.get("content") is None else "content"
+    fields, rest = read_body(_TOKENIZE_BODIES[name], body)
+    refuse_the_rest(rest)
+    text = getattr(fields, name)
+    with_bos = fields.add_special if fields.add_special_tokens is None else fields.add_special_tokens
     _check_length(name, len(text))
     with blaming(name):
-        tokens = engine.files.tokenizer.encode(text, add_special=with_bos, parse_special=parse_special)
+        tokens = engine.files.tokenizer.encode(text, add_special=with_bos, parse_special=fields.parse_special)
     return {"tokens": tokens, "count": len(tokens), "max_model_len": engine.context}
 
 
 def detokenize(engine: Engine, body: Json) -> Json:
-    fields = Fields(body)
-    tokens = fields.typed("tokens", list)
-    skip_special = fields.typed("skip_special_tokens", bool, False)
-    refuse_the_rest(fields)
-    _check_length("tokens", len(tokens))
+    fields, rest = read_body(_DetokenizeBody, body)
+    refuse_the_rest(rest)
+    _check_length("tokens", len(fields.tokens))
     with blaming("tokens"):
-        tokens = engine.prompts.checked(tokens)
+        tokens = engine.prompts.checked(fields.tokens)
     tokenizer = engine.files.tokenizer
     size = sum(len(tokenizer.token_bytes(token)) * count for token, count in Counter(tokens).items())
     if size > MAX_TEXT:
         raise ApiError(f"the text would be larger than {MAX_TEXT >> 20} MiB: split the tokens", 413, "tokens")
-    text = tokenizer.decode(tokens, special=not skip_special)
+    text = tokenizer.decode(tokens, special=not fields.skip_special_tokens)
     return {"prompt": text, "content": text}
 
 

@@ -16,7 +16,7 @@ for bytes that are not a JSON object.
 
 from .call import Call
 from .errors import ApiError
-from .fields import Json, parse_json
+from .parsing import Json, parse_json
 from .requests import CHAT, COMPLETIONS, prepare, server_defaults
 
 __all__ = ["CHAT", "COMPLETIONS", "ApiError", "Call", "Json", "parse_json", "prepare", "server_defaults"]

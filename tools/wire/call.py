@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from .choices import Choice
 from .errors import ApiError
-from .fields import Json
 from .lazy_json import materialized
+from .parsing import Json
 
 
 class Call:

@@ -8,7 +8,7 @@ from itertools import accumulate, chain
 from ..engine.request import Request
 from ..engine.results import FinishReason, Logprob
 from ..formats.tokenizers.tokenizer import Tokenizer
-from .fields import Json
+from .parsing import Json
 
 UNLIKELY = -9999.0  # JSON has no infinity
 

@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from ..engine.engine import Engine
 from ..engine.prompts import PromptTooLong
+from .bodies import MAX_CHOICES, CompletionBody, Prediction, Prompt
 from .errors import ApiError, blaming
-from .fields import Fields
-
-MAX_CHOICES = 256  # of one call: its prompts times `n`
 
 
 @dataclass(frozen=True)
@@ -19,55 +18,38 @@ class EncodedPrompt:
     opens_reply: bool = False  # whether the output starts a new message of a chat
 
 
-def plain_prompts(engine: Engine, fields: Fields, samples: int) -> list[EncodedPrompt]:
+def plain_prompts(engine: Engine, body: CompletionBody) -> list[EncodedPrompt]:
     """Read `prompt`, which is one prompt or a list of them."""
-    given = fields.required("prompt")
-    echo = fields.typed("echo", bool, False)
-    with_bos = fields.typed("add_special_tokens", bool, True)
-    several = isinstance(given, list) and given and isinstance(given[0], str | list)
+    given: Any = body.prompt
+    several = isinstance(given, list) and given and not isinstance(given[0], int)
     prompts = given if several else [given]
-    if len(prompts) * samples > MAX_CHOICES:
-        message = f"{len(prompts)} prompts with n = {samples} make more than {MAX_CHOICES} choices"
+    if len(prompts) * body.samples > MAX_CHOICES:
+        message = f"{len(prompts)} prompts with n = {body.samples} make more than {MAX_CHOICES} choices"
         raise ApiError(f"{message}: send fewer", param="prompt")
-    return [_plain_prompt(engine, prompt, echo, with_bos) for prompt in prompts]
+    return [_plain_prompt(engine, prompt, body.echo, body.add_special_tokens) for prompt in prompts]
 
 
-def _plain_prompt(engine: Engine, prompt: object, echo: bool, with_bos: bool) -> EncodedPrompt:
+def _plain_prompt(engine: Engine, prompt: Prompt, echo: bool, with_bos: bool) -> EncodedPrompt:
     tokenizer = engine.files.tokenizer
-    if isinstance(prompt, str):
-        with fitting(engine, "prompt"):
-            ids = engine.prompts.ids(prompt)
-        if not with_bos:
-            ids = tokenizer.encode(prompt, add_special=False)
-        return EncodedPrompt(ids, prompt if echo else None)
-    if isinstance(prompt, list) and set(map(type, prompt)) <= {int}:
-        with fitting(engine, "prompt"):
-            return EncodedPrompt(engine.prompts.ids(prompt), tokenizer.decode(prompt) if echo else None)
-    raise ApiError("prompt must be a string, a list of token ids, or a list of either", param="prompt")
+    with fitting(engine, "prompt"):
+        ids = engine.prompts.ids(prompt)
+    if not isinstance(prompt, str):
+        return EncodedPrompt(ids, tokenizer.decode(prompt) if echo else None)
+    if not with_bos:
+        ids = tokenizer.encode(prompt, add_special=False)
+    return EncodedPrompt(ids, prompt if echo else None)
 
 
-def prediction_ids(engine: Engine, prediction: object) -> list[int] | None:
-    match prediction:
-        case None:
-            return None
-        case {"type": "content", "content": content} if (text := _text_of(content)) is not None:
-            with fitting(engine, "prediction"):
-                return engine.prompts.prediction_ids(text)
-    raise ApiError('prediction must be {"type": "content", "content": TEXT}', param="prediction")
-
-
-def _text_of(content: object) -> str | None:
-    """A string, or OpenAI's list of text parts, joined."""
-    if isinstance(content, list):
-        parts = [part.get("text") if isinstance(part, dict) else None for part in content]
-        texts = [part for part in parts if isinstance(part, str)]
-        return "".join(texts) if len(texts) == len(parts) else None
-    return content if isinstance(content, str) else None
+def prediction_ids(engine: Engine, prediction: Prediction | None) -> list[int] | None:
+    if prediction is None:
+        return None
+    with fitting(engine, "prediction"):
+        return engine.prompts.prediction_ids(prediction.text)
 
 
 @contextmanager
 def fitting(engine: Engine, param: str) -> Iterator[None]:
-    """Like `blaming`, and give a text that is too long the error that clients know."""
+    """Act as `blaming` does, but give a text that is too long the error that clients know."""
     with blaming(param):
         try:
             yield

@@ -9,26 +9,26 @@ from typing import Any
 from ..engine.engine import Engine
 from ..engine.params import SamplingParams
 from ..engine.scheduling.origin import LOCAL, Origin
+from .bodies import ChatBody, CompletionBody, GenerationBody
 from .call import Call
 from .choices import ChatChoice, Choice, Spellings, TextChoice
 from .errors import ApiError, blaming
-from .fields import Fields
 from .messages import chat_prompt
-from .prompts import MAX_CHOICES, EncodedPrompt, check_room, plain_prompts, prediction_ids
+from .prompts import EncodedPrompt, check_room, plain_prompts, prediction_ids
 from .sampling import sampling_params, with_llama_cpp_spellings
-from .unsupported import drop_idle_sampling, refuse_the_rest
+from .schema import read_body
+from .unsupported import refuse_the_rest, without_idle_sampling
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
-MAX_TOP_LOGPROBS = 20
 MAX_ECHOED_LOGPROBS = 1 << 22  # of one call, which holds them all in memory until it ends
 
 _OPENAI_MAX_TOKENS = {CHAT: None, COMPLETIONS: 16}
-_SCOPE_FIELDS = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
+_BODIES: dict[str, type[ChatBody | CompletionBody]] = {CHAT: ChatBody, COMPLETIONS: CompletionBody}
 
 
 def server_defaults(engine: Engine, url: str, flags: Mapping[str, Any]) -> SamplingParams:
-    """OpenAI's defaults, with the model's own values over them, and the server's flags over those."""
+    """Return OpenAI's defaults, with the model's own values over them, and the server's flags over those."""
     openai = {"max_tokens": _OPENAI_MAX_TOKENS[url], "temperature": 1.0}
     values: dict[str, Any] = {**openai, **engine.files.generation.sampling, **with_llama_cpp_spellings(flags)}
     return SamplingParams(**values)
@@ -50,82 +50,75 @@ def prepare(
     """
     if url not in (CHAT, COMPLETIONS):
         raise ApiError(f"there is no {url!r:.60}: use {CHAT} or {COMPLETIONS}", 404, "url")
-    fields = Fields(body)
-    origin = _origin(fields, client)
-    logprobs = _chat_logprobs(fields) if url == CHAT else _plain_logprobs(fields)
-    defaults = replace(defaults or server_defaults(engine, url, {}), logprobs=logprobs)
+    fields, rest = read_body(_BODIES[url], body)
+    defaults = replace(defaults or server_defaults(engine, url, {}), logprobs=_logprobs(fields))
     params = sampling_params(engine, fields, defaults)
-    alias = fields.whole("n_cmpl", 1, MAX_CHOICES)  # llama.cpp's name
-    samples = fields.whole("n", 1, MAX_CHOICES) or alias or 1
-    drop_idle_sampling(fields, params, samples, engine.context)
-    stream = fields.typed("stream", bool, False)
-    usage = Fields(fields.typed("stream_options", dict, {})).typed("include_usage", bool, False)
-    prediction = prediction_ids(engine, fields.take("prediction"))
+    prediction = prediction_ids(engine, fields.prediction)
 
-    source = "messages" if url == CHAT else "prompt"
-    prompts = [chat_prompt(engine, fields)] if url == CHAT else plain_prompts(engine, fields, samples)
-    _check_prompts(engine, fields, prompts, source, params, samples)
-    refuse_the_rest(fields)
+    kind: type[Choice]
+    if isinstance(fields, ChatBody):
+        source = "messages"
+        kind = ChatChoice
+        prompts = [chat_prompt(engine, fields)]
+    else:
+        source = "prompt"
+        kind = TextChoice
+        prompts = plain_prompts(engine, fields)
+    _check_prompts(engine, fields, prompts, source, params)
+    refuse_the_rest(without_idle_sampling(rest, params, fields.samples, engine.context))
 
     choices: list[Choice] = []
-    kind = ChatChoice if url == CHAT else TextChoice
+    origin = _origin(fields, client)
     spellings = Spellings(engine.files.tokenizer)
     for prompt in prompts:
-        for sample in range(samples):
+        for sample in range(fields.samples):
             with blaming(source):
                 request = engine.request(
                     prompt.ids,
                     params,
                     prediction,
                     stream=sample,
-                    score_prompt=prompt.echo is not None and logprobs is not None,
+                    score_prompt=prompt.echo is not None and params.logprobs is not None,
                     reply=prompt.opens_reply,
                     origin=origin,
                 )
             choices.append(kind(request, len(choices), spellings, prompt.echo))
-    return Call(choices, samples, model, stream, usage)
+    return Call(choices, fields.samples, model, fields.stream, fields.stream_options.include_usage)
 
 
-def _origin(fields: Fields, client: object) -> Origin:
-    names = [fields.take(name) for name in _SCOPE_FIELDS]
-    shares = fields.typed("cache_prompt", bool, True)
+def _origin(fields: GenerationBody, client: object) -> Origin:
     if client is None:
         return LOCAL
-    if not shares:
+    if not fields.cache_prompt:
         return Origin(scope=object(), private=True)
+    names = [fields.user, fields.safety_identifier, fields.prompt_cache_key, fields.cache_salt]
     # The engine keeps a scope after its call ends, so it gets a digest and not a key or a long string.
     return Origin(scope=hashlib.sha256(json.dumps([client, names], sort_keys=True).encode()).digest())
 
 
-def _chat_logprobs(fields: Fields) -> int | None:
-    wanted = fields.typed("logprobs", bool, False) if fields.left.get("logprobs") else fields.take("logprobs")
-    top = fields.whole("top_logprobs", 0, MAX_TOP_LOGPROBS)
-    if top and not wanted:
+def _logprobs(fields: ChatBody | CompletionBody) -> int | None:
+    """Return the `logprobs` of `SamplingParams`, which a chat gives in two fields."""
+    if isinstance(fields, CompletionBody):
+        return fields.logprobs
+    if fields.top_logprobs and not fields.logprobs:
         raise ApiError("top_logprobs needs logprobs to be true", param="top_logprobs")
-    return (top or 0) if wanted else None
-
-
-def _plain_logprobs(fields: Fields) -> int | None:
-    if fields.left.get("logprobs") is False:  # from clients that build one body for both routes
-        fields.take("logprobs")
-    return fields.whole("logprobs", 0, MAX_TOP_LOGPROBS)
+    return fields.top_logprobs if fields.logprobs else None
 
 
 def _check_prompts(
     engine: Engine,
-    fields: Fields,
+    fields: GenerationBody,
     prompts: list[EncodedPrompt],
     source: str,
     params: SamplingParams,
-    samples: int,
 ) -> None:
     longest = max(len(prompt.ids) for prompt in prompts)
     check_room(engine, longest, source, needs_room=params.max_tokens != 0)
-    cut = fields.whole("truncate_prompt_tokens", -1)
+    cut = fields.truncate_prompt_tokens
     if cut is not None and 0 <= cut < longest:
         message = f"truncate_prompt_tokens is {cut}, and a prompt has {longest} tokens, but none is ever cut"
         raise ApiError(f"{message}: shorten it", param="truncate_prompt_tokens", code="unsupported_parameter")
-    echoed = sum(len(prompt.ids) for prompt in prompts if prompt.echo is not None) * samples
+    echoed = sum(len(prompt.ids) for prompt in prompts if prompt.echo is not None) * fields.samples
     scores = 0 if params.logprobs is None else echoed * (params.logprobs + 1)
     if scores > MAX_ECHOED_LOGPROBS:
         message = f"echo would give {scores:,} log probabilities, and the most is {MAX_ECHOED_LOGPROBS:,}"

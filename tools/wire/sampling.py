@@ -10,8 +10,8 @@ from typing import Any
 from ...refimpl.errors import Error
 from ..engine.engine import Engine
 from ..engine.params import MAX_BIAS, SamplingParams
+from .bodies import GenerationBody
 from .errors import ApiError, blaming
-from .fields import Fields
 
 # Each token is checked against the stop strings, in the step that everyone shares.
 MAX_STOPS = 64
@@ -41,11 +41,12 @@ _PARAMS = {
 _TOKEN_ID = re.compile(r"\s*([-+]?\d{1,18})(?:\.0*)?\s*")
 
 
-def sampling_params(engine: Engine, fields: Fields, defaults: SamplingParams) -> SamplingParams:
-    limit_is_given = any(_PARAMS.get(name) == "max_tokens" for name in fields.left)
+def sampling_params(engine: Engine, body: GenerationBody, defaults: SamplingParams) -> SamplingParams:
+    """Put the body's sampling values over the defaults, one at a time so that a refusal names its field."""
+    limit_is_given = any(_PARAMS.get(name) == "max_tokens" for name in body.model_fields_set)
     params = defaults
     for name, field in _PARAMS.items():
-        if (value := fields.take(name)) is not None:
+        if (value := getattr(body, name)) is not None:
             with blaming(name):
                 params = replace(params, **{field: _translated(engine, field, value)})
     if params.max_tokens is not None and params.min_tokens > params.max_tokens:
@@ -68,12 +69,8 @@ def _translated(engine: Engine, field: str, value: Any) -> Any:
             return _stops([value])
         case "stop", list():
             return _stops(value)
-        case "stop", _:
-            raise ApiError(f"stop must be a string or a list of strings, not {value!r:.60}", param=field)
         case "stop_token_ids", list():
             return engine.prompts.checked([token for token in value if token is not None])
-        case "ignore_eos", _ if not isinstance(value, bool):
-            raise ApiError(f"ignore_eos must be true or false, not {value!r:.60}", param=field)
         case "logit_bias", dict():
             return _logit_bias(engine, [[_biased_token(engine, key), bias] for key, bias in value.items()])
         case "logit_bias", list():
@@ -81,15 +78,15 @@ def _translated(engine: Engine, field: str, value: Any) -> Any:
     return with_llama_cpp_spellings({field: value})[field]
 
 
-def _stops(given: list[Any]) -> list[Any]:
-    stops = [stop for stop in given if stop not in ("", None)]
-    if len(stops) > MAX_STOPS or any(isinstance(stop, str) and len(stop) > MAX_STOP_LENGTH for stop in stops):
+def _stops(given: list[str | None]) -> list[str]:
+    stops = [stop for stop in given if stop]
+    if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
         raise Error(f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters each")
     return stops
 
 
 def _biased_token(engine: Engine, key: str) -> int:
-    """A key of OpenAI's form: an id, or the spelling of a control token or a tag."""
+    """Read a key of OpenAI's form, which is an id, or the spelling of a control token or a tag."""
     if number := _TOKEN_ID.fullmatch(key):
         return int(number[1])
     token = engine.files.tokenizer.added_token(key)

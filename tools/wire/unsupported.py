@@ -8,7 +8,7 @@ from typing import Any
 
 from ..engine.params import SamplingParams
 from .errors import ApiError
-from .fields import Fields
+from .parsing import Json
 
 # No value of these can change an answer.
 _IGNORED = {
@@ -71,41 +71,38 @@ _OFF_WHEN: Mapping[str, Callable[[Any], bool]] = {
 }
 
 
-def refuse_the_rest(fields: Fields) -> None:
-    """Refuse each field that is left, unless it is known to ask for nothing."""
-    left = fields.left
+def refuse_the_rest(rest: Json) -> None:
+    """Refuse each field that no model describes, unless it is known to ask for nothing."""
     unused = set(_IGNORED)
-    if left.get("tool_choice") == "none":
+    if rest.get("tool_choice") == "none":
         unused.add("tools")
-    if left.get("function_call") == "none":
+    if rest.get("function_call") == "none":
         unused.add("functions")
-    for name, value in left.items():
+    for name, value in rest.items():
         turned_off = (name in _OFF_WHEN_EMPTY and not value) or (name in _OFF_WHEN and _OFF_WHEN[name](value))
         if name not in unused and not turned_off:
             message = f"the field {name!r:.60} is not supported here with that value: leave it out"
             raise ApiError(message, param=name[:60], code="unsupported_parameter")
 
 
-def drop_idle_sampling(fields: Fields, params: SamplingParams, samples: int, context: int) -> None:
-    """Take the fields that ask for nothing given the request's other sampling values."""
-    penalized = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
-    window = fields.left.get("repeat_last_n")
+def without_idle_sampling(rest: Json, params: SamplingParams, samples: int, context: int) -> Json:
+    """Leave out the fields that ask for nothing given the request's other sampling values."""
+    penalized = params.penalizes
+    window = rest.get("repeat_last_n")
     idle = {
-        "best_of": fields.left.get("best_of") in (1, samples),
-        "do_sample": fields.left.get("do_sample") is True or params.temperature == 0,
-        "penalize_nl": fields.left.get("penalize_nl") is True or not penalized,
+        "best_of": rest.get("best_of") in (1, samples),
+        "do_sample": rest.get("do_sample") is True or params.temperature == 0,
+        "penalize_nl": rest.get("penalize_nl") is True or not penalized,
         "repeat_last_n": not penalized or window == -1 or (isinstance(window, int) and window >= context),
-        "samplers": _keeps_the_order(fields.left.get("samplers"), params, bool(penalized)),
+        "samplers": _keeps_the_order(rest.get("samplers"), params),
     }
-    for name, is_idle in idle.items():
-        if is_idle:
-            fields.take(name)
+    return {name: value for name, value in rest.items() if not idle.get(name)}
 
 
-def _keeps_the_order(samplers: object, params: SamplingParams, penalized: bool) -> bool:
-    """Whether llama.cpp's list of samplers has those that are on, in the order in which they run here."""
+def _keeps_the_order(samplers: object, params: SamplingParams) -> bool:
+    """Tell whether llama.cpp's list of samplers has those that are on, in the order that they run here."""
     on = {
-        "penalties": penalized,
+        "penalties": params.penalizes,
         "top_k": params.top_k > 0,
         "top_p": params.top_p < 1,
         "min_p": params.min_p > 0,

@@ -174,6 +174,11 @@ def test_fields_become_params(llm, url, fields, params):
         (CHAT, "chat_template_kwargs", {"messages": []}, "cannot set messages"),
         (CHAT, "top_logprobs", 2, "needs logprobs"),
         (CHAT, "logprobs", 1, "true or false"),
+        (CHAT, "stream", "true", "stream must be true or false, not 'true'"),
+        (CHAT, "stream_options", [], "stream_options must be an object"),
+        (CHAT, "max_tokens", "5", "max_tokens must be a whole number, not '5'"),
+        (CHAT, "reasoning_effort", "most", "one of none, minimal"),
+        (CHAT, "prediction", {"type": "content", "content": ["no part"]}, "must be"),
         (CHAT, "prediction", "text", "must be"),
         (CHAT, "prediction", {"type": "content", "content": "x" * 257}, "takes 257"),
         (CHAT, "n", 257, "from 1 to 256"),
@@ -193,7 +198,7 @@ def test_fields_become_params(llm, url, fields, params):
         (COMPLETIONS, "prompt", [272], "outside the vocabulary"),
         (COMPLETIONS, "prompt", [5] * 256, "all of them"),
         (COMPLETIONS, "prompt", "word " * 3_000_000, "maximum context length"),
-        (COMPLETIONS, "prompt", ["a"] * 257, "more than 256 choices"),
+        (COMPLETIONS, "prompt", ["a"] * 257, "at most 256"),
         (COMPLETIONS, "logprobs", True, "whole number"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 25 else "",
@@ -227,6 +232,11 @@ def test_any_value_of_any_field_is_answered_or_gets_a_400(llm, url, field, value
     except ApiError as refusal:
         status = refusal.status
     assert status in (200, 400)
+
+
+def test_prompts_and_samples_share_one_limit(llm):
+    with pytest.raises(ApiError, match="more than 256 choices"):
+        call(llm, COMPLETIONS, prompt=["a", "b"], n=129)
 
 
 def test_bodies_and_urls_are_checked(llm):
