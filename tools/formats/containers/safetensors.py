@@ -10,8 +10,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError
-from safetensors.numpy import save_file
 
 from ....refimpl.errors import Error
 from ..text import read_json
@@ -58,6 +56,9 @@ def read_safetensors(path: Path) -> list[FileTensor]:
 
 def write_safetensors(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
     """Write a file of a `new_folder`, which makes it durable. The library streams the arrays with no copy."""
+    from safetensors import SafetensorError  # here, so that starting a model does not pay for it
+    from safetensors.numpy import save_file
+
     path.touch(exist_ok=False)
     usual_mode = path.stat().st_mode
     try:
