@@ -37,6 +37,7 @@ with atheris.instrument_imports(include=["tritspec"]) if __name__ == "__main__" 
     from tritspec.tools.batch.job import Answerer, Job
     from tritspec.tools.batch.version_1 import differing_row
     from tritspec.tools.engine.llm import engine_of
+    from tritspec.tools.engine.loading import LoadOptions
     from tritspec.tools.engine.ngram.build import static_pairs, write_sum
     from tritspec.tools.engine.ngram.store import NgramStore
     from tritspec.tools.formats import bitnet, config, quantized
@@ -49,7 +50,7 @@ with atheris.instrument_imports(include=["tritspec"]) if __name__ == "__main__" 
     from tritspec.tools.formats.text import read_json
     from tritspec.tools.formats.tokenizers import folder as tokenizer_folder
     from tritspec.tools.formats.tokenizers import gguf as tokenizer_gguf
-    from tritspec.tools.wire import fields, requests, sampling
+    from tritspec.tools.wire import bodies, parsing, requests, sampling
 
 MAX_MEGABYTES, MAX_SECONDS = 1024, 10  # for the process, and for one input
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -253,7 +254,7 @@ def batch_samples(folder):
     """A bad row gets an error row, so only a bad output file may raise."""
     model = tiny_models.write_folder(folder / "model", **SMALL)
     engine = engine_of(LLM(model, threads=1, context=32))
-    job, source, target = Job({"model": str(model)}, SamplingParams(2)), folder / "in", folder / "out"
+    job, source, target = Job(LoadOptions(model), SamplingParams(2)), folder / "in", folder / "out"
 
     def run():
         with source.open("rb") as file, output.open_output(target, file) as out:
@@ -274,7 +275,8 @@ def batch_samples(folder):
     body |= {"prediction": {"type": "content", "content": [{"type": "text", "text": "the"}]}}
     plain = {"id": 1, "prompt": ["the", [5]], "echo": True, "logprobs": 1, "n": 2, "logit_bias": {"5": 1}}
     plain |= {"stop": ["e"], "temperature": 1, "top_k": 2, "top_p": 0.5, "seed": 1, "presence_penalty": 1}
-    samples, words = [], words_of(rows, fields, requests, sampling, chat)
+    samples, words = [], words_of(rows, bodies, parsing, requests, sampling, chat)
+    words += sorted(bodies.ChatBody.model_fields | bodies.CompletionBody.model_fields)
     for row in {"custom_id": "a", "method": "POST", "url": requests.CHAT, "body": body}, plain:
         source.write_text(json.dumps(row))
         samples.append(Sample(source, run_afresh, words))
