@@ -6,20 +6,20 @@ from collections.abc import Callable, Sequence
 
 from ...refimpl.arithmetic import Floats
 from ...refimpl.errors import Error
-from ...refimpl.memory import PAGE
 from ..formats.model import ModelFiles
 from .output_text import OutputText
 from .params import SamplingParams
 from .results import Chunk, Completion, FinishReason, Logprob, Stats
 from .sampler import Sampler
 from .scheduling.origin import LOCAL, Origin
-from .scheduling.overlap import common_length, common_subsequence_length
+from .scheduling.overlap import common_subsequence_length
 from .scoring import logprob
 
 
 class Request:
-    """`stream` tells apart the samples of one seed, and `score_prompt` asks for `prompt_logprobs`.
+    """Holds one prompt's state, and feeds its logits through a `Sampler` into an `OutputText`.
 
+    `sample_index` tells apart the samples of one seed, and `score_prompt` asks for `prompt_logprobs`.
     A `reply` opens a new message, so its text starts as a text does, with no space from the tokenizer.
     """
 
@@ -31,7 +31,7 @@ class Request:
         context: int,
         prediction: Sequence[int] = (),
         *,
-        stream: int = 0,
+        sample_index: int = 0,
         score_prompt: bool = False,
         reply: bool = False,
         origin: Origin = LOCAL,
@@ -45,6 +45,7 @@ class Request:
         self.stats = Stats(prompt_tokens=len(prompt))
         self.read = 0  # how many tokens of the prompt the KV cache holds
         self.chunks: deque[Chunk] = deque()  # for the caller to take
+        self.rows_to_score = len(prompt) - 1 if score_prompt else 0
         self.prompt_logprobs: list[Logprob] = []  # of each token but the first; whole before the first chunk
         self.end_logprob: Logprob | None = None  # of the end token, which is not part of the output
         self.error: Error | None = None  # a fault of the request itself
@@ -52,9 +53,8 @@ class Request:
         self.completion: Completion | None = None
         self.done = False  # with one of the last three, or with none if it was cancelled
 
-        self._to_score = len(prompt) - 1 if score_prompt else 0
         self._created = time.perf_counter()
-        self._sampler = Sampler(self.tokens, params, files, stream)
+        self._sampler = Sampler(self.tokens, params, files, sample_index)
         self._text = OutputText(files.tokenizer, () if reply else prompt, params.stop)
         self._logprobs: list[Logprob] = []
         if len(prompt) == self.limit and not self.scoring:
@@ -63,7 +63,7 @@ class Request:
     @property
     def scoring(self) -> bool:
         """Whether it still needs the logits of its prompt's rows."""
-        return len(self.prompt_logprobs) < self._to_score
+        return len(self.prompt_logprobs) < self.rows_to_score
 
     def cancel(self) -> None:
         """Give the request no rows in any later step. Any thread may call this."""
@@ -78,28 +78,6 @@ class Request:
         if not self.done:
             self.failure = failure
             self.done = True
-
-    def shares_with(self, other: "Request") -> int:
-        """Count the rows that it can skip after `other`. The last always runs, for its logits."""
-        shared = min(self._reusable(other), len(self.tokens) - 1)
-        if self.scoring:  # a row's score is that of the token after it, and only `other` can have kept it
-            scored = other._to_score if other.params.logprobs == self.params.logprobs else 0
-            return max(0, min(shared - 1, scored))
-        return shared
-
-    def _reusable(self, other: "Request") -> int:
-        """Count the common tokens whose reuse tells this request's caller nothing that it may not know.
-
-        Reuse shows in `cached_tokens` and in the time taken. Were it by the token, a caller could guess
-        another's prompt one token at a time.
-        """
-        if self.origin.scope != other.origin.scope:
-            return 0
-        common = common_length(self.tokens, other.tokens)
-        if self.origin is other.origin:
-            return common
-        wholes = other.stats.prompt_tokens, len(other.tokens)  # its prompt, and that with its answer
-        return max([common // PAGE * PAGE, *(whole for whole in wholes if whole <= common)])
 
     def start(self, last: "Request | None", cached: int) -> None:
         """Begin, or resume, in a sequence where `last` has left the first `cached` rows."""
@@ -142,7 +120,8 @@ class Request:
     def _finish(self, reason: FinishReason, end_token: int | None = None) -> None:
         output = self.tokens[self.stats.prompt_tokens :]
         if self.prediction:  # counted from the result, since what was drafted depends on timing
-            self.stats.accepted_prediction_tokens = found = common_subsequence_length(output, self.prediction)
+            found = common_subsequence_length(output, self.prediction)
+            self.stats.accepted_prediction_tokens = found
             self.stats.rejected_prediction_tokens = len(self.prediction) - found
         rest = self._text.finish(end_token)
         self.completion = Completion(

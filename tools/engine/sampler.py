@@ -15,12 +15,14 @@ from .params import SamplingParams
 class Sampler:
     """`tokens` is the request's own list: the prompt, to which the output is added."""
 
-    def __init__(self, tokens: list[int], params: SamplingParams, files: ModelFiles, stream: int) -> None:
+    def __init__(
+        self, tokens: list[int], params: SamplingParams, files: ModelFiles, sample_index: int
+    ) -> None:
         self._tokens = tokens
         self._params = params
         self._prompt_length = len(tokens)
         self._seed = secrets.randbits(64) if params.seed is None else int(params.seed)
-        self._stream = stream
+        self._sample_index = sample_index
         # These two spare the penalties a pass over the history.
         self._in_prompt = set(tokens) if params.repetition_penalty != 1 else set()
         self._in_output = Counter[int]()
@@ -43,7 +45,7 @@ class Sampler:
         if params.penalizes:
             penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
             logits = penalize(logits, self._in_prompt, self._in_output, *penalties)
-        word = random_word(self._seed, self._stream, position)
+        word = random_word(self._seed, self._sample_index, position)
         token = sample(logits, word, params.temperature, params.top_k, params.top_p, params.min_p)
         self._in_output[token] += 1
         return token

@@ -77,7 +77,7 @@ def prepare(
                     prompt.ids,
                     params,
                     prediction,
-                    stream=sample,
+                    sample_index=sample,
                     score_prompt=prompt.echo is not None and params.logprobs is not None,
                     reply=prompt.opens_reply,
                     origin=origin,

@@ -94,7 +94,7 @@ def test_a_call_with_many_choices_makes_way_for_another_and_loses_nothing(tiny):
     engine = planned_without_a_clock(tiny, draft="none")
     scheduler = engine.scheduler
     many = Origin("a")
-    choices = [engine.request([5], PARAMS, stream=i, origin=many) for i in range(3 * SEQUENCES)]
+    choices = [engine.request([5], PARAMS, sample_index=i, origin=many) for i in range(3 * SEQUENCES)]
     for request in choices:
         scheduler.waiting.append(request)
     scheduler.step()
@@ -103,8 +103,8 @@ def test_a_call_with_many_choices_makes_way_for_another_and_loses_nothing(tiny):
     assert late.stats.generated_tokens == 1
     while not scheduler.idle:
         scheduler.step()
-    for stream, request in enumerate(choices[:SEQUENCES]):
-        engine.complete([alone := engine.request([5], PARAMS, stream=stream)])
+    for index, request in enumerate(choices[:SEQUENCES]):
+        engine.complete([alone := engine.request([5], PARAMS, sample_index=index)])
         assert request.completion.tokens == alone.completion.tokens
 
 
@@ -139,8 +139,8 @@ def test_an_expensive_origin_sits_out_steps(tiny, monkeypatch):
     )
     monkeypatch.setattr(scheduler.model, "step", counted)
     many = Origin("a")
-    for stream in range(SEQUENCES - 1):
-        scheduler.waiting.append(engine.request([5], PARAMS, stream=stream, origin=many))
+    for index in range(SEQUENCES - 1):
+        scheduler.waiting.append(engine.request([5], PARAMS, sample_index=index, origin=many))
     scheduler.waiting.append(lone := engine.request([6], PARAMS, origin=Origin("b")))
     while not lone.done:
         scheduler.step()

@@ -88,7 +88,7 @@ def test_requests_wait_for_a_running_prefix_only_if_that_is_quicker(engine):
     finish(engine)
     assert [request.stats.cached_tokens for request in brief] == [0, 200, 200]
 
-    lengthy = [submit(engine, system[:100], LONG, stream=i) for i in range(3)]
+    lengthy = [submit(engine, system[:100], LONG, sample_index=i) for i in range(3)]
     engine.step()
     assert list(engine.scheduler.running.values()) == lengthy
 

@@ -8,10 +8,10 @@ from ....refimpl.memory import PAGE
 from ..drafting.speculator import MAX_DRAFTS, Speculator
 from ..request import Request
 from .fairness import Waiting
+from .reuse import may_overwrite, reusable_rows
 
 HEADROOM = 256  # tokens that every request can still gain when another is admitted
 PROMPT_ROWS_A_STEP = 4  # that a CPU reads in about the time of one step of decoding
-NEARLY_ALL = 0.9
 
 
 class Sequences:
@@ -80,8 +80,8 @@ class Sequences:
         for sequence, last in self._idle.items():
             if last:
                 held = self._cache.length(sequence)
-                shared[sequence] = min(held, request.shares_with(last))
-                worth[sequence] = shared[sequence] * _may_overwrite(request, last, shared[sequence], held)
+                shared[sequence] = min(held, reusable_rows(request, last))
+                worth[sequence] = shared[sequence] * may_overwrite(request, last, shared[sequence], held)
         sequence = max(self._idle, key=lambda s: (worth[s], not self._cache.length(s)))
         if leader := self._worth_waiting_for(request, shared[sequence]):
             self._following[request] = leader
@@ -99,9 +99,9 @@ class Sequences:
         for leader in self.running.values():
             ahead = [leader, *(other for other, its in self._following.items() if its is leader)]
             steps = sum(max(1, other.limit - len(other.tokens)) for other in ahead)
-            shared = request.shares_with(leader)
+            shared = reusable_rows(request, leader)
             pays = shared - at_hand > PROMPT_ROWS_A_STEP * steps
-            if pays and _may_overwrite(request, leader, shared, leader.limit):
+            if pays and may_overwrite(request, leader, shared, leader.limit):
                 return leader
         return None
 
@@ -129,8 +129,3 @@ class Sequences:
     def _truncate(self, sequence: int, length: int) -> None:
         self._speculator.truncate(sequence, length)
         self._cache.truncate(sequence, length)
-
-
-def _may_overwrite(request: Request, last: Request, shared: int, held: int) -> bool:
-    """Sharing a short system prompt is no reason to drop someone else's long conversation."""
-    return 2 * shared >= held or shared + 1 >= NEARLY_ALL * min(len(request.tokens), len(last.prompt))
