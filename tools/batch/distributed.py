@@ -8,7 +8,8 @@ import json
 import logging
 import math
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -16,7 +17,7 @@ from typing import Any
 
 from ...backends.cpu import default_threads
 from ...refimpl.errors import Error
-from ..engine.llm import LLM, engine_of
+from ..engine.engine import Engine
 from ..formats.lines import Line, read_lines
 from .cluster import Pool
 from .ids import Stamp
@@ -105,7 +106,7 @@ class Actor:
     def __call__(self, block: Block) -> Block:
         entries = (Entry(row, Line(*line)) for row, *line in json.loads(block["json"][0]))
         try:
-            self._answerer = self._answerer or Answerer(self._job, engine_of(_load(self._job, self._cpus)))
+            self._answerer = self._answerer or Answerer(self._job, _load(self._job, self._cpus))
             if self._answerer.stamp != self._stamp:
                 difference = self._stamp.difference(self._answerer.stamp)
                 raise Error(
@@ -119,17 +120,16 @@ class Actor:
 
 def _check(job: Job, sample: list[Answered] | None, cpus: int) -> tuple[Stamp, int | None] | str:
     try:
-        with _load(job, cpus) as llm:
-            answerer = Answerer(job, engine_of(llm))
+        with closing(_load(job, cpus)) as engine:
+            answerer = Answerer(job, engine)
             return answerer.stamp, None if sample is None else differing_row(answerer, sample)
     except Error as error:
         return str(error)
 
 
-def _load(job: Job, cpus: int) -> LLM:
-    threads = job.model.get("threads") or min(cpus, default_threads())
-    arguments: dict[str, Any] = job.model | {"threads": threads}
-    return LLM(**arguments)
+def _load(job: Job, cpus: int) -> Engine:
+    threads = job.options.threads or min(cpus, default_threads())
+    return Engine(replace(job.options, threads=threads))
 
 
 def _read_blocks(source: Path, rows: range, size: int, _: object) -> Iterator[Block]:

@@ -1,6 +1,5 @@
 """From rows of the input to rows of the output. A row's bytes depend on nothing but the job and that row."""
 
-import inspect
 import json
 import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -9,7 +8,7 @@ from typing import Any
 
 from ...refimpl.errors import Error
 from ..engine.engine import Engine
-from ..engine.llm import LLM
+from ..engine.loading import LoadOptions
 from ..engine.params import SamplingParams
 from ..engine.request import Request
 from ..formats.model import short_name
@@ -19,7 +18,7 @@ from .rows import BadRow, Entry, Labels, read_row
 
 MAX_HELD = 256  # finished rows that wait for an earlier one; then no more start until it is done
 _PATHS = ("model", "draft_model", "ngram_static", "ngram_dynamic")
-# Every other argument of `LLM` is hashed, so that one added later cannot be forgotten.
+# Every other field of `LoadOptions` is hashed, so that one added later cannot be forgotten.
 _SEEN_IN_THE_ENGINE = {"model", "revision", "pre_tokenizer", "quant", "inputs", "context", "memory_budget"}
 _CHANGE_NO_ANSWER = {"backend", "threads", "draft", "draft_model", "ngram_static", "ngram_dynamic"}
 
@@ -37,31 +36,30 @@ class _Task:
 
 
 class Job:
-    """`model` holds the arguments of `LLM`, and `defaults` stand in for the fields that a row leaves out."""
+    """Names the model to load, and the `defaults` that stand in for the fields that a row leaves out."""
 
-    def __init__(self, model: dict[str, Any], defaults: SamplingParams) -> None:
+    def __init__(self, options: LoadOptions, defaults: SamplingParams) -> None:
         # An actor has another working folder, and so may the run that resumes.
-        paths = {name: os.path.expanduser(model[name]) for name in _PATHS if model.get(name)}
-        found = {name: os.path.abspath(path) for name, path in paths.items() if os.path.exists(path)}
-        self.model: dict[str, Any] = model | found
+        found: dict[str, Any] = {}
+        for name in _PATHS:
+            path = os.path.expanduser(getattr(options, name) or "")
+            if os.path.exists(path):
+                found[name] = os.path.abspath(path)
+        self.options = replace(options, **found)
         self.defaults = defaults
-        self.name = short_name(model["model"])
+        self.name = short_name(os.fspath(options.model))
 
     def options_digest(self) -> str:
         """Hash the options that are not at their defaults, so that an option added later changes no id."""
-        parameters = inspect.signature(LLM).parameters
-        loading = {
-            name: value
-            for name, value in self.model.items()
-            if name not in _SEEN_IN_THE_ENGINE | _CHANGE_NO_ANSWER and value != parameters[name].default
-        }
-        neutral = SamplingParams()
-        sampling = {
-            field.name: getattr(self.defaults, field.name)
-            for field in fields(neutral)
-            if getattr(self.defaults, field.name) != getattr(neutral, field.name)
-        }
-        return digest([loading, sampling])[:8]
+        loading = _changed_fields(self.options, LoadOptions(self.options.model))
+        for name in _SEEN_IN_THE_ENGINE | _CHANGE_NO_ANSWER:
+            loading.pop(name, None)
+        return digest([loading, _changed_fields(self.defaults, SamplingParams())])[:8]
+
+
+def _changed_fields(given: Any, neutral: Any) -> dict[str, Any]:
+    values = {field.name: getattr(given, field.name) for field in fields(neutral)}
+    return {name: value for name, value in values.items() if value != getattr(neutral, name)}
 
 
 class Answerer:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ...backends.checkpoint import Progress, no_progress
 from ...refimpl.errors import Error
-from ..engine.llm import LLM, engine_of
+from ..engine.engine import Engine
 from ..formats.lines import read_lines
 from ..formats.text import reading
 from .cluster import connect
@@ -48,11 +48,12 @@ def run(
 
         # A finished job loads its model too, or it would pass another model's answers off as this one's.
         if ray and total:
-            pool = stack.enter_context(connect(ray.address, ray.workers, job.model.get("threads")))
+            pool = stack.enter_context(connect(ray.address, ray.workers, job.options.threads))
             stamp, differing = check_on_ray(job, sample, pool)
             answers = answer_on_ray(job, stamp, source, range(output.tally.rows, total), pool)
         else:
-            answerer = Answerer(job, engine_of(stack.enter_context(LLM(**job.model, progress=progress))))
+            engine = stack.enter_context(closing(Engine(job.options, progress)))
+            answerer = Answerer(job, engine)
             stamp = answerer.stamp
             differing = None if sample is None else differing_row(answerer, sample)
             answers = answerer.answer(entries)

@@ -17,7 +17,7 @@ from .rows import Entry, Row, read_row
 
 SAMPLE_ROWS = 4  # from each end of the output
 
-# What version 1 hashes, whatever `LLM` and `SamplingParams` have gained since.
+# What version 1 hashes, whatever `LoadOptions` and `SamplingParams` have gained since.
 _LOADING = ("model", "quant", "inputs", "context")
 _SAMPLING = (
     *("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "ignore_eos"),
@@ -32,7 +32,8 @@ class Answered(NamedTuple):
 
 def settings_digest(job: Job) -> str:
     sampling = {name: getattr(job.defaults, name) for name in _SAMPLING}
-    return digest([*map(job.model.get, _LOADING), sampling])[:8]
+    loading = [getattr(job.options, name) for name in _LOADING]
+    return digest([*loading, sampling])[:8]
 
 
 class Sample:

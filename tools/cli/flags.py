@@ -13,6 +13,7 @@ from .options import sampling
 if TYPE_CHECKING:
     from ...backends.checkpoint import Progress
     from ..engine.llm import LLM
+    from ..engine.loading import LoadOptions
     from ..engine.params import SamplingParams
 
 
@@ -89,6 +90,11 @@ class ModelFlags(LoadingFlags):
             if value and drafter not in MODES[self.draft]:
                 raise Error(f"--draft {self.draft} makes no use of {flag}: drop one of them")
 
+    def load_options(self) -> "LoadOptions":
+        from ..engine.loading import LoadOptions
+
+        return LoadOptions(**self.arguments())
+
     def load(self, progress: "Progress") -> "LLM":
         from ..engine.llm import LLM
 
@@ -115,10 +121,9 @@ class SamplingFlags:
     def params(self) -> "SamplingParams":
         from ..engine.params import SamplingParams
 
+        unlimited = self.max_tokens in (-1, -2)  # -2 is llama.cpp's full context
         return SamplingParams(
-            max_tokens=None
-            if self.max_tokens in (-1, -2)
-            else self.max_tokens,  # -2 is llama.cpp's full context
+            max_tokens=None if unlimited else self.max_tokens,
             temperature=self.temperature,
             top_k=0 if self.top_k == -1 else self.top_k,
             top_p=self.top_p,

@@ -3,30 +3,25 @@
 import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from ...backends.budget import budget_bytes
 from ...backends.checkpoint import Progress, no_progress
-from ...backends.contract import ModelPlan
-from ...backends.cpu import default_threads
-from ...backends.registry import get_backend, load_models, streamer_of
 from ...backends.threads import refusing_threads
 from ...refimpl.canvas import State
 from ...refimpl.diffusion import Step, denoise
 from ...refimpl.errors import Error
 from ...refimpl.window import RowCosts
-from ..engine.loading import Location, require_location, require_sizes
+from ..engine.loading import LoadOptions, Location
 from ..engine.owner import Owner, Report
 from ..engine.params import require_whole
 from ..engine.prompts import Messages, Prompts, opens_reply
-from ..formats.model import open_model
 from . import DEFAULT_PREDICTOR, MASK
-from .predictor import SEQUENCES, ModelPredictor
+from .loading import MAX_CONTEXT, load_predictor
+from .predictor import ModelPredictor
 from .recipes import LLADA_AND_DREAM, ROBERTA, recipe_with
 from .results import Diffused, DiffusionStats, Piece
-
-DEFAULT_CONTEXT, MAX_CONTEXT = 4096, 16384  # a step holds every row at once, and its work is quadratic
 
 Watch = Callable[[list[Piece]], None]
 
@@ -61,43 +56,21 @@ class Diffuser:
         pre_tokenizer: str | None = None,
         progress: Progress = no_progress,
     ) -> None:
-        require_location("model", model)
-        require_sizes(threads, context, MAX_CONTEXT)
-
-        def load(report: Progress) -> None:
-            # Whatever can be refused is refused before the download.
-            dense = get_backend(backend)
-            sparse = None if sparse_backend is None else get_backend(sparse_backend)
-            if memory_budget is not None:
-                streamer_of(dense)
-                budget_bytes(memory_budget)
-                if sparse:
-                    raise Error(
-                        "a sparse backend holds a second copy of the model: drop it, or the memory budget"
-                    )
-
-            self._files = open_model(
-                model,
-                quant,
-                report,
-                inputs,
-                mask_predictor=True,
-                revision=revision,
-                pre_tokenizer=pre_tokenizer,
-                kernels=dense.all_kernels,
-            )
-            checkpoint = self._files.checkpoint
-            config = checkpoint.config
-            self.context = context or min(config.context, DEFAULT_CONTEXT)
-            if config.encoder and self.context > config.context:
-                raise Error(f"{model} has learned only {config.context} positions: ask for a shorter context")
-
-            plans = [ModelPlan(checkpoint, self.context, SEQUENCES, taps=(config.layers - 1,))]
-            [self._model] = load_models(dense, plans, threads or default_threads(), report, memory_budget)
-            self._sparse_model = load_models(sparse, plans, 1, report)[0] if sparse else None
-
+        options = LoadOptions(
+            model,
+            quant=quant,
+            inputs=inputs,
+            backend=backend,
+            threads=threads,
+            context=context,
+            memory_budget=memory_budget,
+            revision=revision,
+            pre_tokenizer=pre_tokenizer,
+        )
         self._owner = Owner()
-        self._owner.set_up(self, load, progress)
+        load = partial(load_predictor, options, sparse_backend)
+        self._files, self._model, self._sparse_model = self._owner.set_up(self, load, progress)
+        self.context = self._model.plan.context
         assert self._files.masking
         self._masking = self._files.masking
         self._prompts = Prompts(self._files, self.context)

@@ -24,6 +24,7 @@ from tritspec.tools.batch.distributed import Actor
 from tritspec.tools.batch.rows import numbered
 from tritspec.tools.cli import main
 from tritspec.tools.engine.llm import engine_of
+from tritspec.tools.engine.loading import LoadOptions
 from tritspec.tools.formats.lines import Line
 from tritspec.tools.wire import ApiError
 
@@ -292,7 +293,7 @@ def test_a_context_that_a_budget_shortened_is_part_of_the_job(run, out, tmp_path
 
 def test_an_option_that_is_added_later_changes_no_id_at_its_default(tiny, monkeypatch):
     def options(params):
-        return job.Job({"model": str(tiny), "threads": 2}, params).options_digest()
+        return job.Job(LoadOptions(tiny, threads=2), params).options_digest()
 
     before = options(SamplingParams(8))
     later = dataclasses.make_dataclass("Later", [("grammar", str, "")], bases=(SamplingParams,), frozen=True)
@@ -302,11 +303,11 @@ def test_an_option_that_is_added_later_changes_no_id_at_its_default(tiny, monkey
 
 def test_an_actor_with_another_model_answers_nothing(tiny, tmp_path):
     def block_from(model):
-        actor = Actor(job.Job({"model": str(model)}, SamplingParams(2)), stamp, 1)
+        actor = Actor(job.Job(LoadOptions(model), SamplingParams(2)), stamp, 1)
         return json.loads(actor({"json": [json.dumps([[1, 1, '{"prompt": "a"}', None]])]})["json"][0])
 
     with LLM(tiny, threads=1) as llm:
-        stamp = job.Answerer(job.Job({"model": str(tiny)}, SamplingParams(2)), engine_of(llm)).stamp
+        stamp = job.Answerer(job.Job(LoadOptions(tiny), SamplingParams(2)), engine_of(llm)).stamp
     assert json.loads(block_from(tiny)[0])["response"]["status_code"] == 200
     assert "begun with another model" in block_from(tiny_models.write_folder(tmp_path, seed=1))
 
@@ -425,7 +426,7 @@ def test_a_slow_row_holds_back_a_bounded_number_of_others(tiny, monkeypatch):
     monkeypatch.setattr(job, "MAX_HELD", 10)
     numbers = count(1)
     lines = (Line(n, json.dumps({"prompt": "a", "max_tokens": 200 if n == 1 else 1})) for n in numbers)
-    endless = job.Job({"model": str(tiny)}, SamplingParams(ignore_eos=True))
+    endless = job.Job(LoadOptions(tiny), SamplingParams(ignore_eos=True))
     answers = job.Answerer(endless, engine_of(LLM(tiny, threads=1, draft="none"))).answer(numbered(lines))
     assert json.loads(next(answers))["response"]["body"]["usage"]["completion_tokens"] == 200
     assert next(numbers) < 50

@@ -1,6 +1,6 @@
 """tritspec bench"""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Option
@@ -86,9 +86,9 @@ def _model_flags(timed: TimedModel, requests: RequestFlags, backends: list[str])
 
 
 def _load(flags: ModelFlags, progress: "Progress", **changes: Any) -> "Loaded":
-    from ...engine.loading import LoadOptions, load
+    from ...engine.loading import load
 
-    return load(LoadOptions(**flags.arguments() | changes), progress)
+    return load(replace(flags.load_options(), **changes), progress)
 
 
 def _row_counts(text: str) -> list[int]:
