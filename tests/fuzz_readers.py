@@ -50,6 +50,7 @@ with atheris.instrument_imports(include=["tritspec"]) if __name__ == "__main__" 
     from tritspec.tools.formats.text import read_json
     from tritspec.tools.formats.tokenizers import folder as tokenizer_folder
     from tritspec.tools.formats.tokenizers import gguf as tokenizer_gguf
+    from tritspec.tools.formats.tokenizers import gguf_keys
     from tritspec.tools.wire import bodies, parsing, requests, sampling
 
 MAX_MEGABYTES, MAX_SECONDS = 1024, 10  # for the process, and for one input
@@ -117,7 +118,7 @@ def gguf_samples(folder):
         :size
     ]
 
-    words = words_of(config, gguf, tokenizer_gguf, chat)
+    words = words_of(config, gguf, tokenizer_gguf, gguf_keys, chat)
     words += [f"llama.{word.lstrip('.')}" for word in words_of(config)]
     words += [f"tokenizer.{word}" for word in words if word.startswith("ggml.")]
     sample = partial(Sample, path, partial(_run_model, path), words)

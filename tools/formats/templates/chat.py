@@ -1,4 +1,4 @@
-"""Chat templates: a conversation to the ids of a prompt."""
+"""Reads a model's chat template, and turns a conversation into the ids of a prompt."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from typing import Any
 from ....refimpl.errors import Error
 from ..text import read_json, read_text
 from ..tokenizers.folder import named_spellings, read_config
-from ..tokenizers.gguf import named_tokens, value
+from ..tokenizers.gguf_keys import named_tokens, value
 from ..tokenizers.tokenizer import Tokenizer
 from ..tokenizers.vocabulary import end_spellings
 from .marks import Marks
@@ -40,7 +40,7 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         **variables: Any,
     ) -> list[int]:
-        """The prompt's ids. Control tokens come from the template, never from messages or variables.
+        """Return the prompt's ids. Control tokens come from the template, never from its input.
 
         The prompt opens the assistant's turn, or continues it if it is the last message. Without
         `add_generation_prompt` it does neither. `limit` is that of `Tokenizer.encode`.
@@ -81,7 +81,7 @@ def template_from_folder(folder: Path) -> ChatTemplate | None:
 
 
 def _named_sources(stated: Any) -> dict[str, Any]:
-    """The templates by name, from one template, a mapping or a list. A malformed list gives a None."""
+    """Return the templates by name, from one template, a mapping or a list. A malformed list gives None."""
     if isinstance(stated, str | dict):
         return {"default": stated} if isinstance(stated, str) else dict(stated)
     try:
@@ -103,7 +103,7 @@ def template_from_gguf(metadata: Mapping[str, Any]) -> ChatTemplate | None:
 
 @dataclass(frozen=True)
 class _Run:
-    """A template with its input. It is rendered again with changed input to learn what it does with it."""
+    """Renders a template with its input, and with altered input to find out which output came from where."""
 
     source: str
     marks: Marks
@@ -113,7 +113,7 @@ class _Run:
     wants_answer: bool
 
     def render(self) -> str:
-        """The prompt's text, with marks on the template's own control tokens."""
+        """Return the prompt's text, with marks on the template's own control tokens."""
         messages = list(self.conversation)
         last = messages[-1]
         if not (self.wants_answer and is_continued(last)):
@@ -131,7 +131,7 @@ class _Run:
         return before if after.startswith(" ") else before.rstrip()
 
     def render_changed(self, change: Callable[[str], str]) -> str:
-        """The text for input whose strings are changed, but for names such as roles and keys."""
+        """Render with `change` applied to each string of the input, except names such as roles and keys."""
 
         def unless_name(text: str) -> str:
             is_name = re.fullmatch(r"[\w-]+", text) and not end_spellings([f"<|{text}|>"])

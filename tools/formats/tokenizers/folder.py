@@ -1,4 +1,4 @@
-"""The vocabulary in a Hugging Face model folder."""
+"""Reads the vocabulary in a Hugging Face model folder."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -23,14 +23,17 @@ def vocabulary_from_folder(folder: Path) -> Vocabulary:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """tokenizer_config.json. As in transformers, special_tokens_map.json overrides only its older form."""
+    """Read tokenizer_config.json and special_tokens_map.json.
+
+    As in transformers, the second overrides the first only if that has no `added_tokens_decoder`.
+    """
     paths = folder / "tokenizer_config.json", folder / "special_tokens_map.json"
     config, tokens = (read_json(path) if path.exists() else {} for path in paths)
     return tokens | config if "added_tokens_decoder" in config else config | tokens
 
 
 def named_spellings(config: dict[str, Any]) -> dict[str, str]:
-    """The spellings of "bos_token", "eos_token" and the like."""
+    """Return the spellings of "bos_token", "eos_token" and the like."""
     named = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
     return {key: value for key, value in named.items() if key.endswith("_token") and isinstance(value, str)}
 
@@ -73,7 +76,7 @@ def _vocabulary(base: BaseVocabulary, config: dict[str, Any], added: dict[str, A
 
 
 def _added_tokens(folder: Path, base: BaseVocabulary, config: dict[str, Any]) -> dict[str, Added]:
-    """The added tokens of all the files. Of two entries for one spelling, the later holds."""
+    """Collect the added tokens of all the files. Of two entries for one spelling, the later holds."""
     extras = _extra_spellings(config)
     entries: list[dict[str, Any]] = [
         {"id": base.ids[each], "content": each, "special": True} for each in extras if each in base.ids
@@ -85,10 +88,11 @@ def _added_tokens(folder: Path, base: BaseVocabulary, config: dict[str, Any]) ->
         ]
     entries += base.added
     entries += [entry | {"id": int(token)} for token, entry in config.get("added_tokens_decoder", {}).items()]
+    ends = end_spellings(entry["content"] for entry in entries)
     added = {
         entry["content"]: Added(
             entry["id"],
-            control=bool(entry.get("special")) or bool(end_spellings([entry["content"]])),
+            control=bool(entry.get("special")) or entry["content"] in ends,
             **{flag: bool(entry.get(flag)) for flag in ("lstrip", "rstrip", "single_word")},
         )
         for entry in entries
@@ -102,7 +106,7 @@ def _added_tokens(folder: Path, base: BaseVocabulary, config: dict[str, Any]) ->
 
 
 def _extra_spellings(config: dict[str, Any]) -> list[str]:
-    """The special tokens that have no role such as BOS. transformers 5 renamed their key."""
+    """Return the special tokens that have no role such as BOS. transformers 5 renamed their key."""
     extras = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
     listed = extras.values() if isinstance(extras, dict) else extras
     return [each["content"] if isinstance(each, dict) else each for each in listed]

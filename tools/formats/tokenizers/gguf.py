@@ -1,20 +1,34 @@
-"""The vocabulary in a GGUF file's metadata, read so as to give llama.cpp's ids."""
+"""Reads the vocabulary in a GGUF file.
 
+It gives llama.cpp's ids, except where the model's own tokenizer.json is known to give others.
+"""
+
+import unicodedata
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 from ....refimpl.errors import Error
 from ..config import BITNET_2B
 from .bpe import encode_by_scores, merge_list_encoder
-from .splitters import PRE_TOKENIZERS, WANT_BOS, WHOLE_WORDS, byte_level_splitter, recognise_pre_tokenizer
-from .vocabulary import Added, Vocabulary, byte_level_gaps, end_spellings, sentencepiece_gaps
-
-T = TypeVar("T")
+from .gguf_keys import CODE_ENDS, array, damaged, named_tokens, value
+from .splitters import PRE_TOKENIZERS, WANT_BOS, WHOLE_WORDS, byte_level_splitter
+from .vocabulary import (
+    SPACE,
+    Added,
+    SpacePrefix,
+    Vocabulary,
+    byte_level_gaps,
+    end_spellings,
+    sentencepiece_gaps,
+)
+from .well_known import Corrections, corrections_for, recognise_pre_tokenizer
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 1, 2, 3, 4, 5  # token types
 
-_CODE_ENDS = ("fim_pad", "fim_rep", "fim_sep")  # a code model's padding, next repository and next file
+# The values of `tokenizer.ggml.model`
+_MODELS = {"gpt2": "byte-level BPE", "llama": "SentencePiece", "gemma4": "BPE over characters"}
+_SOURCE = "the GGUF file's tokenizer"
 
 # The architectures whose models all share one pre-tokenizer. Microsoft's BitNet file names none.
 _PRE_TOKENIZER_OF = {
@@ -25,121 +39,124 @@ _PRE_TOKENIZER_OF = {
 
 
 def vocabulary_from_gguf(metadata: Mapping[str, Any], pre_tokenizer: str | None = None) -> Vocabulary:
-    model = value(metadata, "ggml.model", str)
-    if model not in ("gpt2", "llama"):
-        found = "no tokenizer" if model is None else f"the unsupported tokenizer {model!r:.60}"
-        raise Error(
-            f"the GGUF file has {found}: use one with 'gpt2' (byte-level BPE) or 'llama' (SentencePiece)"
-        )
-    byte_level = model == "gpt2"
-    spellings = _array(metadata, "tokens", {str})
-    types = _array(metadata, "token_type", {int}, default=[NORMAL] * len(spellings))
-    # The converter fills a padded vocabulary with these, and older ones typed them as user-defined.
-    spellings = [
-        "" if kind == UNUSED or (kind == USER_DEFINED and spelling == f"[PAD{token}]") else spelling
-        for token, (spelling, kind) in enumerate(zip(spellings, types, strict=True))
-    ]
+    """Read the vocabulary. `pre_tokenizer` takes the place of the key `tokenizer.ggml.pre`."""
+    model = _model(metadata)
+    spellings, types = _spellings_and_types(metadata)
     ids = {spelling: token for token, spelling in enumerate(spellings) if spelling}
-    added = _added_tokens(spellings, types, str(metadata.get("general.name")))
+    corrections = corrections_for(spellings)
+    added = _added_tokens(spellings, types, corrections)
     named = named_tokens(metadata)
 
-    if byte_level:
-        pre = _pre_tokenizer_name(metadata, spellings, pre_tokenizer)
+    if model == "gpt2":
+        pre = _pre_tokenizer_name(metadata, spellings, pre_tokenizer, corrections)
         wants_bos = pre in WANT_BOS
-        space_prefix = False
+        prefix = SpacePrefix.NEVER
         unknown = None
         lacks = byte_level_gaps(ids)
-        encode = _byte_level_encoder(ids, _array(metadata, "merges", {str}), pre)
+        encode_plain = _byte_level_encoder(ids, array(metadata, "merges", {str}), pre)
     else:
         if pre_tokenizer is not None:
             raise Error("a SentencePiece vocabulary has no pre-tokenizer: leave out --pre-tokenizer")
         wants_bos = True
-        space_prefix = value(metadata, "ggml.add_space_prefix", bool) is not False
-        scores = _array(metadata, "scores", {float, int}, default=[0] * len(spellings))
-        for spelling in added:  # plain text must not merge into them
-            del ids[spelling]
+        prefix = _space_prefix(metadata, model, corrections)
         unknown = named.get("unknown")
         if unknown in (named.get("bos"), named.get("eos")):
             unknown = None
-        lacks = sentencepiece_gaps(ids, byte_fallback=True) if unknown is None else None
+        # Plain text must not merge into an added token.
+        plain_ids = {spelling: token for spelling, token in ids.items() if spelling not in added}
+        lacks = sentencepiece_gaps(plain_ids, byte_fallback=True) if unknown is None else None
+        if model == "llama":
+            scores = array(metadata, "scores", {float, int}, default=[0] * len(spellings))
+            encode_plain = partial(encode_by_scores, ids=plain_ids, scores=scores, unknown=unknown or 0)
+        else:
+            unknown_spelling = None if unknown is None else spellings[unknown]
+            encode_plain = _character_encoder(ids, array(metadata, "merges", {str}), unknown_spelling)
 
-        def encode(text: str) -> list[int]:
-            return encode_by_scores(" " * space_prefix + text, ids, scores, unknown or 0)
-
-    if (stated := value(metadata, "ggml.add_bos_token", bool)) is not None:
-        wants_bos = stated
+    normalize = _normalizer(metadata)
+    stated_bos = value(metadata, "ggml.add_bos_token", bool)
+    if stated_bos is not None and model != "gemma4":  # Gemma 4 needs its BOS, though some files deny it
+        wants_bos = stated_bos
     return Vocabulary(
         spellings,
         added,
-        byte_level,
-        space_prefix,
+        byte_level=model == "gpt2",
+        space_prefix=prefix is not SpacePrefix.NEVER,
         bos=named.get("bos") if wants_bos else None,
-        ends=frozenset(named[role] for role in ("eos", "eot", "eom", *_CODE_ENDS) if role in named),
-        encode=lambda text, first: encode(text),
+        ends=frozenset(named[role] for role in ("eos", "eot", "eom", *CODE_ENDS) if role in named),
+        encode=lambda text, first: encode_plain(prefix.apply(normalize(text), first)),
         unknown=unknown,
         lacks=lacks,
     )
 
 
-def named_tokens(metadata: Mapping[str, Any]) -> dict[str, int]:
-    """The ids by role: "bos", "eos" and so on. One outside the vocabulary is how some files say "none"."""
-    size = len(value(metadata, "ggml.tokens", list) or ())
-    named = {"unknown": 0, "bos": 1, "eos": 2} if metadata.get("tokenizer.ggml.model") == "llama" else {}
-    for role in ("bos", "eos", "eot", "eom", "unknown", "padding", "mask", *_CODE_ENDS):
-        if (token := value(metadata, f"ggml.{role}_token_id", int)) is not None:
-            named[role] = token
-    return {role: token for role, token in named.items() if 0 <= token < size}
+def _model(metadata: Mapping[str, Any]) -> str:
+    model = value(metadata, "ggml.model", str)
+    if model is None or model not in _MODELS:
+        found = "no tokenizer" if model is None else f"the unsupported tokenizer {model!r:.60}"
+        choices = " or ".join(f"{name!r} ({kind})" for name, kind in _MODELS.items())
+        raise Error(f"the GGUF file has {found}: use one with {choices}")
+    return model
 
 
-def value(metadata: Mapping[str, Any], key: str, kind: type[T]) -> T | None:
-    """The value of `tokenizer.<key>`, if there is one."""
-    found = metadata.get(f"tokenizer.{key}")
-    if found is not None and type(found) is not kind:
-        raise _damaged(key, f"is of type {type(found).__name__}, not {kind.__name__}")
-    return found
+def _spellings_and_types(metadata: Mapping[str, Any]) -> tuple[list[str], list[int]]:
+    """Return each token's spelling, which is empty for padding, and its type."""
+    stated = array(metadata, "tokens", {str})
+    types = array(metadata, "token_type", {int}, default=[NORMAL] * len(stated))
+    # The converter pads a vocabulary with "[PAD<id>]". Older ones typed those as unknown or user-defined.
+    spellings = [
+        ""
+        if kind == UNUSED or (kind in (UNKNOWN, USER_DEFINED) and spelling == f"[PAD{token}]")
+        else spelling
+        for token, (spelling, kind) in enumerate(zip(stated, types, strict=True))
+    ]
+    return spellings, types
 
 
-def _array(
-    metadata: Mapping[str, Any], name: str, kinds: set[type], default: list[Any] | None = None
-) -> list[Any]:
-    """The list `tokenizer.ggml.<name>`. Where it has a default, it has an entry for each token."""
-    key = f"ggml.{name}"
-    found = value(metadata, key, list)
-    if found is None:
-        if default is None:
-            raise _damaged(key, "is missing")
-        return default
-    if wrong := set(map(type, found)) - kinds:
-        raise _damaged(key, f"holds a value of type {wrong.pop().__name__}")
-    if default is None:
-        return found
-    if len(found) < len(default):
-        raise _damaged(key, f"has {len(found)} entries for {len(default)} tokens")
-    return found[: len(default)]
-
-
-def _damaged(key: str, fault: str) -> Error:
-    return Error(f"the GGUF file's tokenizer.{key} {fault}: download or convert the model again")
-
-
-def _added_tokens(spellings: list[str], types: list[int], model_name: str) -> dict[str, Added]:
+def _added_tokens(spellings: list[str], types: list[int], corrections: Corrections) -> dict[str, Added]:
     ends = end_spellings(spellings)
+    known_controls = ends | {spellings[token] for token in corrections.control}
     # Some files type their end of turn as a normal token. In Qwen's, "</s>" really is one.
-    mistyped = ends - {"</s>"}
-    added = {
-        spelling: Added(token, control=kind != USER_DEFINED or spelling in ends)
+    mistyped = known_controls - {"</s>"}
+    return {
+        spelling: Added(
+            token,
+            control=kind != USER_DEFINED or spelling in known_controls,
+            lstrip=token in corrections.lstrip,
+            rstrip=token in corrections.rstrip,
+        )
         for token, (spelling, kind) in enumerate(zip(spellings, types, strict=True))
         if spelling and (kind in (UNKNOWN, CONTROL, USER_DEFINED) or spelling in mistyped)
     }
-    # GGUF cannot say that Phi-3's tokens swallow the white space after them. llama.cpp goes by the name too.
-    if "phi-3" in model_name.lower() or "phi3" in model_name.lower():
-        for spelling in added.keys() - {"<unk>", "<s>", "<|endoftext|>"}:
-            added[spelling] = replace(added[spelling], rstrip=True)
-    return added
 
 
-def _pre_tokenizer_name(metadata: Mapping[str, Any], spellings: list[str], given: str | None) -> str:
-    """The user's choice, or the file's, or the one that the vocabulary or the architecture settles."""
+def _space_prefix(metadata: Mapping[str, Any], model: str, corrections: Corrections) -> SpacePrefix:
+    """Return the rule that the file states, or else that of a well-known vocabulary, or else llama.cpp's."""
+    wanted = value(metadata, "ggml.add_space_prefix", bool)
+    key = "ggml.metaspace.prepend_scheme"
+    scheme = value(metadata, key, str)
+    if scheme not in (None, "never", "first", "always"):
+        raise damaged(key, f"is {scheme!r:.60}, not never, first or always")
+    if model == "llama" and wanted is False:
+        return SpacePrefix.NEVER
+    if scheme is not None:
+        return SpacePrefix(scheme)
+    if model == "gemma4":
+        return SpacePrefix.NEVER
+    return corrections.space_prefix or SpacePrefix.UNCONDITIONAL
+
+
+def _normalizer(metadata: Mapping[str, Any]) -> Callable[[str], str]:
+    """Return the function that normalises text as the file asks."""
+    for name in "lowercase", "strip_accents":
+        if value(metadata, f"ggml.normalizer.{name}", bool):
+            raise Error(f"{_SOURCE}.ggml.normalizer.{name} is unsupported: use the model's safetensors")
+    return partial(unicodedata.normalize, "NFC") if value(metadata, "ggml.normalizer.nfc", bool) else str
+
+
+def _pre_tokenizer_name(
+    metadata: Mapping[str, Any], spellings: list[str], given: str | None, corrections: Corrections
+) -> str:
+    """Return the user's choice, or the file's, or the one that the vocabulary or the architecture settles."""
     if given is not None:
         if not isinstance(given, str) or given not in PRE_TOKENIZERS:
             raise Error(
@@ -147,7 +164,8 @@ def _pre_tokenizer_name(metadata: Mapping[str, Any], spellings: list[str], given
             )
         return given
     name = (
-        value(metadata, "ggml.pre", str)
+        corrections.pre_tokenizer
+        or value(metadata, "ggml.pre", str)
         or recognise_pre_tokenizer(spellings)
         or _PRE_TOKENIZER_OF.get(str(metadata.get("general.architecture")))
     )
@@ -164,10 +182,19 @@ def _pre_tokenizer_name(metadata: Mapping[str, Any], spellings: list[str], given
     return name
 
 
+def _character_encoder(
+    ids: dict[str, int], merges: list[str], unknown: str | None
+) -> Callable[[str], list[int]]:
+    """Build Gemma 4's encoder, which merges characters by rank and does not split text into words."""
+    model = {"type": "BPE", "vocab": ids, "merges": merges, "byte_fallback": True, "unk_token": unknown}
+    spaces = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+    return merge_list_encoder(model, spaces, None, _SOURCE)
+
+
 def _byte_level_encoder(ids: dict[str, int], merges: list[str], pre: str) -> Callable[[str], list[int]]:
     def build(vocabulary: dict[str, int], pairs: list[str] | list[list[str]]) -> Callable[[str], list[int]]:
         model = {"type": "BPE", "vocab": vocabulary, "merges": pairs, "ignore_merges": pre in WHOLE_WORDS}
-        return merge_list_encoder(model, None, byte_level_splitter(pre), "the GGUF file's tokenizer")
+        return merge_list_encoder(model, None, byte_level_splitter(pre), _SOURCE)
 
     try:
         return build(ids, merges)
@@ -189,5 +216,5 @@ def _byte_level_encoder(ids: dict[str, int], merges: list[str], pre: str) -> Cal
 def _merge_pair(merge: str) -> list[str]:
     space = merge.find(" ", 1)
     if not 0 < space < len(merge) - 1:
-        raise _damaged("ggml.merges", f"holds {merge!r:.60}, which is not a pair")
+        raise damaged("ggml.merges", f"holds {merge!r:.60}, which is not a pair")
     return [merge[:space], merge[space + 1 :]]

@@ -1,13 +1,14 @@
-"""The files of transformers' slow tokenizers: vocab.json with merges.txt, and SentencePiece's model."""
+"""Reads the files of transformers' slow tokenizers: vocab.json with merges.txt, and tokenizer.model."""
 
 from pathlib import Path
 from typing import Any
 
 from ....refimpl.errors import Error
 from ..text import read_json, read_text, reading
-from .splitters import byte_level_splitter, recognise_pre_tokenizer
+from .splitters import byte_level_splitter
 from .tokenizer_json import BaseVocabulary, from_tokenizer_json
 from .vocabulary import BYTE_LETTERS, SPACE
+from .well_known import recognise_pre_tokenizer
 
 MAX_MODEL_BYTES = 2**26  # of tokenizer.model; Gemma's, with 262,144 pieces, has under 5 MB
 
@@ -30,7 +31,7 @@ def from_merge_list(folder: Path, config: dict[str, Any]) -> BaseVocabulary:
     if not merges and any(spelling[1:] and spelling[0] == BYTE_LETTERS[ord(" ")] for spelling in ids):
         raise Error(f"{folder / 'merges.txt'} is empty, though the vocabulary has words: download it again")
     kind = _tokenizer_kind(folder, config)
-    # SmolLM names GPT-2's class, and yet splits off each digit.
+    # The vocabulary comes first, since SmolLM, Granite 4 and Phi-4 name GPT-2's class and split otherwise.
     name = recognise_pre_tokenizer(sorted(ids, key=ids.__getitem__)) or _PRE_TOKENIZER_OF.get(kind)
     if name is None:
         raise Error(
@@ -56,7 +57,7 @@ def from_merge_list(folder: Path, config: dict[str, Any]) -> BaseVocabulary:
 
 
 def _tokenizer_kind(folder: Path, config: dict[str, Any]) -> str:
-    """The tokenizer's class without its suffix, or else the model's type, in lower case."""
+    """Return the tokenizer's class without its suffix, or else the model's type, in lower case."""
     model = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
     names = config.get("tokenizer_class"), model.get("tokenizer_class"), model.get("model_type")
     kinds = (str(name).removesuffix("Fast").removesuffix("Tokenizer").lower() for name in names)
@@ -89,7 +90,7 @@ def from_sentencepiece_model(folder: Path, config: dict[str, Any]) -> BaseVocabu
     wants_bos = config.get("add_bos_token", True) and model.bos_id() >= 0
 
     def encode(text: str, first: bool) -> list[int]:
-        """As in transformers, only a `legacy` tokenizer also puts a space after an added token."""
+        # As in transformers, only a `legacy` tokenizer also puts a space after an added token.
         is_prefixed = space_prefix and (first or config.get("legacy")) and text[0] not in (" ", SPACE)
         return list((model if is_prefixed else unprefixed).encode(text))
 

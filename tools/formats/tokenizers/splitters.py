@@ -3,7 +3,6 @@
 Each pattern is part of a model's definition, as its own tokenizer.json gives it.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -19,6 +18,7 @@ _HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u30ff]+"
 _HAN_AND_HANGUL = "[\u0800-\u9fa5\uac00-\ud7ff]+"
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+|" + f"{_SIGNS}|{_SPACES}"
+_FALCON_SIGNS = r"[\p{P}$+<=>^~|`]+"
 _BLOOM = " ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
 _DEEPSEEK3 = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+"
 
@@ -26,19 +26,19 @@ _DEEPSEEK3 = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[
 def _cl100k(
     word: str = _WORD, number: str = _THREE_DIGITS, signs: str = _SIGNS + r"[\r\n]*", spaces: str = _LINES
 ) -> str:
-    """GPT-4's pattern, which most models take with a part changed."""
+    """Return GPT-4's pattern, which most models take with a part changed."""
     return "|".join([_CONTRACTION, word, number, signs, spaces])
 
 
 def _cased_word(ending: str) -> str:
-    """A word that ends where lower case turns to upper case."""
+    """Return a pattern for a word that ends where lower case turns to upper case."""
     upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
     lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
     return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
 
 
 def _o200k(number: str = _THREE_DIGITS, ending: str = _CONTRACTION + "?") -> str:
-    """GPT-4o's pattern."""
+    """Return GPT-4o's pattern."""
     return "|".join([_cased_word(ending), number, _SIGNS + r"[\r\n/]*", _LINES])
 
 
@@ -58,7 +58,8 @@ _LLAMA3_NAMES = "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 jina-v5-na
 # Each pattern splits the pieces that the one before it left.
 _PATTERNS = {
     "default": [r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]"],
-    "falcon": [r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9][0-9][0-9]"],
+    "falcon": [_FALCON_SIGNS, _GPT2, "[0-9][0-9][0-9]"],
+    "falcon_e": [_FALCON_SIGNS, _GPT2, "[0-9]"],
     "gpt-2 phi-2 mpt olmo jais gigachat a.x-4.0 mellum exaone4 trillion granite-docling": [_GPT2],
     "jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code roberta-bpe modern-bert": [_GPT2],
     "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": [_DIGIT, _GPT2],
@@ -110,30 +111,15 @@ PRE_TOKENIZERS = {name: patterns for names, patterns in _PATTERNS.items() for na
 # With these, a text starts with BOS unless the file says otherwise.
 WANT_BOS = {*_LLAMA3_NAMES.split(), "tekken", "pixtral", "tekken-num3"}
 # With these, a word that is in the vocabulary is taken whole, whatever the merges would make of it.
-WHOLE_WORDS = WANT_BOS | {"minicpm5", "youtu", "glm4", "glm5", "inkling2", "granite-embed-multi-97m"}
-
-# A published vocabulary is known by some of its tokens, which fine-tunes leave in place.
-_LANDMARKS = {
-    "llama-bpe": {128000: "<|begin_of_text|>", 128001: "<|end_of_text|>"},
-    "qwen2": {151643: "<|endoftext|>", 151644: "<|im_start|>"},
-    "tekken": {3: "[INST]", 4: "[/INST]", 999: "<SPECIAL_999>"},
-    "smollm": {0: "<|endoftext|>", 3: "<repo_name>", 4: "<reponame>"},
-    "starcoder": {0: "<|endoftext|>", 1: "<fim_prefix>", 4: "<fim_pad>"},
-    "gpt-2": {262: "\u0120the", 50255: "\u0120gazed", 50256: "<|endoftext|>"},
-    "mpt": {0: "<|endoftext|>", 1: "<|padding|>", 253: "\u0120the"},
+WHOLE_WORDS = {
+    *WANT_BOS,
+    *("minicpm5", "youtu", "glm4", "glm5", "inkling2", "granite-embed-multi-97m"),
+    "smaug-bpe",  # Llama 3's tokenizer without a BOS, as in SmolLM3; llama.cpp omits this rule for it
 }
 
 
-def recognise_pre_tokenizer(spellings: Sequence[str]) -> str | None:
-    """The name of the pre-tokenizer that goes with a well-known vocabulary."""
-    for name, landmarks in _LANDMARKS.items():
-        if all(token < len(spellings) and spellings[token] == text for token, text in landmarks.items()):
-            return name
-    return None
-
-
 def byte_level_splitter(name: str, add_prefix_space: bool = False) -> dict[str, Any]:
-    """A named pre-tokenizer, as tokenizer.json would describe it."""
+    """Describe a named pre-tokenizer in the form of tokenizer.json."""
     splits = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in PRE_TOKENIZERS[name]

@@ -1,10 +1,10 @@
-"""Text to token ids and back."""
+"""Converts text to token ids and back."""
 
 import codecs
 import hashlib
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
@@ -14,10 +14,16 @@ from ....refimpl.errors import Error
 from .folder import vocabulary_from_folder
 from .gguf import vocabulary_from_gguf
 from .pieces import at_most, encode_in_pieces, require_at_most
-from .vocabulary import Added, Vocabulary, end_spellings
+from .vocabulary import Vocabulary, end_spellings, html_tags
 
 REPLACEMENT = "\ufffd"
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_TAG = re.compile(r"<.+>|\[.+\]")
+# Unicode's white space, which is what `tokenizers` strips. Python's also holds U+001C to U+001F.
+_WHITE_SPACE = (
+    "\t\n\v\f\r \x85\xa0\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200a"
+    "\u2028\u2029\u202f\u205f\u3000"
+)
 
 Span = tuple[int, int]  # the start and end of a spelling in a text
 
@@ -44,14 +50,14 @@ class Tokenizer:
         return digest.hexdigest()[:32]
 
     def agrees_with(self, other: "Tokenizer") -> bool:
-        """Whether one vocabulary is the other, perhaps with tokens added at the end, as by a fine-tune."""
+        """Say whether the vocabularies are equal but for tokens added at the end, as by a fine-tune."""
         shorter = min(self._last_id, other._last_id)
         return all(self.token_bytes(token) == other.token_bytes(token) for token in range(shorter + 1))
 
     def encode(
         self, text: str, *, add_special: bool = True, parse_special: bool = True, limit: int | None = None
     ) -> list[int]:
-        """The ids of a text.
+        """Return the ids of a text.
 
         `add_special` starts them with BOS. Without `parse_special`, control tokens and tags stay text.
         With a `limit`, `TextTooLong` is raised as soon as the text proves to have more tokens than that.
@@ -61,13 +67,13 @@ class Tokenizer:
         return self.with_bos(ids) if add_special else ids
 
     def encode_corpus(self, text: str) -> list[int]:
-        """The ids that llama.cpp's perplexity scores: BOS if wanted, and only control tokens stay text."""
+        """Encode a text as llama.cpp's perplexity does: with BOS if wanted, and control tokens as text."""
         return self.with_bos(self._encode(require_unicode(text), _spans(self._not_control, text), None))
 
     def encode_with_reserved(
         self, text: str, reserved: Sequence[Span], limit: int | None = None
     ) -> list[int]:
-        """The ids of a text whose reserved spellings are tokens only at the given places, in order."""
+        """Encode a text whose reserved spellings are tokens only at the given places, in order."""
 
         def spans() -> Iterator[Span]:
             position = 0
@@ -87,34 +93,34 @@ class Tokenizer:
     @cached_property
     def reserved(self) -> re.Pattern[str]:
         """Matches the spellings that a message must not turn into tokens: control tokens and tags."""
-        return self._pattern(_is_reserved)
+        return self._pattern(self._reserved_spellings)
 
     def added_token(self, spelling: str) -> int | None:
-        """The id of a token such as <mask>, if the vocabulary has it."""
+        """Return the id of a token such as <mask>, if the vocabulary has it."""
         token = self._vocabulary.added.get(spelling)
         return token.id if token else None
 
     def textless(self, vocabulary: int) -> set[int]:
-        """The ids of a model's vocabulary that are no text: control tokens and padding."""
+        """Return the ids of a model's vocabulary that stand for no text: control tokens and padding."""
         spellings = self._vocabulary.spellings
         padding = {token for token in range(vocabulary) if token >= self.size or not spellings[token]}
         return padding | {token for token in self._control if token < vocabulary}
 
     def with_bos(self, ids: list[int]) -> list[int]:
-        """The ids after a BOS, if the model wants one and they lack it."""
+        """Put a BOS before the ids, if the model wants one and they lack it."""
         return ids if self.bos is None or ids[:1] == [self.bos] else [self.bos, *ids]
 
     def decode(self, ids: Iterable[int], *, special: bool = True) -> str:
-        """The text, with U+FFFD for bytes that are not UTF-8. `special` keeps control tokens in it."""
+        """Return the text, with U+FFFD for bytes that are not UTF-8. `special` keeps control tokens."""
         stream = TextStream(self._vocabulary, self._control, special)
         return "".join(map(stream.push, ids)) + stream.flush()
 
     def token_bytes(self, token: int) -> bytes:
-        """What a token stands for: nothing, for a padding id or one outside the vocabulary."""
+        """Return the bytes of a token. A padding id, or one outside the vocabulary, has none."""
         return self._vocabulary.token_bytes(token)
 
     def stream(self, after: Sequence[int] = ()) -> "TextStream":
-        """A decoder for the tokens that follow the prompt `after`. It leaves control tokens out."""
+        """Start a decoder for the tokens that follow the prompt `after`. It leaves control tokens out."""
         stream = TextStream(self._vocabulary, self._control, special=False)
         shown = (token for token in reversed(after) if token not in self._control and self.token_bytes(token))
         for token in reversed(list(islice(shown, 3))):  # an unfinished character has at most three bytes
@@ -132,9 +138,9 @@ class Tokenizer:
             after = self._vocabulary.added.get(text[start:end])
             plain = self._spellable(text, position, start)
             if before and before.rstrip:
-                plain = plain.lstrip()
+                plain = plain.lstrip(_WHITE_SPACE)
             if after and after.lstrip:
-                plain = plain.rstrip()
+                plain = plain.rstrip(_WHITE_SPACE)
             if plain:
                 pieces = encode_in_pieces(self._vocabulary.encode, plain, before is None, limit)
                 yield from map(self._without_control, pieces)
@@ -144,7 +150,7 @@ class Tokenizer:
             before = after
 
     def _spellable(self, text: str, start: int, end: int) -> str:
-        """`text[start:end]`, with U+FFFD for each character that the encoder would drop."""
+        """Return `text[start:end]`, with U+FFFD for each character that the encoder would drop."""
         plain = text[start:end]
         lacks = self._vocabulary.lacks
         if lacks is None or not (lacking := set(filter(lacks, set(plain)))):
@@ -158,7 +164,7 @@ class Tokenizer:
         )
 
     def _without_control(self, ids: list[int]) -> list[int]:
-        """The ids of plain text, in which a control token that merges happened to make is spelled out."""
+        """Replace each control token that merges made from plain text with the tokens of its bytes."""
         if self._unspellable.isdisjoint(ids):
             return ids
         return [part for token in ids for part in self._in_bytes(token)]
@@ -181,23 +187,30 @@ class Tokenizer:
 
     @cached_property
     def _any_added(self) -> re.Pattern[str]:
-        return self._pattern(lambda spelling, token: True)
+        return self._pattern(self._vocabulary.added)
 
     @cached_property
     def _not_control(self) -> re.Pattern[str]:
-        return self._pattern(lambda spelling, token: not token.control)
+        added = self._vocabulary.added
+        return self._pattern(spelling for spelling, token in added.items() if not token.control)
 
     @cached_property
     def _unreserved(self) -> re.Pattern[str]:
-        return self._pattern(lambda spelling, token: not _is_reserved(spelling, token))
+        return self._pattern(self._vocabulary.added.keys() - self._reserved_spellings)
 
-    def _pattern(self, wanted: Callable[[str, Added], bool]) -> re.Pattern[str]:
-        """A pattern that finds the leftmost wanted added token, and the longest of those that start there."""
+    @cached_property
+    def _reserved_spellings(self) -> set[str]:
+        added = self._vocabulary.added
+        # Files mark tags such as </think> as ordinary text so that they are shown, but they steer the model.
+        tags = set(filter(_TAG.fullmatch, added)) - html_tags(added)
+        return tags | {spelling for spelling, token in added.items() if token.control}
+
+    def _pattern(self, spellings: Iterable[str]) -> re.Pattern[str]:
+        """Compile a search for the leftmost of these added tokens, and the longest that starts there."""
         added = self._vocabulary.added
         choices = "|".join(
             rf"(?<!\w){re.escape(spelling)}(?!\w)" if added[spelling].single_word else re.escape(spelling)
-            for spelling in sorted(added, key=len, reverse=True)
-            if wanted(spelling, added[spelling])
+            for spelling in sorted(spellings, key=lambda spelling: (-len(spelling), spelling))
         )
         return re.compile(choices or "(?!)")
 
@@ -211,7 +224,7 @@ class TextStream:
         self._prefix = b" " if vocabulary.space_prefix else b""  # what encoding put before the first text
 
     def push(self, token: int) -> str:
-        """The text that this token completes."""
+        """Return the text that this token completes."""
         data = self._vocabulary.token_bytes(token)
         if token in self._control:
             return self._decoder.decode(data) if self._special else ""
@@ -220,7 +233,7 @@ class TextStream:
         return self._decoder.decode(data)
 
     def flush(self) -> str:
-        """U+FFFD if the tokens ended inside a character, or else nothing."""
+        """Return U+FFFD if the tokens ended inside a character, or else nothing."""
         return self._decoder.decode(b"", final=True)
 
 
@@ -229,22 +242,17 @@ def tokenizer_from_folder(folder: Path) -> Tokenizer:
 
 
 def tokenizer_from_gguf(metadata: Mapping[str, Any], pre_tokenizer: str | None = None) -> Tokenizer:
-    """`pre_tokenizer` takes the place of the key `tokenizer.ggml.pre`."""
+    """Read a GGUF file's tokenizer. `pre_tokenizer` takes the place of the key `tokenizer.ggml.pre`."""
     return Tokenizer(vocabulary_from_gguf(metadata, pre_tokenizer))
 
 
 def require_unicode(text: str) -> str:
-    """The text, unless it has a lone surrogate, which is no character and has no UTF-8."""
+    """Return the text, and refuse one with a lone surrogate, which has no UTF-8."""
     if not text.isascii() and (found := _SURROGATE.search(text)):
         raise Error(
             f"the text has the lone surrogate U+{ord(found[0]):X} at index {found.start()}: give it as UTF-8"
         )
     return text
-
-
-def _is_reserved(spelling: str, token: Added) -> bool:
-    # Files mark tags such as </think> as ordinary text so that they are shown, but they steer the model.
-    return token.control or bool(re.fullmatch(r"<.+>|\[.+\]", spelling))
 
 
 def _spans(pattern: re.Pattern[str], text: str, start: int = 0, end: int = sys.maxsize) -> Iterator[Span]:

@@ -1,4 +1,4 @@
-"""The part of a vocabulary that a tokenizer.json defines."""
+"""Reads the part of a vocabulary that a tokenizer.json defines."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ....refimpl.errors import Error
 from ..config import MAX_VOCABULARY
 from .bpe import merge_list_encoder
-from .vocabulary import SPACE, byte_level_gaps, sentencepiece_gaps
+from .vocabulary import SPACE, SpacePrefix, byte_level_gaps, sentencepiece_gaps
 
 
 class BaseVocabulary(NamedTuple):
@@ -41,9 +41,10 @@ def from_tokenizer_json(file: dict[str, Any], source: str) -> BaseVocabulary:
     for step in first_only:
         step["prepend_scheme"] = "never"
     encode_plain = merge_list_encoder(model | {"dropout": None}, normalizer, pre_tokenizer, source)
+    own_prefix = SpacePrefix.FIRST if first_only else SpacePrefix.NEVER
 
     def encode(text: str, first: bool) -> list[int]:
-        return encode_plain(" " + text if first and first_only and text[0] not in (" ", SPACE) else text)
+        return encode_plain(own_prefix.apply(text, first))
 
     unknown = None if byte_level else ids.get(model.get("unk_token"))
     lacks = byte_level_gaps(ids) if byte_level else sentencepiece_gaps(ids, bool(model.get("byte_fallback")))
@@ -65,7 +66,7 @@ def require_ids_in_range(ids: Mapping[str, int]) -> None:
 
 
 def _steps(part: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
-    """A normalizer, pre-tokenizer or post-processor as a flat sequence."""
+    """Yield the steps of a normalizer, a pre-tokenizer or a post-processor, with sequences flattened."""
     if part and part["type"] == "Sequence":
         for key in ("normalizers", "pretokenizers", "processors"):
             for step in part.get(key, []):
@@ -81,7 +82,7 @@ def _prepends(step: dict[str, Any]) -> bool:
 
 
 def _leading_token(file: dict[str, Any]) -> str | None:
-    """The spelling of the token that the post-processor puts before a text."""
+    """Return the spelling of the token that the post-processor puts before a text."""
     for step in _steps(file.get("post_processor")):
         if step["type"] == "RobertaProcessing":
             return str(step["cls"][0])

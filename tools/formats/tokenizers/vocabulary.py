@@ -1,8 +1,9 @@
-"""What a tokenizer is made of, whichever format it was read from."""
+"""Defines the parts of a tokenizer, whichever format it was read from."""
 
 import re
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
+from enum import Enum
 
 SPACE = "\u2581"  # how SentencePiece spells a space
 
@@ -25,11 +26,36 @@ _END_SPELLINGS = frozenset(
     }
 )
 
+# Gemma's vocabularies have a token for the opening and the closing tag of each of these.
+_HTML_TAG = re.compile(
+    "</?(a|b|bbox|blockquote|body|caption|code|div|em|footer|h[1-6]|html|i|iframe|img|li|s|span|strong"
+    "|sub|sup|table|tbody|td|tfoot|th|thead|tr|u|ul)>"
+)
+
 # Byte-level BPE spells a visible Latin-1 byte as itself, and the other bytes as U+0100 onwards.
 _INVISIBLE = [*range(33), *range(127, 161), 173]
 _BYTE_OF = [*range(256), *_INVISIBLE]  # by code point
 _LETTERS = frozenset(map(chr, range(len(_BYTE_OF))))
 BYTE_LETTERS = {byte: chr(point) for point, byte in enumerate(_BYTE_OF)}  # the later spelling wins
+
+
+class SpacePrefix(Enum):
+    """Says which stretches of text between added tokens get a space in front before they are encoded.
+
+    The first three are the prepend schemes of tokenizer.json, which skip a stretch that starts with a space.
+    """
+
+    NEVER = "never"
+    FIRST = "first"  # only the stretch that starts the input
+    ALWAYS = "always"
+    UNCONDITIONAL = "unconditional"  # SentencePiece's own rule, which doubles a leading space
+
+    def apply(self, text: str, first: bool) -> str:
+        """Return a stretch with its prefix. `first` says that it starts the input."""
+        if self is SpacePrefix.UNCONDITIONAL:
+            return " " + text
+        wanted = self is SpacePrefix.ALWAYS or (self is SpacePrefix.FIRST and first)
+        return " " + text if wanted and not text.startswith((" ", SPACE)) else text
 
 
 @dataclass(frozen=True)
@@ -68,23 +94,33 @@ class Vocabulary:
 
 
 def end_spellings(spellings: Iterable[str]) -> set[str]:
-    """Those of a vocabulary's spellings that end generation."""
+    """Return those of a vocabulary's spellings that end generation."""
     ends = set(_END_SPELLINGS.intersection(spellings))
     if ends & {"<|call|>", "<|calls|>"} and ends & {"<|return|>", "<|flush|>"}:
         ends.discard("<|end|>")  # in the Harmony format it only closes the reasoning
-    if "<|tool_response>" in ends:
-        ends.discard("</s>")  # in Gemma 4 it is an HTML tag
+    if "<eos>" in ends and ends & {"<end_of_turn>", "<turn|>"}:
+        ends.discard("</s>")  # in Gemma it is an HTML tag
     return ends
 
 
+def html_tags(added: Mapping[str, Added]) -> set[str]:
+    """Return the added tokens with which a vocabulary such as Gemma's spells the HTML in ordinary text.
+
+    A vocabulary with only a few such tags gets none: SmolLM3's `<code>` marks a call to a tool.
+    """
+    if "<blockquote>" not in added:
+        return set()
+    return set(filter(_HTML_TAG.fullmatch, added))
+
+
 def byte_level_gaps(ids: Container[str]) -> Callable[[str], bool] | None:
-    """A test for characters with a byte that has no token, or None if every byte has one."""
+    """Return a test for characters with a byte that has no token, or None if every byte has one."""
     missing = {byte for byte, letter in BYTE_LETTERS.items() if letter not in ids}
     return (lambda character: not missing.isdisjoint(character.encode())) if missing else None
 
 
 def sentencepiece_gaps(ids: Container[str], byte_fallback: bool) -> Callable[[str], bool]:
-    """A test for characters that have neither a token nor a token for each byte."""
+    """Return a test for characters that have neither a token nor a token for each byte."""
 
     def lacks(character: str) -> bool:
         if character.replace(" ", SPACE) in ids:
