@@ -139,13 +139,15 @@ def _read_blocks(source: Path, rows: range, size: int, _: object) -> Iterator[Bl
 
 
 def _groups(entries: Iterable[Entry], size: int) -> Iterator[list[Entry]]:
-    group, characters = [], 0
+    group = []
+    characters = 0
     for entry in entries:
         group.append(entry)
         characters += len(entry.line.text)
         if len(group) == size or characters >= BLOCK_CHARACTERS:
             yield group
-            group, characters = [], 0
+            group = []
+            characters = 0
     if group:
         yield group
 

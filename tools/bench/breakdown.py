@@ -45,7 +45,8 @@ class _TimedPool:
     """Stands in for a model's pool, and runs its programs with stamps."""
 
     def __init__(self, pool: Pool) -> None:
-        self._pool, self.target = pool, pool.target
+        self._pool = pool
+        self.target = pool.target
         self._programs: dict[Program, Program] = {}
         self._ticks = np.zeros((pool.threads + 1, _STRIDE), np.int64)  # the last row is for whole runs
         self._enter, self._leave = (
@@ -72,13 +73,15 @@ class _TimedPool:
         shares = self._ticks[:-1, : len(PARTS)].mean(axis=0) / max(1, self._ticks[-1, 0])
         parts = dict(zip(PARTS, (shares * self._seconds).tolist(), strict=True))
         parts["barriers"] = self._seconds - sum(parts.values())
-        self._ticks[:], self._seconds = 0, 0.0
+        self._ticks[:] = 0
+        self._seconds = 0.0
         return parts
 
 
 def breakdown(loaded: Loaded, prompts: Sequence[list[int]], params: SamplingParams) -> dict[str, Any]:
     """The seconds of the prefill and of the decoding, and each part's share of them."""
-    target, draws = loaded.target, list[float]()
+    target = loaded.target
+    draws = list[float]()
     if not isinstance(target, NativeModel):
         raise Error("only an llvm backend has kernels to time")
     pool = target._pool = _TimedPool(target._pool)  # type: ignore[assignment]
@@ -96,7 +99,8 @@ def breakdown(loaded: Loaded, prompts: Sequence[list[int]], params: SamplingPara
         scheduler.waiting.append(request)
         while not scheduler.idle:
             stage = "decode" if request.stats.generated_tokens else "prefill"
-            drafted, start = request.stats.draft_seconds, time.perf_counter()
+            drafted = request.stats.draft_seconds
+            start = time.perf_counter()
             scheduler.step()
             seconds = time.perf_counter() - start
             parts = pool.take() | {"drafting": request.stats.draft_seconds - drafted, "sampling": sum(draws)}

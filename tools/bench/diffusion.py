@@ -23,7 +23,8 @@ from .figures.diffusion_peer import transformers_loop
 from .figures.script import run_script
 from .harness.timing import interleave
 
-BASELINE, PEER = "one token a pass", "one token a pass, in transformers"
+BASELINE = "one token a pass"
+PEER = "one token a pass, in transformers"
 RESAMPLES = 10_000
 
 _BLOCKS = {"spacing": 0, "block": 12, "cache": "prefix"}
@@ -54,10 +55,12 @@ def main(
     record: Annotated[Path | None, typer.Option(help="Keeps the trials, for a new run to go on.")] = None,
     seconds: Annotated[float, typer.Option(help="Start no trial after this long.")] = float("inf"),
 ) -> None:
-    deadline, threads = time.monotonic() + seconds, threads or default_threads()
+    deadline = time.monotonic() + seconds
+    threads = threads or default_threads()
     setup = {"text": text.name, "model": model, "passages": count, "threads": threads, "peer": peer}
     trials = _recorded(record, setup) if record else {}
-    files, diffuser = open_model(model, mask_predictor=True), Diffuser(model, threads=threads)
+    files = open_model(model, mask_predictor=True)
+    diffuser = Diffuser(model, threads=threads)
     fillers: dict[str, Filler] = {name: partial(_fill, diffuser, given) for name, given in METHODS.items()}
     if peer:
         fillers[PEER] = transformers_loop(files, threads)
@@ -138,7 +141,8 @@ def _cells(name: str, trials: Sequence[Trial]) -> list[str]:
         return [int(np.equal(trial["runs"][method]["tokens"], tokens).sum()) for trial, tokens in pairs]
 
     truths = [trial["truth"] for trial in trials]
-    masks, right = list(map(len, truths)), matches(name, truths)
+    masks = list(map(len, truths))
+    right = matches(name, truths)
     same = matches(name, [trial["runs"][BASELINE]["tokens"] for trial in trials])
     gains = np.subtract(right, matches(BASELINE, truths)).tolist()
     low, high = paired_interval(gains, masks)

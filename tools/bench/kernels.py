@@ -69,7 +69,8 @@ def test_kernel(benchmark: Any, pytestconfig: pytest.Config, case: Case, backend
     rounds = pytestconfig.getoption("benchmark_min_rounds")
     benchmark.pedantic(call, setup=_evict if case.size == "full" else None, rounds=rounds)
     if not benchmark.disabled:
-        counts, seconds = work(vector), benchmark.stats["median"]
+        counts = work(vector)
+        seconds = benchmark.stats["median"]
         benchmark.extra_info.update(
             counts,
             case=case.name,

@@ -56,7 +56,8 @@ def _generate(
     """`fill` asks for a prompt so long that the answer ends the context."""
     os.environ["TRITSPEC_CACHE"] = cache
     loaded = load(LoadOptions(model, draft_model=draft_model, memory_budget=budget))
-    context, texts = loaded.target.plan.context, read_workload(DEFAULT_WORKLOAD)
+    context = loaded.target.plan.context
+    texts = read_workload(DEFAULT_WORKLOAD)
     prompt = chat_prompt(loaded, texts["edit"][0])
     if fill:
         text = loaded.files.tokenizer.encode("\n".join(text for task in texts.values() for text in task))
@@ -84,7 +85,8 @@ class _Runner(OurRunner):
 
     def __init__(self, name: str, loaded: Loaded, drafts: bool, cold: bool) -> None:
         super().__init__(name, loaded, loaded.settings if drafts else DraftSettings(()), sequence=int(drafts))
-        self._cold, self._stats = cold, dict[Request, Stats]()
+        self._cold = cold
+        self._stats = dict[Request, Stats]()
 
     def run(self, prompt: list[int], max_tokens: int, result: Run) -> Iterator[None]:
         for _ in super().run(prompt, max_tokens, result):

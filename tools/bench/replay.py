@@ -41,14 +41,17 @@ SWEEP: dict[str, Sequence[Any]] = {
     "confident": (0.0, 0.5, 0.7, 0.9),
 }
 # Seconds, as SmolLM2-1.7B and 135M in Q4_0 take them on two cores: (memory, each row), and the head alone.
-TARGET_COSTS, DRAFT_COSTS, HEAD_SECONDS = (0.038, 0.0115), (0.0042, 0.0011), 0.003
+TARGET_COSTS = (0.038, 0.0115)
+DRAFT_COSTS = (0.0042, 0.0011)
+HEAD_SECONDS = 0.003
 
 
 def record(loaded: Loaded, tasks: dict[str, list[str]]) -> list[Recording]:
     assert loaded.draft_model
     tapped = tuple(taps(adapld.Settings(depth), loaded.target.config.layers)[0] for depth in SWEEP["depth"])
     (target,) = load_models(loaded.backend, [replace(loaded.target.plan, taps=tapped)], loaded.threads)
-    runner, recordings = OurRunner("greedy", loaded, DraftSettings(("lookup",)), sequence=1), []
+    runner = OurRunner("greedy", loaded, DraftSettings(("lookup",)), sequence=1)
+    recordings = []
     for task, texts in tasks.items():
         for prompt in (chat_prompt(loaded, text) for text in texts):
             tokens = prompt + race([runner], prompt, MAX_TOKENS)[runner.name].tokens
@@ -63,7 +66,9 @@ class FixedCosts(StepCosts):
 
     def __init__(self, memory: float, per_row: float) -> None:
         super().__init__()
-        self.memory, self.per_row, self.total = memory, per_row, 0.0
+        self.memory = memory
+        self.per_row = per_row
+        self.total = 0.0
 
     def observe(self, rows: int, seconds: float) -> None:
         self.total += self.seconds(rows)
@@ -78,7 +83,8 @@ def replay(
     """Each task's gain over plain decoding, and every guess that was put to the test."""
     assert loaded.draft_model
     model = Playback(loaded.target, tap=SWEEP["depth"].index(settings.adapld.depth))
-    draft_model, examples = Playback(loaded.draft_model, stand_ins=True), []
+    draft_model = Playback(loaded.draft_model, stand_ins=True)
+    examples = []
 
     class Listener(Speculator):
         def learn(self, guesses: list[Guess], truth: int, weights: Weights) -> None:
@@ -91,14 +97,17 @@ def replay(
     plain, drafted = ({recording.task: 0.0 for recording in recordings} for _ in range(2))
     for recording in recordings:
         model.tokens = draft_model.tokens = recording.tokens
-        model.trace, draft_model.trace = recording.target, recording.draft
+        model.trace = recording.target
+        draft_model.trace = recording.draft
         params = SamplingParams(max_tokens=len(recording.tokens) - len(recording.prompt))
         request = Request(recording.prompt, params, loaded.files, model.plan.context)
         scheduler = Scheduler(model, speculator, [0])
         scheduler.waiting.append(request)
         while not request.chunks:
             scheduler.step()
-        costs.total, draft_costs.total, model.head_calls = 0, 0, 0
+        costs.total = 0
+        draft_costs.total = 0
+        model.head_calls = 0
         while not scheduler.idle:
             scheduler.step()
         plain[recording.task] += (len(recording.tokens) - len(recording.prompt) - 1) * costs.seconds(1)

@@ -31,7 +31,8 @@ ROUNDS = 30
 
 def rollback_microseconds(model: Model, lengths: tuple[int, ...]) -> dict[int, float]:
     """Of eight rows, with one sequence at each length. Only the cache's books are filled: no step runs."""
-    cache, times = model.cache, {length: list[float]() for length in lengths}
+    cache = model.cache
+    times = {length: list[float]() for length in lengths}
     for sequence, length in enumerate(lengths):
         cache.place(chain([0] * length, sequence))
         cache.commit(sequence, range(length))

@@ -76,7 +76,8 @@ def memory(model: str, requests: int = 1000, tokens: int = 6, draft: str = "auto
         chunks = server.stream(f"{number}. {text}", **fields)
         list(islice(chunks, 1 if number % 10 == 0 else None))
 
-    texts, batch = _prompts(), max(1, requests // 10)
+    texts = _prompts()
+    batch = max(1, requests // 10)
     with serving(model, "--draft", draft) as server, ThreadPoolExecutor(2 * CLIENTS) as clients:
         for done in range(0, requests, batch):
             list(clients.map(partial(ask, server), range(done, done + batch), texts))
@@ -110,7 +111,8 @@ def _several_clients(server: Server, tokens: int, texts: Sequence[str]) -> float
 
     with ThreadPoolExecutor(len(texts)) as clients:
         each = list(clients.map(arrivals, texts))
-    start, end = max(times[0] for times in each), min(times[-1] for times in each)
+    start = max(times[0] for times in each)
+    end = min(times[-1] for times in each)
     inside = [[at for at in times if start <= at <= end] for times in each]
     if any(len(set(times)) < 2 for times in inside):
         raise Error("the answers were too short to overlap: raise --tokens")

@@ -61,7 +61,8 @@ def kernels(outputs: int = 11008, columns: int = 4096, megabytes: int = 256, rou
         [np.ones((outputs, columns), np.float32) for _ in range(_copies(megabytes, 4 * outputs * columns))]
     )
     products = partial(_products, megabytes=megabytes)
-    one, two = Pool(best_target(), 1), Pool(best_target(), 2)
+    one = Pool(best_target(), 1)
+    two = Pool(best_target(), 2)
     trits = partial(ternary_layout, scale_type="float32")
     phases = partial(complex_layout, columns // 2, stages=1, scale_type="float32")
 
@@ -128,8 +129,10 @@ def _products(
     pool: Pool, layout: Layout, outputs: int, xs: list[NDArray[Any]], matrices: int = 1, *, megabytes: int
 ) -> Job:
     """Each of `matrices` times each of `xs`, in one native call with one barrier. Speed ignores the codes."""
-    shape, target = (outputs, xs[0].shape[1]), pool.target
-    panels, one_row = packed_shape(layout, shape, target.panel), count(1)
+    shape = (outputs, xs[0].shape[1])
+    target = pool.target
+    panels = packed_shape(layout, shape, target.panel)
+    one_row = count(1)
     prepared = [np.empty((1, prepared_bytes(layout, target, shape[1])), np.uint8) for _ in xs]
     preparing = Phase(
         [prepare_inputs(x.copy(), layout, out) for x, out in zip(xs, prepared, strict=True)], one_row

@@ -10,7 +10,8 @@ from ..formats import DEFAULT_MODEL
 
 __all__ = ["DEFAULT_MODEL"]
 
-_MODEL, _DRAFTS = "Model", "Speculation (it never changes the output)"
+_MODEL = "Model"
+_DRAFTS = "Speculation (it never changes the output)"
 
 CONTINUES = "this model has no chat template, so it continues the text instead of answering it"
 

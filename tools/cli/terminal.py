@@ -40,7 +40,10 @@ class ProgressBars:
     """A `Progress` that draws one task at a time. Where there is no terminal, it only names slow tasks."""
 
     def __init__(self) -> None:
-        self._task, self._since, self._shown, self._muted = "", 0.0, False, False
+        self._task = ""
+        self._since = 0.0
+        self._shown = False
+        self._muted = False
         self._bar: Progress | None = None
 
     def __enter__(self) -> Self:
@@ -54,7 +57,8 @@ class ProgressBars:
             return
         if task != self._task:
             self.clear()
-            self._task, self._since = task, time.monotonic()
+            self._task = task
+            self._since = time.monotonic()
         if done >= total:
             self.clear()
             return
@@ -78,7 +82,9 @@ class ProgressBars:
     def clear(self) -> None:
         if self._bar:
             self._bar.stop()
-        self._task, self._shown, self._bar = "", False, None
+        self._task = ""
+        self._shown = False
+        self._bar = None
 
 
 class RowCounter:

@@ -85,7 +85,8 @@ class Diffuser:
         self, text: str | Sequence[int | None], *, watch: Watch | None = None, **settings: Any
     ) -> Diffused:
         """Put one token in place of each <mask> in a text, or of each None in a list of ids."""
-        tokenizer, mask = self._files.tokenizer, self._masking.mask
+        tokenizer = self._files.tokenizer
+        mask = self._masking.mask
         given = self._between_masks(text) if isinstance(text, str) else None
         ids = self._checked(text) if given is None else self._with_gaps(given)
         if mask not in ids:
@@ -168,7 +169,9 @@ class Diffuser:
         self, ids: list[int], first: int, ends: frozenset[int], watch: Watch | None, settings: dict[str, Any]
     ) -> tuple[list[int], DiffusionStats]:
         """The tokens from `first` on. Of the control tokens, only `ends` may be written."""
-        mask, shown, start = self._masking.mask, slice(first, len(ids)), (*ids, *self._masking.closing)
+        mask = self._masking.mask
+        shown = slice(first, len(ids))
+        start = (*ids, *self._masking.closing)
         recipe = recipe_with(self._default, settings, "dream" if self._masking.shifted else "llada")
         if len(start) > self.context:
             raise Error(
@@ -204,7 +207,8 @@ class Diffuser:
         return list(self._owner.run(run, show).tokens[shown]), stats
 
     def _pieces(self, start: Sequence[int], step: Step, shown: slice) -> list[Piece]:
-        stream, mask = self._files.tokenizer.stream(start[: shown.start]), self._masking.mask
+        stream = self._files.tokenizer.stream(start[: shown.start])
+        mask = self._masking.mask
         return [
             Piece(
                 "" if token == mask else stream.push(token), _STATE_NAMES[state] if given == mask else "given"

@@ -31,7 +31,9 @@ class ModelPredictor:
         barred: Collection[int],
         beside: tuple[Model, Executor] | None = None,
     ) -> None:
-        self._model, self._shifted, self._beside = model, shifted, beside
+        self._model = model
+        self._shifted = shifted
+        self._beside = beside
         self._barred = np.array(sorted(barred), np.intp)
 
     def predict(self, question: Pass) -> Floats:
@@ -53,7 +55,8 @@ class ModelPredictor:
         sizes = [rows for rows in MEASURED_ROWS if rows <= self._model.plan.context]
         times: dict[int, list[float]] = {rows: [] for rows in sizes}
         for rows in sizes * rounds:
-            everything, start = tuple(range(rows)), time.perf_counter()
+            everything = tuple(range(rows))
+            start = time.perf_counter()
             self.predict(Pass((token,) * rows, everything, everything))
             times[rows].append(1000 * (time.perf_counter() - start))
         return tuple((rows, float(f"{median(times[rows]):.3g}")) for rows in sizes)
@@ -67,7 +70,9 @@ class ModelPredictor:
         return self._run(model, SPARSE, question)
 
     def _run(self, model: Model, sequence: int, question: Pass) -> Floats:
-        tokens, positions, length = question.tokens, self.positions(question), len(question.tokens)
+        tokens = question.tokens
+        positions = self.positions(question)
+        length = len(question.tokens)
         if len(positions) == length:
             model.cache.truncate(sequence, 0)
             rows = [row._replace(visible=length) for row in chain(tokens, sequence, logits=0)]

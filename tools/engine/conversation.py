@@ -36,7 +36,8 @@ class Conversation:
 
     def ask(self, question: str) -> tuple[Request, int]:
         """The request, and how many more turns it leaves out to have room for an answer."""
-        context, first = self.engine.context, self.forgotten
+        context = self.engine.context
+        first = self.forgotten
         room = min(self._params.max_tokens or context, max(1, context // 4))
         ids = self._ids_within(context - room, self.turns[first:], question)
         if ids is None:
@@ -64,7 +65,9 @@ class Conversation:
         self.forgotten = min(self.forgotten, len(self.turns))
 
     def clear(self) -> None:
-        self.turns, self.forgotten, self._held = [], 0, []
+        self.turns = []
+        self.forgotten = 0
+        self._held = []
 
     def _require_room_for_answer(self, question: str) -> None:
         context = self.engine.context
@@ -108,7 +111,8 @@ def respell(ids: Sequence[int], held: Sequence[int], tokenizer: Tokenizer) -> li
     ours = theirs = 0
     while ours < len(ids) and theirs < len(held):
         if ids[ours] == held[theirs]:
-            ours, theirs = ours + 1, theirs + 1
+            ours = ours + 1
+            theirs = theirs + 1
         elif ends := _same_text(ids, ours, held, theirs, tokenizer):
             ours, theirs = ends
         else:
@@ -120,7 +124,9 @@ def _same_text(
     a: Sequence[int], a_start: int, b: Sequence[int], b_start: int, tokenizer: Tokenizer
 ) -> tuple[int, int] | None:
     """The ends of the shortest runs from these starts that spell one plain text, if there are any."""
-    sides, ends, texts = (a, b), [a_start, b_start], [b"", b""]
+    sides = (a, b)
+    ends = [a_start, b_start]
+    texts = [b"", b""]
     while texts[0].startswith(texts[1]) or texts[1].startswith(texts[0]):
         if texts[0] == texts[1] != b"":
             return ends[0], ends[1]

@@ -31,7 +31,8 @@ def log_softmax(logits: Floats) -> NDArray[np.float64]:
 
 
 def logprob(logits: Floats, token: int, alternatives: int) -> Logprob:
-    logprobs, top = log_softmax(logits), []
+    logprobs = log_softmax(logits)
+    top = []
     if count := min(alternatives, len(logits)):
         # Sorting the whole vocabulary would take longer than the row did.
         likely = np.flatnonzero(logits >= np.partition(logits, -count)[-count])

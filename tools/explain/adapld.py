@@ -17,7 +17,8 @@ BAR = 14  # columns of a cosine of 1
 def explain(text: str | None = None, threshold: float = 0.5) -> Picture:
     if not 0 <= threshold <= 1:
         raise Error(f"--threshold is a cosine: give one from 0 to 1, not {threshold}")
-    words, picture = Vocabulary(), Picture()
+    words = Vocabulary()
+    picture = Picture()
     tokens = words.read(EXAMPLE if text is None else text, "the text", least=3)
     memory = SpellingMemory(tokens, words.words)
     settings = adapld.Settings(threshold=threshold, copy_length=4, branches=4, confident=0.5)

@@ -16,7 +16,8 @@ from .picture import Cell, Ink, Picture, Span, clip
 from .reading import Vocabulary
 
 TEXT = "at dawn a young fox crept to the barn"
-MAX_WORDS, WORD_COLUMNS = 9, 5
+MAX_WORDS = 9
+WORD_COLUMNS = 5
 STABLE = 0.85
 MARKS: dict[State, tuple[str, Ink]] = {
     State.INVISIBLE: ("", "faint"),
@@ -30,14 +31,17 @@ class SpellingPredictor:
     """It is surer of short words, and of words with known neighbours. With none, it mistakes a long one."""
 
     def __init__(self, truth: Sequence[int], words: Sequence[str]) -> None:
-        self.truth, self.lengths, self.mask = truth, [len(word) for word in words], len(words)
+        self.truth = truth
+        self.lengths = [len(word) for word in words]
+        self.mask = len(words)
 
     def predict(self, question: Pass) -> Floats:
         chances = np.zeros((len(question.wanted), self.mask + 1000))  # the doubt is spread thinly
         for row, position in zip(chances, question.wanted, strict=True):
             neighbours = [p for p in (position - 1, position + 1) if 0 <= p < len(self.truth)]
             known = sum(question.tokens[p] != self.mask for p in neighbours)
-            length, token = min(self.lengths[self.truth[position]], 6), self.truth[position]
+            length = min(self.lengths[self.truth[position]], 6)
+            token = self.truth[position]
             confidence = min(0.98, 1.04 - 0.16 * length + 0.25 * known)
             row[self.mask + 1 :] = (1 - confidence) / 999
             row[token if known or length < 3 else self.truth[position - 1]] = confidence
@@ -48,7 +52,8 @@ class SpellingPredictor:
 
 
 def explain(text: str | None = None, threshold: float = 0.5, block: int = 3) -> Picture:
-    words, picture = Vocabulary(), Picture()
+    words = Vocabulary()
+    picture = Picture()
     truth = words.read(TEXT if text is None else text, "the text", 2, MAX_WORDS)
     if not (0 <= threshold <= 1 and 1 <= block <= MAX_WORDS):
         raise Error(f"--threshold is from 0 to 1, and --block from 1 to {MAX_WORDS}")
@@ -76,7 +81,8 @@ def explain(text: str | None = None, threshold: float = 0.5, block: int = 3) -> 
 
     def reach(step: Step) -> str:
         assert step.dense
-        first, last = step.dense.wanted[0], step.dense.wanted[-1]
+        first = step.dense.wanted[0]
+        last = step.dense.wanted[-1]
         return str(first) if first == last else f"{first}-{last}"
 
     recipe = Recipe("threshold", threshold=threshold, block=block)

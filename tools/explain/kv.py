@@ -8,9 +8,11 @@ from .step import Step
 
 
 def explain(drafts: Sequence[str] = (), prompt: str | None = None, truth: str | None = None) -> Picture:
-    step, picture = Step(drafts, prompt, truth), Picture()
+    step = Step(drafts, prompt, truth)
+    picture = Picture()
     before = step.slots()
-    places, pending = step.verify(), step.slots()
+    places = step.verify()
+    pending = step.slots()
     moves = step.cache.commit(0, step.path)
     after = step.slots()
 
@@ -27,7 +29,8 @@ def explain(drafts: Sequence[str] = (), prompt: str | None = None, truth: str | 
     picture.heading("A commit keeps one path", Ledger.commit)
     picture.say("""Each accepted row (*) goes to the slot of its position, and the length is set. A key was
         rotated for its position, so it needs no work beyond the copy.""")
-    kept, sources = {places[node].slot for node in step.path}, {to: source for source, to in moves}
+    kept = {places[node].slot for node in step.path}
+    sources = {to: source for source, to in moves}
     rows = []
     for slot, word in enumerate(pending):
         old = Span(f"{word} *", "good") if slot in kept else Span(word, "bad")

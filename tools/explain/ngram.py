@@ -24,7 +24,8 @@ def explain(
         text = EXAMPLE
         dynamic = EXAMPLE_DYNAMIC if dynamic is None else dynamic
         static = EXAMPLE_STATIC if static is None else static
-    words, picture = Vocabulary(), Picture()
+    words = Vocabulary()
+    picture = Picture()
     texts = {
         ngram.CONTEXT: words.read(text, "the text", ngram.STATIC_ORDER),
         ngram.DYNAMIC: words.read(dynamic or "", "--dynamic"),
@@ -57,7 +58,8 @@ def explain(
 
 def _tries(caches: Sequence[ngram.Cache], history: list[int], words: Vocabulary) -> Iterator[list[Cell]]:
     """A row for each line of the rule, down to the one that wins. A cache's unknown keys share a row."""
-    proposals, winner = list(ngram.proposals(caches, history)), ngram.next_token(caches, history)
+    proposals = list(ngram.proposals(caches, history))
+    winner = ngram.next_token(caches, history)
     for cache, name in CACHES.items():
         known = [proposal for proposal in proposals if proposal.cache == cache]
         unknown = [order for order in ngram.THRESHOLDS[cache] if order not in {each.order for each in known}]

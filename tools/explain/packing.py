@@ -10,7 +10,8 @@ from .picture import Cell, Picture, Span
 from .reading import read_numbers
 
 EXAMPLE = "0.9 -0.1 -1.2 0.4 0.7 0 -0.6 1.5 0.2 -0.8 -0.3 1.1 0.1 -1.4 0.6 -0.2"
-WORD_TRITS, BYTE_TRITS = 16, 5
+WORD_TRITS = 16
+BYTE_TRITS = 5
 BAND = 8  # weights on one line
 TRITS = {1: Span("+1", "good"), 0: Span("0", "faint"), -1: Span("-1", "bad")}
 
@@ -45,7 +46,8 @@ def _brief(weight: float) -> str:
 
 def _draw_word(picture: Picture, trits: Bytes) -> None:
     words = pack_trits(trits)
-    bits, held = f"{words[0]:032b}", [TRITS[trit] for trit in unpack_trits(words, WORD_TRITS)[::-1]]
+    bits = f"{words[0]:032b}"
+    held = [TRITS[trit] for trit in unpack_trits(words, WORD_TRITS)[::-1]]
     codes = [Span(bits[2 * i : 2 * i + 2], trit.ink) for i, trit in enumerate(held)]
     picture.heading("Pack sixteen trits in a word", pack_trits)
     picture.say(f"""The word is 0x{words[0]:08X}, with column 0 in its lowest two bits. A pair's high bit

@@ -12,7 +12,8 @@ from .reading import Vocabulary, bounded
 PROMPT = "the black cat"
 DRAFTS = ("sat on the mat", "sat by the door", "ran away")
 TRUTH = "sat by the fire"
-MAX_SLOTS, MAX_DEPTH = 16, 8
+MAX_SLOTS = 16
+MAX_DEPTH = 8
 
 
 class Step:

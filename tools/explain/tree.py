@@ -10,8 +10,11 @@ from .step import Step
 
 
 def explain(drafts: Sequence[str] = (), prompt: str | None = None, truth: str | None = None) -> Picture:
-    step, picture = Step(drafts, prompt, truth), Picture()
-    tree, words, places = step.tree, step.words, step.verify()
+    step = Step(drafts, prompt, truth)
+    picture = Picture()
+    tree = step.tree
+    words = step.words
+    places = step.verify()
     inks: list[Ink] = ["good" if node in step.path else "plain" for node in range(len(places))]
 
     picture.heading("Merge the drafts into one tree", merge)
@@ -24,7 +27,8 @@ def explain(drafts: Sequence[str] = (), prompt: str | None = None, truth: str | 
     picture.heading("Verify every node in one step", View.slots)
     picture.say("""A row attends (■) to the committed slots, its ancestors and itself. That is all that it
         would see in plain decoding, so its logits are the same.""")
-    slots, rows = range(step.cache.used(0)), []
+    slots = range(step.cache.used(0))
+    rows = []
     for place, token, ink in zip(places, tree.tokens, inks, strict=True):
         mask = [Span("■", ink) if slot in place.view.slots() else Span("·", "faint") for slot in slots]
         rows.append([Span(f"{place.slot:<2} {words.show(token)}", ink), *mask])
@@ -51,7 +55,8 @@ def explain(drafts: Sequence[str] = (), prompt: str | None = None, truth: str | 
 
 def outline(tree: Tree, words: Vocabulary) -> list[str]:
     """One line for each node, in the manner of a folder listing."""
-    lines, indents = [words.show(tree.tokens[0])], [""]
+    lines = [words.show(tree.tokens[0])]
+    indents = [""]
     for node, parent in list(enumerate(tree.parents))[1:]:
         last = parent not in tree.parents[node + 1 :]
         lines.append(indents[parent] + ("└─ " if last else "├─ ") + words.show(tree.tokens[node]))

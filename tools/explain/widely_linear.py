@@ -13,7 +13,8 @@ from .reading import bounded, read_numbers
 
 EXAMPLE = """ 0.9 -0.4  0.2 -0.7  0.1  1.2;  -0.3  0.8 -1.1  0.5 -0.9  0.3;   0.6  0.1 -0.5 -1.3  0.7 -0.2;
               1.0 -0.8  0.6  0.3 -1.2  0.6;  -0.1  0.5  0.9 -0.6  0.2 -0.4;  -0.7  1.1 -0.2  0.8  0.6 -1.0"""
-MAX_SIDE, MAX_STAGES = 8, 8
+MAX_SIDE = 8
+MAX_STAGES = 8
 REACH = 6  # cells from the origin to the edge of a plane
 BAR = 30  # columns of an error of 100%
 LETTERS = "abcdefghjklmnpqr"  # i is taken
@@ -43,7 +44,8 @@ def explain(matrix: str | None = None, stages: int = 4) -> Picture:
     picture.say("""Two bits for U and two for W stand for four entries of A, so a stage costs one bit a
         weight, and four scales. The error is |A - rounded A| / |A|.""")
     rows: list[list[Cell]] = []
-    total, exact = np.zeros_like(blocks), real.astype(np.float64)
+    total = np.zeros_like(blocks)
+    exact = real.astype(np.float64)
     for stage, (trits, scales) in enumerate(rounded, 1):
         total += (trits * scales).reshape(blocks.shape)
         error = float(np.linalg.norm(exact - to_real(total)) / np.linalg.norm(exact))

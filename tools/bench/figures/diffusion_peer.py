@@ -11,11 +11,13 @@ from ...formats.model import ModelFiles
 def transformers_loop(files: ModelFiles, threads: int) -> Callable[[list[int | None]], dict[str, Any]]:
     """In float32, with the default attention. Like ours, it computes logits only for the masks."""
     try:
-        torch, transformers = import_module("torch"), import_module("transformers")
+        torch = import_module("torch")
+        transformers = import_module("transformers")
     except ImportError as reason:
         raise Error(f"{reason.name} is missing: install tritspec[oracle], or give --no-peer") from reason
     assert files.masking
-    mask, closing = files.masking.mask, files.masking.closing
+    mask = files.masking.mask
+    closing = files.masking.closing
     torch.set_num_threads(threads)
     model = transformers.RobertaForMaskedLM.from_pretrained(files.path, dtype=torch.float32).eval()
     barred = torch.tensor(sorted(files.tokenizer.textless(files.checkpoint.config.vocabulary)))

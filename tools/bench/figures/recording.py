@@ -53,12 +53,15 @@ class Playback(Model):
 
     def __init__(self, real: Model, tap: int = 0, stand_ins: bool = False) -> None:
         super().__init__(real.plan, Ledger(real.plan.context))
-        self._real, self._tap, self._stand_ins = real, tap, stand_ins
+        self._real = real
+        self._tap = tap
+        self._stand_ins = stand_ins
         self._on_text: dict[int, bool] = {COMMITTED: True}  # for each pending row
         self.head_calls = 0
 
     def _step(self, rows: Sequence[Row]) -> Outputs:
-        positions, right = [], []
+        positions = []
+        right = []
         for row, place in zip(rows, self.cache.place(rows), strict=True):
             right.append(self._on_text[row.parent] and self.tokens[place.position :][:1] == [row.token])
             self._on_text[place.slot - self.cache.length(row.sequence)] = right[-1]
@@ -78,9 +81,7 @@ class Playback(Model):
         return self._real.embed(tokens.tolist())
 
     def _outputs(self, positions: list[int]) -> Outputs:
-        top, logits = (
-            self.trace.top[positions],
-            np.full((len(positions), self.config.vocabulary), -1e9, np.float32),
-        )
+        top = self.trace.top[positions]
+        logits = np.full((len(positions), self.config.vocabulary), -1e9, np.float32)
         np.put_along_axis(logits, top, self.trace.top_logits[positions], axis=1)
         return Outputs(logits, top)

@@ -42,7 +42,8 @@ class LlamaCpp:
 
     def run(self, tokens: Sequence[int], position: int, every_row: bool = False) -> list[Floats]:
         """Drop the cache from `position` on, run the tokens, and return the last logits or all of them."""
-        context, batch = self._llama._ctx, self._llama._batch
+        context = self._llama._ctx
+        batch = self._llama._batch
         context.kv_cache_seq_rm(-1, position, -1)
         logits: list[Floats] = []
         for first in range(0, len(tokens), BATCH):
@@ -56,7 +57,8 @@ class LlamaCpp:
         return logits
 
     def copy_cache_from(self, other: "LlamaCpp") -> None:
-        library, source = _library(), other._llama._ctx.ctx
+        library = _library()
+        source = other._llama._ctx.ctx
         size = library.llama_state_seq_get_size(source, 0)
         state = (ctypes.c_uint8 * size)()
         library.llama_state_seq_get_data(source, state, size, 0)

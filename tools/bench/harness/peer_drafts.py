@@ -33,7 +33,9 @@ class Contest:
     """What the runners share. A prompt is read once; each runner gets a copy and is charged the time."""
 
     def __init__(self, loaded: Loaded, context: int, sequence: int) -> None:
-        self.loaded, self._sequence, self._context = loaded, sequence, context
+        self.loaded = loaded
+        self._sequence = sequence
+        self._context = context
         both = {flash: self._open(loaded.files.path, flash) for flash in (False, True)}
         self._flash = min(both, key=lambda flash: _step_seconds(both[flash], [1])[1])
         self.reader = both[self._flash]
@@ -61,7 +63,8 @@ class Contest:
 
     def draft_model_choices(self, tokens: list[int], first: int) -> list[int]:
         """What the draft model would take after each of the tokens from `first` on."""
-        model, choices = self.loaded.draft_model, []
+        model = self.loaded.draft_model
+        choices = []
         assert model
         for start in range(0, len(tokens), MAX_ROWS):
             piece = tokens[start : start + MAX_ROWS]
@@ -76,20 +79,25 @@ class Contest:
         """`outcome(tokens so far, length)` gives how many tokens would be drafted, and how many accepted."""
 
         def total_seconds(length: int) -> float:
-            done, total = 1, 0.0
+            done = 1
+            total = 0.0
             while done < answer:
                 drafted, accepted = outcome(done, length)
-                done, total = done + 1 + accepted, total + self.costs[1 + drafted] + drafted * draft_cost
+                done = done + 1 + accepted
+                total = total + self.costs[1 + drafted] + drafted * draft_cost
             return total
 
         return min(LENGTHS, key=total_seconds)
 
 
 class PeerRunner:
-    name, plain, rests = PLAIN, PLAIN, True
+    name = PLAIN
+    plain = PLAIN
+    rests = True
 
     def __init__(self, contest: Contest, target: LlamaCpp) -> None:
-        self.contest, self._target = contest, target
+        self.contest = contest
+        self._target = target
 
     def prepare(self, prompt: list[int], max_tokens: int, result: Run) -> tuple[Draft, int]:
         """The way to draft for this prompt, and the draft length."""
@@ -99,7 +107,8 @@ class PeerRunner:
         first, result.prefill_seconds = self.contest.read(tuple(prompt))
         self._target.copy_cache_from(self.contest.reader)
         draft, length = self.prepare(prompt, max_tokens, result)
-        fresh, ends = [first], self.contest.loaded.files.end_tokens
+        fresh = [first]
+        ends = self.contest.loaded.files.end_tokens
         while True:
             for token in fresh:
                 if token in ends:
@@ -108,7 +117,8 @@ class PeerRunner:
             if len(result.tokens) >= max_tokens:
                 return
             yield
-            tokens, start = prompt + result.tokens, time.perf_counter()
+            tokens = prompt + result.tokens
+            start = time.perf_counter()
             guesses = draft(tokens, min(length, max_tokens - len(result.tokens) - 1))
             result.draft_seconds += time.perf_counter() - start
             choices = [
@@ -125,7 +135,8 @@ class LookupRunner(PeerRunner):
     name = "llama.cpp lookup"
 
     def prepare(self, prompt: list[int], max_tokens: int, result: Run) -> tuple[Draft, int]:
-        loaded, answer = self.contest.loaded, self.contest.rehearse(tuple(prompt), max_tokens)
+        loaded = self.contest.loaded
+        answer = self.contest.rehearse(tuple(prompt), max_tokens)
         store = NgramStore(loaded.backend, loaded.files.tokenizer, loaded.ngram_static)
 
         def drafting(session: NgramSession, known: int) -> Draft:
@@ -150,7 +161,8 @@ class DraftModelRunner(PeerRunner):
     name = "llama.cpp draft model"
 
     def prepare(self, prompt: list[int], max_tokens: int, result: Run) -> tuple[Draft, int]:
-        drafter, answer = self.contest.drafter, self.contest.rehearse(tuple(prompt), max_tokens)
+        drafter = self.contest.drafter
+        answer = self.contest.rehearse(tuple(prompt), max_tokens)
         assert drafter
         choices = self.contest.draft_model_choices(prompt + answer, len(prompt) - 1)
         result.prefill_seconds += seconds(drafter.run, prompt, 0)

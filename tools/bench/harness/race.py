@@ -39,10 +39,12 @@ class Runner(Protocol):
 
 
 class OurRunner:
-    plain, rests = PLAIN, False
+    plain = PLAIN
+    rests = False
 
     def __init__(self, name: str, loaded: Loaded, settings: DraftSettings, sequence: int) -> None:
-        self.name, self._loaded = name, loaded
+        self.name = name
+        self._loaded = loaded
         self._scheduler = loaded.with_settings(settings).scheduler([sequence])
 
     def run(self, prompt: list[int], max_tokens: int, result: Run) -> Iterator[None]:
@@ -58,8 +60,10 @@ class OurRunner:
         if request.error:
             raise request.error
         stats = request.stats
-        result.prefill_seconds, result.decode_seconds = stats.prefill_seconds, stats.decode_seconds
-        result.draft_seconds, result.steps = stats.draft_seconds, stats.decode_steps
+        result.prefill_seconds = stats.prefill_seconds
+        result.decode_seconds = stats.decode_seconds
+        result.draft_seconds = stats.draft_seconds
+        result.steps = stats.decode_steps
 
 
 def chat_prompt(loaded: Loaded, text: str) -> list[int]:
@@ -75,7 +79,8 @@ def race(runners: Sequence[Runner], prompt: list[int], max_tokens: int) -> dict[
     while going:
         # Prompts are read a step at a time, and then whoever has the fewest tokens goes on.
         runner = min(going, key=lambda runner: len(results[runner.name].tokens))
-        steps, result = going.pop(runner), results[runner.name]
+        steps = going.pop(runner)
+        result = results[runner.name]
         goal = len(result.tokens) + TURN
         for _ in steps:
             if not 1 < len(result.tokens) < goal:
@@ -128,12 +133,15 @@ def _figures(races: Sequence[Mapping[str, Run]], runner: Runner) -> dict[str, An
     """Gains are over our plain decoding, in tokens a second, since another engine may write other tokens."""
 
     def rates(runs: Sequence[Run]) -> tuple[float, float]:
-        decoding, prefill = sum(run.decode_seconds for run in runs), sum(run.prefill_seconds for run in runs)
+        decoding = sum(run.decode_seconds for run in runs)
+        prefill = sum(run.prefill_seconds for run in runs)
         tokens = sum(len(run.tokens) + run.ended for run in runs)
         return _ratio(tokens - len(runs), decoding), _ratio(tokens, prefill + decoding)
 
-    runs, plain = [results[runner.name] for results in races], [results[PLAIN] for results in races]
-    (decode, request), (plain_decode, plain_request) = rates(runs), rates(plain)
+    runs = [results[runner.name] for results in races]
+    plain = [results[PLAIN] for results in races]
+    (decode, request) = rates(runs)
+    (plain_decode, plain_request) = rates(plain)
     decoding = sum(run.decode_seconds for run in runs)
     return {
         "decode_rate": decode,

@@ -53,7 +53,8 @@ def batch(
         raise Error("--workers counts Ray's actors: add --ray local, or drop it")
     if ray is not None and loading.ngram_dynamic:
         raise Error("Ray's actors would overwrite each other's --ngram-dynamic file: use --ngram-static")
-    job, start = Job(loading.load_options(), sampling.params()), time.monotonic()
+    job = Job(loading.load_options(), sampling.params())
+    start = time.monotonic()
     with ProgressBars() as bars, RowCounter() as counter:
 
         def watch(tally: "Tally", total: int | None) -> None:

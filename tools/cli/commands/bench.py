@@ -137,7 +137,8 @@ def _requests(
 
 
 def _print_steps(report: dict[str, Any]) -> None:
-    sides, speedup = report["sides"].values(), report.get("speedup")
+    sides = report["sides"].values()
+    speedup = report.get("speedup")
     lines = [
         [f"prefill of {report['depth']}, tok/s", *(f"{side['prefill_rate']:.1f}" for side in sides)],
         ["decode, tok/s", *(f"{side['decode_rate']:.1f}" for side in sides)],

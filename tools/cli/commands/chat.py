@@ -66,7 +66,9 @@ def chat(
 
 class _Session:
     def __init__(self, conversation: "Conversation", bars: ProgressBars) -> None:
-        self._engine, self._conversation, self._bars = conversation.engine, conversation, bars
+        self._engine = conversation.engine
+        self._conversation = conversation
+        self._bars = bars
         self._request: Request | None = None
 
     def stop_answer(self, *_: object) -> None:
@@ -98,7 +100,9 @@ class _Session:
 
     def _answer(self, question: str) -> None:
         request, forgets = self._conversation.ask(question)
-        self._request, on_terminal, answer = request, sys.stdout.isatty(), ""
+        self._request = request
+        on_terminal = sys.stdout.isatty()
+        answer = ""
         if forgets:
             _note(f"the context is full, so the model forgets the oldest turns ({forgets}): -c raises it")
         try:

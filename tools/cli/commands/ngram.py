@@ -147,7 +147,8 @@ def _write_sum(
     with ProgressBars() as progress:
         stamp = None if model is None else Stamp.of(open_tokenizer(model, progress))
     first = CacheFile(caches[0], stamp)
-    stamp, llama_cpp = first.stamp, to is Format.LLAMA_CPP if to else not first.llama_cpp
+    stamp = first.stamp
+    llama_cpp = to is Format.LLAMA_CPP if to else not first.llama_cpp
     del first  # Windows cannot replace a file that is mapped
     for path in caches[1:]:
         CacheFile(path, stamp)  # refuses a missing or foreign file before the work

@@ -35,7 +35,8 @@ class States:
     ) -> None:
         stop = position + len(top)
         self.directions = _with_room(self.directions, stop)
-        self.directions[position:stop], self.top[position:] = _unit(ranking), top
+        self.directions[position:stop] = _unit(ranking)
+        self.top[position:] = top
         if final is not None:
             self.final = _with_room(self.final, stop)
             self.final[position:stop] = final
@@ -47,7 +48,10 @@ class AdaPLDDrafter(Drafter):
     def __init__(
         self, model: Model, states: States, prompt: Sequence[int], settings: adapld.Settings, recompute: bool
     ) -> None:
-        self._model, self._states, self._settings, self._recompute = model, states, settings, recompute
+        self._model = model
+        self._states = states
+        self._settings = settings
+        self._recompute = recompute
         self.tokens = np.array(prompt, np.int32)
         self._embeddings = np.zeros((0, model.config.width), np.float32)  # unit vectors of distinct tokens
         self._embedded: dict[int, int] = {}
@@ -59,7 +63,8 @@ class AdaPLDDrafter(Drafter):
     def guesses(self, path: Path) -> Sequence[Guess]:
         if (draft := self._draft) is None:
             return ()
-        guesses, band = [], level(draft.anchor.similarity, SIMILARITY_LEVELS)
+        guesses = []
+        band = level(draft.anchor.similarity, SIMILARITY_LEVELS)
         if len(path) < len(draft.copy) and path == draft.copy[: len(path)]:
             guesses.append(Guess(draft.copy[len(path)], f"adapld copy {min(len(path), 2)} {band}"))
         elif len(path) == 1 and path[0] in draft.branches and (token := draft.successor(path[0])) is not None:
@@ -89,7 +94,8 @@ class AdaPLDDrafter(Drafter):
         past = self.tokens[:-1].tolist()
         new = list({token, *past} - self._embedded.keys())
         for first in range(0, len(new), MAX_ROWS):
-            batch, start = new[first : first + MAX_ROWS], len(self._embedded)
+            batch = new[first : first + MAX_ROWS]
+            start = len(self._embedded)
             self._embeddings = _with_room(self._embeddings, start + len(batch))
             self._embeddings[start : start + len(batch)] = _unit(self._model.embed(batch))
             self._embedded |= {token: start + i for i, token in enumerate(batch)}

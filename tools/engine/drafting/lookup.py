@@ -11,7 +11,8 @@ from ....refimpl.tree import Path
 from .drafter import Drafter, Verified, level
 
 SCORE_LEVELS = (0.3, 0.6, 1.0, 1.01, 1.5, 2.0, 2.8, 3.5, 4.5, 6.0, 7.5, 9.0)
-FAINTEST, ON_TRACK = 0.2, 3.0
+FAINTEST = 0.2
+ON_TRACK = 3.0
 WARM_UP = 32  # tokens of the prompt; older ones would add under 4% to a score
 
 
@@ -19,7 +20,8 @@ class LookupDrafter(Drafter):
     """`text` may be a list that grows, as a request's own tokens do."""
 
     def __init__(self, name: str, text: Sequence[int], scores: Floats) -> None:
-        self._name, self._source = name, text
+        self._name = name
+        self._source = text
         self._text = np.array(text, np.int32)
         self._scores: dict[Path, Floats] = {(): scores}
         self._cursor = 0

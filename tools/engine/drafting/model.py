@@ -12,7 +12,8 @@ from ....refimpl.tree import Path
 from .drafter import Drafter, Verified, level, top_choices
 
 SHARE_LEVELS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.96, 0.99)
-KEPT, SLIGHTEST = 5, 0.02
+KEPT = 5
+SLIGHTEST = 0.02
 MOST_BEHIND = 32  # tokens that the draft model may leave unread until it is next asked
 
 
@@ -22,7 +23,10 @@ class ModelDrafter(Drafter):
     def __init__(
         self, model: Model, costs: StepCosts, sequence: int, tokens: list[int], vocabulary: int
     ) -> None:
-        self._model, self._costs, self._sequence, self._tokens = model, costs, sequence, tokens
+        self._model = model
+        self._costs = costs
+        self._sequence = sequence
+        self._tokens = tokens
         self._vocabulary = vocabulary  # the target's; either model may have more padding ids
         self._rows: dict[Path, int] = {}  # the pending row of each node
         self._guesses: dict[Path, list[Guess]] = {}
@@ -42,7 +46,8 @@ class ModelDrafter(Drafter):
 
     def ask(self, paths: Sequence[Path]) -> None:
         """Run the model on these nodes, parents first, after any real tokens that it has not read."""
-        cache, sequence = self._model.cache, self._sequence
+        cache = self._model.cache
+        sequence = self._sequence
         rows = [] if self._rows else self._unread(len(self._tokens) - 1)
         first = cache.used(sequence) - cache.length(sequence)
         for path in paths:
@@ -61,12 +66,14 @@ class ModelDrafter(Drafter):
             ]
 
     def observe(self, step: Verified) -> None:
-        cache, sequence = self._model.cache, self._sequence
+        cache = self._model.cache
+        sequence = self._sequence
         if step.tree and self._rows:
             walked = [step.tree.paths[node] for node in step.path]
             kept = [self._rows[path] for path in walked if path in self._rows]
             cache.commit(sequence, [*range(self._rows[()]), *kept])
-        self._rows, self._guesses = {}, {}
+        self._rows = {}
+        self._guesses = {}
 
         # Keeping up with the prompt makes it part of the prefill, and not of the first draft.
         stop = min(step.position + len(step.kept), cache.context)

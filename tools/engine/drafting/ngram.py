@@ -14,7 +14,8 @@ CACHES = ("context", "dynamic", "static")
 
 class NgramDrafter(Drafter):
     def __init__(self, store: NgramStore, prompt: Sequence[int], vocabulary: int) -> None:
-        self._session, self._vocabulary = store.start(prompt), vocabulary
+        self._session = store.start(prompt)
+        self._vocabulary = vocabulary
         self._chain: list[Drafted] = []
 
     def guesses(self, path: Path) -> Sequence[Guess]:

@@ -7,7 +7,8 @@ from ....refimpl.tree import Path
 from .drafter import Drafter, Verified, level, top_choices
 
 SHARE_LEVELS = (0.1, 0.2, 0.4, 0.7, 0.9, 0.98)
-KEPT, SLIGHTEST = 3, 0.03
+KEPT = 3
+SLIGHTEST = 0.03
 TABLE_LIMIT = 1 << 15  # entries, of about 600 bytes; the oldest half then goes
 
 # From the last one or two tokens, to the top tokens that followed them and each one's level.
@@ -18,7 +19,8 @@ class RecycledDrafter(Drafter):
     """It learns from every verified row, rejected ones too. The table outlives the request."""
 
     def __init__(self, table: Table, prompt: Sequence[int]) -> None:
-        self._table, self._last = table, tuple(prompt[-2:])
+        self._table = table
+        self._last = tuple(prompt[-2:])
         self._runners_up: list[Guess] = []
 
     def guesses(self, path: Path) -> Sequence[Guess]:

@@ -14,7 +14,9 @@ HOPE = 0.9  # the chance that we credit a draft model's guess with, before askin
 
 class Session:
     def __init__(self, request: Request, drafters: list[Drafter], weights: Weights) -> None:
-        self.request, self.drafters, self.weights = request, drafters, weights
+        self.request = request
+        self.drafters = drafters
+        self.weights = weights
         self._model = next((drafter for drafter in drafters if isinstance(drafter, ModelDrafter)), None)
         self._guesses: dict[Path, list[Guess]] = {}
         self._chances: dict[Path, Mapping[int, float]] = {}
@@ -32,7 +34,8 @@ class Session:
         return len(self.request.tokens) + len(path) + 1 < self.request.limit
 
     def _hear(self, path: Path, guesses: list[Guess]) -> None:
-        self._guesses[path], self._chances[path] = guesses, chances(guesses, self.weights)
+        self._guesses[path] = guesses
+        self._chances[path] = chances(guesses, self.weights)
 
     def consult_model(self, nodes: Sequence[Candidate], rate: float, price: float) -> bool:
         """Run the draft model on the nodes that it has not seen, if that is worth its time.
@@ -71,6 +74,7 @@ class Session:
                 yield guesses, truth
 
     def observe(self, step: Verified) -> None:
-        self._guesses, self._chances = {}, {}
+        self._guesses = {}
+        self._chances = {}
         for drafter in self.drafters:
             drafter.observe(step)

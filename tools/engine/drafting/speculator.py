@@ -31,13 +31,16 @@ class Speculator:
         self.settings = settings
         self._target = target
         self._draft_model = draft_model
-        self.costs, self.draft_costs = StepCosts(), StepCosts()
+        self.costs = StepCosts()
+        self.draft_costs = StepCosts()
         self._sessions: dict[int, Session] = {}
         self._scopes = Scopes(ngrams)
         self._states: dict[int, States] = defaultdict(lambda: States(target.config.width))
 
     def drafters(self, sequence: int, request: Request) -> list[Drafter]:
-        sources, prompt, vocabulary = self.settings.sources, request.prompt, self._target.config.vocabulary
+        sources = self.settings.sources
+        prompt = request.prompt
+        vocabulary = self._target.config.vocabulary
         learnt = self._scopes.of(request.origin, self.settings)
         drafters: list[Drafter] = []
         if sources and request.prediction:
@@ -48,7 +51,8 @@ class Speculator:
             drafters.append(NgramDrafter(learnt.ngrams, prompt, vocabulary))
         if "adapld" in sources:
             # Beside other drafters, a pass through the head costs more than its branches bring.
-            states, recompute = self._states[sequence], len(sources) == 1
+            states = self._states[sequence]
+            recompute = len(sources) == 1
             drafters.append(AdaPLDDrafter(self._target, states, prompt, self.settings.adapld, recompute))
         if "recycled" in sources:
             drafters.append(RecycledDrafter(learnt.recycled, prompt))
@@ -82,7 +86,8 @@ class Speculator:
 
     def _choose(self, drafting: Sequence[int], roots: int, other_rows: int) -> list[Candidate]:
         """Plan with the guesses at hand, and again whenever the draft model is worth asking for more."""
-        rows, cache = roots + other_rows, self._target.cache
+        rows = roots + other_rows
+        cache = self._target.cache
         limit = min(MAX_DRAFTS, MAX_ROWS - rows, *(cache.context - cache.length(s) - 1 for s in drafting))
 
         def seconds(size: int) -> float:
@@ -93,13 +98,12 @@ class Speculator:
             if self.settings.fixed_size is None:
                 nodes, rate = choose(candidates, roots, seconds, limit)
             else:
-                nodes, rate = (
-                    list(islice(candidates, min(limit, self.settings.fixed_size))),
-                    roots / seconds(0),
-                )
+                nodes = list(islice(candidates, min(limit, self.settings.fixed_size)))
+                rate = roots / seconds(0)
             if "model" not in self.settings.sources:
                 return nodes
-            price, asked = rate * (seconds(len(nodes) + 1) - seconds(len(nodes))), False
+            price = rate * (seconds(len(nodes) + 1) - seconds(len(nodes)))
+            asked = False
             for s in drafting:
                 own = [Candidate(1.0, s, ()), *(node for node in nodes if node.sequence == s)]
                 asked |= self._sessions[s].consult_model(own, rate, price)

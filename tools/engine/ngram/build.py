@@ -97,12 +97,14 @@ def _sorted(blocks: Iterable[Pairs], stamp: Stamp, scratch: Path) -> Iterator[Pa
 
 
 def _batches(blocks: Iterable[Pairs]) -> Iterator[Pairs]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for block in blocks:
         batch.append(block)
         if (size := size + len(block)) >= RUN:
             yield np.concatenate(batch)
-            batch, size = [], 0
+            batch = []
+            size = 0
     if size:
         yield np.concatenate(batch)
 

@@ -18,7 +18,8 @@ class ReplayStats:
 
 def replay_text(caches: NgramCaches, pieces: Iterable[Sequence[int]], chunk: int, limit: int) -> ReplayStats:
     """Each `chunk` tokens are one request. The last chunk is dropped, even if it is whole."""
-    stats, context = ReplayStats(), caches.start()
+    stats = ReplayStats()
+    context = caches.start()
     tokens: list[int] = []
     for piece in pieces:
         tokens += piece

@@ -53,7 +53,8 @@ class Scheduler:
         self.speculator = speculator
         self._shares = TimeShares()
         self._sequences = Sequences(model, speculator, sequences)
-        self.waiting, self.running = self._sequences.waiting, self._sequences.running
+        self.waiting = self._sequences.waiting
+        self.running = self._sequences.running
 
     @property
     def idle(self) -> bool:
@@ -138,8 +139,10 @@ class Scheduler:
         drafting = 0.0
         for feed in feeds:
             began = time.perf_counter()
-            request, nodes = self.running[feed.sequence], len(feed.tree.tokens) if feed.tree else 0
-            position, before = self.model.cache.length(feed.sequence), len(request.tokens)
+            request = self.running[feed.sequence]
+            nodes = len(feed.tree.tokens) if feed.tree else 0
+            position = self.model.cache.length(feed.sequence)
+            before = len(request.tokens)
             for row in range(feed.scored):
                 request.score(position + row, outputs.logits[first_output + row])
             first_output += feed.scored
@@ -148,7 +151,8 @@ class Scheduler:
                 outputs.top[first_output : first_output + nodes],
                 tuple(states[first_row : first_row + len(feed.known) + nodes] for states in outputs.hidden),
             )
-            first_row, first_output = first_row + len(feed.known) + nodes, first_output + nodes
+            first_row = first_row + len(feed.known) + nodes
+            first_output = first_output + nodes
 
             path = self._verify(feed.sequence, feed.tree, own.logits) if feed.tree else []
             kept = [*range(len(feed.known)), *(len(feed.known) + node for node in path)]
@@ -183,11 +187,13 @@ def share_rows(unread: Mapping[int, int], budget: int) -> list[tuple[int, int]]:
 
     So a short prompt does not wait for a long one, and a long one is never starved.
     """
-    shares, oldest = dict.fromkeys(unread, 0), [(sequence, budget // 2) for sequence in list(unread)[:1]]
+    shares = dict.fromkeys(unread, 0)
+    oldest = [(sequence, budget // 2) for sequence in list(unread)[:1]]
     for sequence, most in [
         *oldest,
         *((sequence, budget) for sequence in sorted(unread, key=unread.__getitem__)),
     ]:
         rows = min(most, budget, unread[sequence] - shares[sequence])
-        shares[sequence], budget = shares[sequence] + rows, budget - rows
+        shares[sequence] = shares[sequence] + rows
+        budget = budget - rows
     return [(sequence, rows) for sequence, rows in shares.items() if rows]

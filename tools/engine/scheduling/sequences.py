@@ -18,7 +18,9 @@ class Sequences:
     """A prefix is shared by handing on the sequence that holds it, since the cache cannot copy one."""
 
     def __init__(self, model: Model, speculator: Speculator, sequences: Iterable[int]) -> None:
-        self._cache, self._speculator, plan = model.cache, speculator, model.plan
+        self._cache = model.cache
+        self._speculator = speculator
+        plan = model.plan
         # One context is left for a sequence outside the scheduler.
         self._room = max(plan.context, (plan.capacity or plan.sequences * plan.context) - plan.context)
         self.waiting = Waiting()
@@ -76,7 +78,8 @@ class Sequences:
         return True
 
     def _start_or_follow(self, request: Request) -> None:
-        shared, worth = dict.fromkeys(self._idle, 0), dict.fromkeys(self._idle, 0)
+        shared = dict.fromkeys(self._idle, 0)
+        worth = dict.fromkeys(self._idle, 0)
         for sequence, last in self._idle.items():
             if last:
                 held = self._cache.length(sequence)
