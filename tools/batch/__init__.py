@@ -1,1 +1,1 @@
-"""Batch jobs: a file of requests to a file of answers, here or on Ray."""
+"""Turns a file of requests into a file of answers, here or on Ray."""

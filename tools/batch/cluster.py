@@ -1,4 +1,4 @@
-"""Joining a Ray cluster, or starting one that stays on this machine and asks nothing of any other."""
+"""Joins a Ray cluster, or starts one that stays on this machine and asks nothing of any other."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""A job as a Ray Data pipeline: one task reads the input, and a pool of actors answers it.
+"""Runs a job as a Ray Data pipeline: one task reads the input, and a pool of actors answers it.
 
 Only this machine touches the two files, so the nodes need no shared disk. Ray keeps the blocks in order,
 holds the reader back while the actors are busy, and gives a dead actor's blocks to another.

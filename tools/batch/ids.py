@@ -1,4 +1,4 @@
-"""The ids of output rows. Each says which request the row answers, and what answered it.
+"""Makes the ids of output rows. Each says which request the row answers, and what answered it.
 
     batch_req_v2_<model>_<context>_<options>_<request>      version 2
     batch_req_<settings><request>                           version 1, which is only read
@@ -22,7 +22,7 @@ _VERSION_2 = re.compile(re.escape(OPENING) + rb'v2_([0-9a-f]{16})_(\d+)_([0-9a-f
 
 
 class Stamp(NamedTuple):
-    """All that decides an answer, apart from its request."""
+    """Holds all that decides an answer, apart from its request."""
 
     model: str  # a hash of its content, in the weight format that runs
     context: int  # in effect, which a memory budget may have shortened

@@ -1,4 +1,4 @@
-"""From rows of the input to rows of the output. A row's bytes depend on nothing but the job and that row."""
+"""Answers the rows of the input. An answer's bytes depend on nothing but the job and its row."""
 
 import json
 import os
@@ -63,7 +63,7 @@ def _changed_fields(given: Any, neutral: Any) -> dict[str, Any]:
 
 
 class Answerer:
-    """A job with its model loaded."""
+    """Answers a job's rows with its loaded model."""
 
     def __init__(self, job: Job, engine: Engine) -> None:
         self.job = job
@@ -129,7 +129,7 @@ def _repeatable(body: Json, name: str) -> Json:
 
 
 def _refused(entry: Entry, labels: Labels, error: ApiError) -> BadRow:
-    """A failed row counts as answered, so a failure that is not the request's own stops the job instead."""
+    """Make a failed row. That counts as answered, so a fault that is not the request's stops the job."""
     if error.status >= 500 or _ran_out_of_memory(error):
         raise Error(
             f"the job stopped at line {entry.line.number} ({error}): run the same command to resume it"

@@ -1,4 +1,4 @@
-"""The file of answers, which is also the job's only record of how far it has come.
+"""Keeps the file of answers, which is also the job's only record of how far it has come.
 
 Rows are appended in the input's order, and each starts with an id that names its request, its model and the
 job's settings. So a kill can only cut the last row short, and reading both files in step proves that they
@@ -29,7 +29,7 @@ _DAMAGE = (ValueError, LookupError, TypeError, OverflowError, RecursionError)
 
 @dataclass
 class Tally:
-    """Of every row in the file."""
+    """Counts the rows and tokens of the whole file, with those of earlier runs."""
 
     rows: int = 0
     resumed: int = 0  # the rows that an earlier run wrote
@@ -52,7 +52,10 @@ class Tally:
 
 
 class Output:
-    """Call `skip_answered`, then `begin`, then `append`. The file does not change before `begin`."""
+    """Resumes and extends a file of answers.
+
+    Call `skip_answered`, then `begin`, then `append`. The file does not change before `begin`.
+    """
 
     def __init__(self, file: BinaryIO, path: Path, mode: int) -> None:
         self._file = file
@@ -164,14 +167,14 @@ class Output:
 
 
 def _is_cut_id(text: bytes) -> bool:
-    """Whether the file ends here, at the start of a row or inside its id."""
+    """Tell whether the file ends here, at the start of a row or inside its id."""
     if text.startswith(OPENING):
         return len(text) < HEAD_BYTES and not {*b'"\n'} & {*text[len(OPENING) :]}
     return OPENING.startswith(text)
 
 
 def _is_our_failure(text: bytes) -> bool:
-    """OpenAI's files of errors have ids like ours, but their messages do not start with a line's number."""
+    """Tell our failed rows from OpenAI's, whose ids are alike but whose messages name no line."""
     try:
         error = json.loads(text)["error"]
         return str(error["message"]).startswith(f"line {error['line']}: ")
@@ -181,7 +184,7 @@ def _is_our_failure(text: bytes) -> bool:
 
 @contextmanager
 def open_output(path: Path, source: BinaryIO) -> Iterator[Output]:
-    """The file is locked until the block or the process ends, and is no more open than `source`."""
+    """Open the file, no more readable than `source`, and lock it until the block or the process ends."""
     if str(path) == "-" or (path.exists() and not path.is_file()):
         raise Error(f"{path} is a folder, a device or a pipe: name a file, which a later run can resume")
     with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""What one line of the input asks for. Nothing here touches a file or a model."""
+"""Reads what one line of the input asks for. Nothing here touches a file or a model."""
 
 import json
 import math
@@ -20,7 +20,7 @@ class Entry(NamedTuple):
 
 
 class Labels(NamedTuple):
-    """What is copied from a request to its answer."""
+    """Holds what is copied from a request to its answer."""
 
     custom_id: str | int | None = None
     metadata: Any = None
@@ -81,7 +81,7 @@ def read_row(line: Line) -> Row | BadRow:
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    """A table that is saved as JSON lines has a null in each empty cell."""
+    """Drop the nulls that a table has for its empty cells when it is saved as JSON lines."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -121,7 +121,7 @@ def _can_be_written(value: object, depth: int) -> bool:
 
 
 def _json_object(text: str) -> dict[str, Any] | str:
-    """The object, or why there is none."""
+    """Return the object, or why there is none."""
     remedy = "write one JSON object on each line"
     try:
         value = json.loads(text, parse_constant=_refuse, object_pairs_hook=_unique)

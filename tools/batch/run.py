@@ -1,4 +1,4 @@
-"""One run of a job: from wherever the last one stopped, to the end of the input."""
+"""Runs a job from wherever its last run stopped, to the end of the input."""
 
 import io
 import re
@@ -35,7 +35,7 @@ class OnRay:
 def run(
     job: Job, source: Path, target: Path, ray: OnRay | None, watch: Watcher, progress: Progress = no_progress
 ) -> Tally:
-    """Whatever is wrong with the files is refused before a model loads or a cluster starts."""
+    """Run the job. Faults in the files are refused before a model loads or a cluster starts."""
     with ExitStack() as stack:
         file = stack.enter_context(_open_input(source))
         total = None if str(source) == "-" else _count_rows(file, source)

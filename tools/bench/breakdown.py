@@ -1,4 +1,4 @@
-"""Where the time of a whole request goes.
+"""Shows where the time of a whole request goes.
 
     python -m tritspec.tools.bench.breakdown MODEL [--prompts FILE] [--draft-model MODEL] [--top-p 0.95]
 
@@ -69,7 +69,7 @@ class _TimedPool:
         self._seconds += time.perf_counter() - start
 
     def take(self) -> dict[str, float]:
-        """The seconds since the last call."""
+        """Return the seconds since the last call."""
         shares = self._ticks[:-1, : len(PARTS)].mean(axis=0) / max(1, self._ticks[-1, 0])
         parts = dict(zip(PARTS, (shares * self._seconds).tolist(), strict=True))
         parts["barriers"] = self._seconds - sum(parts.values())
@@ -79,7 +79,7 @@ class _TimedPool:
 
 
 def breakdown(loaded: Loaded, prompts: Sequence[list[int]], params: SamplingParams) -> dict[str, Any]:
-    """The seconds of the prefill and of the decoding, and each part's share of them."""
+    """Measure the seconds of the prefill and of the decoding, and each part's share of them."""
     target = loaded.target
     draws = list[float]()
     if not isinstance(target, NativeModel):

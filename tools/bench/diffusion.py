@@ -1,4 +1,4 @@
-"""How well and how fast each method recovers masked tokens."""
+"""Measures how well and how fast each method recovers masked tokens."""
 
 import json
 import time
@@ -112,7 +112,7 @@ def run_trial(fillers: Mapping[str, Filler], passage: Passage, kind: str, turn: 
 
 
 def paired_interval(gains: Sequence[int], masks: Sequence[int]) -> tuple[float, float]:
-    """Of the gain in recovery, in points: the central 95% over passages drawn with replacement."""
+    """Bootstrap the gain in recovery over the passages, and return its central 95%, in points."""
     draws = np.random.default_rng(0).integers(len(gains), size=(RESAMPLES, len(gains)))
     resampled = 100 * np.array(gains)[draws].sum(axis=1) / np.array(masks)[draws].sum(axis=1)
     low, high = np.percentile(resampled, [2.5, 97.5])
@@ -120,7 +120,7 @@ def paired_interval(gains: Sequence[int], masks: Sequence[int]) -> tuple[float, 
 
 
 def report(kind: str, trials: Sequence[Trial]) -> str:
-    """A Markdown table. Counts and seconds are means for one passage."""
+    """Write a Markdown table. Counts and seconds are means for one passage."""
     lines = [
         f"\n{kind}: {len(trials)} passages, {sum(len(trial['truth']) for trial in trials)} masks\n",
         "| Method | Passes | Rows | Seconds | Speed-up | Same | Recovered | Gain, in points (95% interval) |",

@@ -1,4 +1,4 @@
-"""Every kernel on every backend, for pytest-benchmark: pytest --pyargs tritspec.tools.bench.kernels"""
+"""Times every kernel on every backend: pytest --pyargs tritspec.tools.bench.kernels"""
 
 from contextlib import suppress
 from functools import cache, partial
@@ -34,7 +34,7 @@ BACKENDS = _available()
 
 @cache
 def _bandwidth() -> float:
-    """Of one thread, in bytes a second: single kernels run on one."""
+    """Measure the bytes a second that one thread reads, since single kernels run on one."""
     meter = BandwidthMeter(threads=1)
     return max(meter.measure() for _ in range(3))
 

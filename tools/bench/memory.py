@@ -1,4 +1,4 @@
-"""What a memory budget holds a process to, and what it costs in speed.
+"""Measures a process's peak memory under a budget, and what the budget costs in speed.
 
     python -m tritspec.tools.bench.memory peak MODEL [DRAFT_MODEL]
     python -m tritspec.tools.bench.memory warm MODEL [DRAFT_MODEL]
@@ -45,7 +45,7 @@ def budgets(model: str) -> dict[str, int]:
 
 
 def peak_bytes() -> int:
-    """This process's highest resident set, with the pages of mapped files. Its parent's does not count."""
+    """Return this process's peak resident set, with the pages of mapped files, and not its parent's."""
     [kibibytes] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return 1024 * int(kibibytes)
 
@@ -53,7 +53,7 @@ def peak_bytes() -> int:
 def _generate(
     cache: str, model: str, draft_model: str | None, budget: int | None, fill: bool, tokens: int
 ) -> dict[str, Any]:
-    """`fill` asks for a prompt so long that the answer ends the context."""
+    """Answer one prompt, and report the peak. With `fill`, the answer ends at the end of the context."""
     os.environ["TRITSPEC_CACHE"] = cache
     loaded = load(LoadOptions(model, draft_model=draft_model, memory_budget=budget))
     context = loaded.target.plan.context
@@ -68,7 +68,7 @@ def _generate(
 
 
 def measure_peaks(model: str, draft_model: str | None, budget: int, tokens: int = 16) -> dict[str, Any]:
-    """The first run has an empty cache, so it repacks and compiles."""
+    """Measure each case in a new process. The first has an empty cache, so it repacks and compiles."""
     cases = {"first run": (draft_model, False), "later run": (None, False)}
     cases |= {"draft model": (draft_model, False)} if draft_model else {}
     cases |= {"full context": (draft_model, True)}
@@ -81,7 +81,7 @@ def measure_peaks(model: str, draft_model: str | None, budget: int, tokens: int 
 
 
 class _Runner(OurRunner):
-    """It counts its drafts. A `cold` one runs as on a machine with no memory to spare for the page cache."""
+    """Counts its drafts. A `cold` one runs as on a machine with no memory to spare for the page cache."""
 
     def __init__(self, name: str, loaded: Loaded, drafts: bool, cold: bool) -> None:
         super().__init__(name, loaded, loaded.settings if drafts else DraftSettings(()), sequence=int(drafts))
@@ -97,14 +97,14 @@ class _Runner(OurRunner):
             yield
 
     def drafts_a_step(self) -> list[float]:
-        """For each request."""
+        """Return each request's mean number of drafted tokens in a step."""
         return [stats.drafted / max(1, stats.decode_steps) for stats in self._stats.values()]
 
 
 def measure_speeds(
     model: str, draft_model: str | None, cold: bool, tasks: Sequence[str], tokens: int
 ) -> dict[str, Any]:
-    """Gains are over plain decoding with no budget, whose tokens every runner must also give."""
+    """Race each budget against plain decoding with none, whose tokens every runner must also give."""
     runners = []
     for name, budget in {PLAIN: None, **budgets(model)}.items():
         alone = load(LoadOptions(model, memory_budget=budget))

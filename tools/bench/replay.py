@@ -62,7 +62,7 @@ def record(loaded: Loaded, tasks: dict[str, list[str]]) -> list[Recording]:
 
 
 class FixedCosts(StepCosts):
-    """Costs that learn nothing, and add up what the steps would have taken."""
+    """Adds up what the steps would have taken, at costs that never change."""
 
     def __init__(self, memory: float, per_row: float) -> None:
         super().__init__()
@@ -80,7 +80,7 @@ Example = tuple[list[Guess], int]
 def replay(
     loaded: Loaded, recordings: Sequence[Recording], settings: DraftSettings
 ) -> tuple[dict[str, float], list[Example]]:
-    """Each task's gain over plain decoding, and every guess that was put to the test."""
+    """Return each task's gain over plain decoding, and every guess that was put to the test."""
     assert loaded.draft_model
     model = Playback(loaded.target, tap=SWEEP["depth"].index(settings.adapld.depth))
     draft_model = Playback(loaded.draft_model, stand_ins=True)
@@ -94,7 +94,8 @@ def replay(
     speculator = Listener(settings, model, NgramStore(loaded.backend, loaded.files.tokenizer), draft_model)
     costs = speculator.costs = FixedCosts(*TARGET_COSTS)
     draft_costs = speculator.draft_costs = FixedCosts(*DRAFT_COSTS)
-    plain, drafted = ({recording.task: 0.0 for recording in recordings} for _ in range(2))
+    plain = {recording.task: 0.0 for recording in recordings}
+    drafted = dict(plain)
     for recording in recordings:
         model.tokens = draft_model.tokens = recording.tokens
         model.trace = recording.target
@@ -116,7 +117,7 @@ def replay(
 
 
 def fit(loaded: Loaded, recordings: Sequence[Recording], settings: DraftSettings) -> DraftSettings:
-    """The weights decide which nodes get tested, so fitting and replaying take turns."""
+    """Fit the weights and replay by turns, since the weights decide which nodes get tested."""
     for _ in range(2):
         _, examples = replay(loaded, recordings, settings)
         weights: Weights = {}

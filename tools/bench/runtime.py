@@ -1,4 +1,4 @@
-"""What SubTernary's runtime costs and brings.
+"""Measures what SubTernary's runtime costs and brings.
 
     python -m tritspec.tools.bench.runtime MODEL DRAFT_MODEL OTHER_DRAFT_MODEL [PROMPTS.jsonl]
 
@@ -30,7 +30,7 @@ ROUNDS = 30
 
 
 def rollback_microseconds(model: Model, lengths: tuple[int, ...]) -> dict[int, float]:
-    """Of eight rows, with one sequence at each length. Only the cache's books are filled: no step runs."""
+    """Time a rollback of eight rows at each length. Only the cache's ledger is filled: no step runs."""
     cache = model.cache
     times = {length: list[float]() for length in lengths}
     for sequence, length in enumerate(lengths):
@@ -46,12 +46,15 @@ def rollback_microseconds(model: Model, lengths: tuple[int, ...]) -> dict[int, f
 
 
 def switch_microseconds(target: Model, draft: Model) -> float:
-    """How much longer the draft model's step takes straight after the target's than after its own."""
+    """Measure how much longer the draft model's step takes after the target's than after its own."""
     for model in target, draft:
         Ours(model).run([0] * 64, 0)
     extra = []
     for _ in range(ROUNDS):
-        _, switched, stayed = (seconds(model.step, [Row(0, logits=True)]) for model in (target, draft, draft))
+        rows = [Row(0, logits=True)]
+        target.step(rows)
+        switched = seconds(draft.step, rows)
+        stayed = seconds(draft.step, rows)
         extra.append(switched - stayed)
         for model in target, draft:
             model.cache.rollback(0)

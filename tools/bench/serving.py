@@ -1,4 +1,4 @@
-"""The server's figures in docs/performance.md. Run it with `python -m`."""
+"""Measures the server's figures in docs/performance.md. Run it with `python -m`."""
 
 import random
 import sys
@@ -35,7 +35,7 @@ Side = Callable[[Sequence[str]], float]  # from a round's prompts to tokens a se
 
 @app.command()
 def together(model: str, tokens: int = 32, rounds: int = 7, peer: bool = False) -> None:
-    """The total decoding rate of four clients, against that of one plain chat in Python."""
+    """Compare the total decoding rate of four clients with that of one plain chat in Python."""
     llm = LLM(model, draft="none")
     with serving(model, "--draft", "none") as plain, serving(model) as drafting:
         sides: dict[str, Side] = {
@@ -55,7 +55,7 @@ def together(model: str, tokens: int = 32, rounds: int = 7, peer: bool = False) 
 
 @app.command()
 def overhead(model: str, tokens: int = 24, rounds: int = 25, draft: str = "auto") -> None:
-    """One streaming client against the Python call, on the same prompts."""
+    """Compare one streaming client with the Python call, on the same prompts."""
     llm = LLM(model, draft=draft)
     with serving(model, "--draft", draft) as server:
         sides = {"Python": partial(_in_python, llm, tokens), "server": partial(_one_client, server, tokens)}
@@ -64,7 +64,7 @@ def overhead(model: str, tokens: int = 24, rounds: int = 25, draft: str = "auto"
 
 @app.command()
 def memory(model: str, requests: int = 1000, tokens: int = 6, draft: str = "auto") -> None:
-    """The server's resident memory, under a mix of sampled, scored and abandoned chats."""
+    """Print the server's resident memory, under a mix of sampled, scored and abandoned chats."""
 
     def ask(server: Server, number: int, text: str) -> None:
         fields = {
@@ -85,7 +85,7 @@ def memory(model: str, requests: int = 1000, tokens: int = 6, draft: str = "auto
 
 
 def _prompts() -> Iterator[str]:
-    """No prompt comes twice, so that drafters never remember the answer."""
+    """Yield prompts that never repeat, so that drafters never remember the answer."""
     texts = [ask.format(topic) for ask in ASKS for topic in TOPICS]
     random.Random(0).shuffle(texts)
     return (text + f" Make {lap + 2} points." * bool(lap) for lap in count() for text in texts)
@@ -103,7 +103,7 @@ def _one_client(server: Server, tokens: int, texts: Sequence[str]) -> float:
 
 
 def _several_clients(server: Server, tokens: int, texts: Sequence[str]) -> float:
-    """From the last first token to the first last token. Logprobs tell how many tokens a chunk holds."""
+    """Measure the total rate while all clients decode. Logprobs tell how many tokens a chunk holds."""
 
     def arrivals(text: str) -> list[float]:
         chunks = server.stream(text, max_tokens=tokens, temperature=0, ignore_eos=True, logprobs=True)
@@ -120,7 +120,7 @@ def _several_clients(server: Server, tokens: int, texts: Sequence[str]) -> float
 
 
 def _peer_step(peer: LlamaCpp, depth: int) -> Side:
-    """Its rows share one sequence and are not sampled, which only helps it."""
+    """Time the peer's step. Its rows share one sequence and are not sampled, which only helps it."""
     tokens = list(range(100, 100 + depth + CLIENTS))
     peer.run(tokens[:depth], 0)
     return lambda _: CLIENTS / median(seconds(peer.run, tokens[depth:], depth, True) for _ in range(3))

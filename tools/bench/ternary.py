@@ -1,4 +1,4 @@
-"""The ternary figures that `tritspec bench` cannot make. Run it with `python -m`."""
+"""Measures the ternary figures that `tritspec bench` cannot make. Run it with `python -m`."""
 
 import json
 import math
@@ -55,7 +55,7 @@ Job = Callable[[], object]
 
 @app.command()
 def kernels(outputs: int = 11008, columns: int = 4096, megabytes: int = 256, rounds: int = 15) -> None:
-    """One row times one matrix, rotating through `megabytes` of copies. Set OPENBLAS_NUM_THREADS=1."""
+    """Time one row by one matrix, rotating through `megabytes` of copies. Set OPENBLAS_NUM_THREADS=1."""
     x = np.random.default_rng(0).standard_normal((1, columns), np.float32)
     dense = cycle(
         [np.ones((outputs, columns), np.float32) for _ in range(_copies(megabytes, 4 * outputs * columns))]
@@ -128,7 +128,7 @@ def bitnet(folder: Path, tokenizer_from: str = "HuggingFaceTB/SmolLM2-135M-Instr
 def _products(
     pool: Pool, layout: Layout, outputs: int, xs: list[NDArray[Any]], matrices: int = 1, *, megabytes: int
 ) -> Job:
-    """Each of `matrices` times each of `xs`, in one native call with one barrier. Speed ignores the codes."""
+    """Make one native call that multiplies each matrix by each of `xs`. The codes do not affect speed."""
     shape = (outputs, xs[0].shape[1])
     target = pool.target
     panels = packed_shape(layout, shape, target.panel)

@@ -1,4 +1,4 @@
-"""The command line: one thin module for each command. Heavy imports wait until a command runs."""
+"""Defines the command line, with a thin module for each command. Heavy imports wait until one runs."""
 
 import os
 import sys

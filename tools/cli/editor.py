@@ -1,4 +1,4 @@
-"""The line editor of `tritspec chat`."""
+"""Edits the lines that a user types in `tritspec chat`."""
 
 import sys
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _keys = KeyBindings()
 
 @_keys.add("enter", filter=~is_searching)
 def _send(event: KeyPressEvent) -> None:
-    """Where the terminal does not mark a paste, its line ends are known by the keys that come with them."""
+    """Send the message, unless more keys came with Enter, as in a paste that the terminal did not mark."""
     if any(press.key != Keys.CPRResponse for press in event.key_processor.input_queue):
         _break_line(event)
     else:
@@ -27,7 +27,7 @@ def _break_line(event: KeyPressEvent) -> None:
 
 
 def typed_messages() -> Iterator[str]:
-    """Until Ctrl-D. Ctrl-C clears the line, and only twice running on an empty one does it quit."""
+    """Yield messages until Ctrl-D. Ctrl-C clears the line, and quits if pressed twice on an empty one."""
     session: PromptSession[str] = PromptSession(
         "> ", multiline=True, prompt_continuation="  ", key_bindings=_keys, output=create_output(sys.stderr)
     )
@@ -41,7 +41,8 @@ def typed_messages() -> Iterator[str]:
             empty = not session.default_buffer.text
             if warned and empty:
                 raise
-            if warned := empty:
+            warned = empty
+            if warned:
                 print("To quit, press Ctrl-D, or Ctrl-C again.", file=sys.stderr)
             continue
         warned = False

@@ -1,4 +1,4 @@
-"""Whole groups of flags, for the commands that load a model or sample from one."""
+"""Groups the flags of the commands that load a model or sample from one."""
 
 import functools
 import inspect
@@ -38,7 +38,7 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
 
 @dataclass(frozen=True)
 class LoadingFlags:
-    """Which model to run, and on what."""
+    """Says which model to run, and on what."""
 
     model: options.Model = options.DEFAULT_MODEL
     hub_file: options.HubFile = None
@@ -68,7 +68,7 @@ class LoadingFlags:
 
 @dataclass(frozen=True)
 class ModelFlags(LoadingFlags):
-    """The arguments of `LLM`."""
+    """Holds the arguments of `LLM`."""
 
     context: options.Context = None
     memory_budget: options.MemoryBudget = None

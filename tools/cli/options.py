@@ -1,4 +1,4 @@
-"""The flags that several commands share, in llama.cpp's spelling."""
+"""Declares the flags that several commands share, in llama.cpp's spelling."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Stricter reading of flags than Typer's, for every command, so that none is lost or mistaken for another.
+"""Reads flags more strictly than Typer does, so that none is lost or mistaken for another.
 
 llama.cpp has many flags of several letters behind one dash. Typer would read `-hf` as `-h -f`, and `-fa` as
 `-f a`.
@@ -22,7 +22,7 @@ _PATH = re.compile(r"[^\s=]*[/.][^\s=]*")
 
 
 class StrictGroup(TyperGroup):
-    """The root of the commands. It checks the whole command line before Typer parses any of it."""
+    """Checks the whole command line before Typer parses any of it."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         return super().parse_args(ctx, _checked(self, ctx, deque(args)))

@@ -1,4 +1,4 @@
-"""What every command needs of its process: usable streams, harmless logs, and a clean end on a signal."""
+"""Prepares a command's process: usable streams, harmless logs, and a clean end on a signal."""
 
 import atexit
 import gc
@@ -54,7 +54,7 @@ def _prepare_streams() -> None:
 
 
 class _PrintableRecord(logging.LogRecord):
-    """A message may quote a model's files or a client's request, which must not drive the terminal."""
+    """Escapes control characters, since a message may quote a model's files or a client's request."""
 
     def getMessage(self) -> str:
         return one_line(super().getMessage())

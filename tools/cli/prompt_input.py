@@ -1,4 +1,4 @@
-"""A command's prompt, from its arguments, its files and standard input."""
+"""Reads a command's prompt from its arguments, its files and standard input."""
 
 import os
 import sys
@@ -77,7 +77,7 @@ class PromptReader:
             )
 
     def _piped_text(self) -> str:
-        """Schedulers, editors and ssh leave a pipe open that nobody writes to, so silence ends the wait."""
+        """Read piped text, but give up on silence: schedulers, editors and ssh leave unused pipes open."""
         first = _FirstBlock()
         first.start()
         first.join(SILENCE_SECONDS)
@@ -126,7 +126,7 @@ def _next_block() -> bytes:
 
 
 def _wait_for_windows_pipe() -> None:
-    """On Windows, a read that waits on standard input makes `import numpy` hang in any other thread."""
+    """Poll for input, since on Windows a waiting read makes `import numpy` hang in any other thread."""
     if sys.platform == "win32":
         import _winapi
         import msvcrt

@@ -1,4 +1,4 @@
-"""Progress bars on standard error, and text and reports on standard output."""
+"""Draws progress bars on standard error, and prints reports on standard output."""
 
 import json
 import math
@@ -18,7 +18,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Control characters spelt out, so that text from a model or a file cannot drive the terminal."""
+    """Spell out control characters, so that text from a model or a file cannot drive the terminal."""
     return _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
@@ -37,7 +37,7 @@ def wants_colour(stream: TextIO) -> bool:
 
 
 class ProgressBars:
-    """A `Progress` that draws one task at a time. Where there is no terminal, it only names slow tasks."""
+    """Draws the progress of one task at a time. Where there is no terminal, it only names slow tasks."""
 
     def __init__(self) -> None:
         self._task = ""
@@ -88,7 +88,7 @@ class ProgressBars:
 
 
 class RowCounter:
-    """A bar for a job of many rows. Where there is no terminal, it logs a line now and then."""
+    """Draws a bar for a job of many rows. Where there is no terminal, it logs a line now and then."""
 
     def __init__(self) -> None:
         self._bar: Progress | None = None

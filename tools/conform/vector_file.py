@@ -1,4 +1,4 @@
-"""Named arrays, matrices and JSON values in one safetensors file (spec/vectors/README.md)."""
+"""Stores named arrays, matrices and JSON values in one safetensors file (spec/vectors/README.md)."""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The Python interface to mask predictors."""
+"""Defines the Python interface to mask predictors."""
 
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -29,14 +29,14 @@ _STATE_NAMES: dict[State, Any] = {state: state.name.lower() for state in State}
 
 
 class _Given(NamedTuple):
-    """The text before a mask, or after the last one."""
+    """Holds the text before a mask, or after the last one."""
 
     text: str
     ids: list[int]
 
 
 class Diffuser:
-    """A loaded mask predictor. Threads may share one, and take turns.
+    """Holds a loaded mask predictor. Threads may share one, and take turns.
 
     docs/diffusion.md describes each argument, and the `settings`. Those change the output.
     """
@@ -120,7 +120,7 @@ class Diffuser:
         return Diffused("".join(map(stream.push, tokens)) + stream.flush(), tokens, stats)
 
     def measure_row_costs(self) -> RowCosts:
-        """This machine's table for the `row_costs` setting. Keep it, if you want the same text again."""
+        """Measure this machine's table for the `row_costs` setting. Keep it to get the same text again."""
         return self._owner.run(lambda _: self._predictor(()).measure_row_costs(self._masking.mask))
 
     def _between_masks(self, text: str) -> list[_Given]:
@@ -168,7 +168,7 @@ class Diffuser:
     def _denoise(
         self, ids: list[int], first: int, ends: frozenset[int], watch: Watch | None, settings: dict[str, Any]
     ) -> tuple[list[int], DiffusionStats]:
-        """The tokens from `first` on. Of the control tokens, only `ends` may be written."""
+        """Return the tokens from `first` on. Of the control tokens, only `ends` may be written."""
         mask = self._masking.mask
         shown = slice(first, len(ids))
         start = (*ids, *self._masking.closing)
@@ -218,7 +218,7 @@ class Diffuser:
 
 
 def _has_ended(step: Step, shown: slice, ends: frozenset[int]) -> bool:
-    """Whether the text is stable as far as an end token, so that what follows it does not matter."""
+    """Tell whether the text is stable as far as an end token, so that what follows it does not matter."""
     stable = takewhile(lambda state: state is State.STABLE, step.states[shown])
     return not ends.isdisjoint(step.tokens[shown][: len(list(stable))])
 

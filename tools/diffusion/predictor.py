@@ -1,4 +1,4 @@
-"""A loaded model as the reference's `Predictor`, whatever its family and backend."""
+"""Makes a loaded model the reference's `Predictor`, whatever its family and backend."""
 
 import time
 from collections.abc import Callable, Collection
@@ -19,7 +19,7 @@ MEASURED_ROWS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 
 
 class ModelPredictor:
-    """`beside` is a second copy of the model for the sparse path, and the thread that runs it.
+    """Predicts with a model. `beside` is a second copy for the sparse path, and the thread that runs it.
 
     Each model has SEQUENCES sequences, and taps its last layer.
     """
@@ -47,11 +47,11 @@ class ModelPredictor:
         return thread.submit(self._revisit, model, snapshot, question).result
 
     def positions(self, question: Pass) -> list[int]:
-        """The rows that a pass really computes."""
+        """Return the rows that a pass really computes."""
         return sorted({*question.rows, *self._sources(question)})
 
     def measure_row_costs(self, token: int, rounds: int = 3) -> RowCosts:
-        """The milliseconds of a pass whose rows all want logits."""
+        """Measure the milliseconds of a pass whose rows all want logits."""
         sizes = [rows for rows in MEASURED_ROWS if rows <= self._model.plan.context]
         times: dict[int, list[float]] = {rows: [] for rows in sizes}
         for rows in sizes * rounds:
@@ -62,7 +62,7 @@ class ModelPredictor:
         return tuple((rows, float(f"{median(times[rows]):.3g}")) for rows in sizes)
 
     def _sources(self, question: Pass) -> list[int]:
-        """The row that predicts each wanted position (spec CANVAS-3)."""
+        """Return the row that predicts each wanted position (spec CANVAS-3)."""
         return [max(0, position - self._shifted) for position in question.wanted]
 
     def _revisit(self, model: Model, snapshot: Halves, question: Pass) -> Floats:

@@ -1,4 +1,4 @@
-"""Each family's default recipe, and a user's changes to it."""
+"""Holds each family's default recipe, and applies a user's changes to it."""
 
 import secrets
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ _CHOICES = {"schedule": get_args(Schedule), "score": get_args(Score), "cache": g
 
 
 def recipe_with(default: Recipe, settings: Mapping[str, Any], own_schedule: Schedule) -> Recipe:
-    """A setting of None keeps its default. A number of steps alone asks for the model's own schedule."""
+    """Apply the settings that are not None. A number of steps alone asks for the model's own schedule."""
     names = [field.name for field in fields(Recipe)]
     if unknown := sorted(set(settings) - set(names)):
         raise Error(f"unknown setting {unknown[0]!r}: choose from {', '.join(names)}")
@@ -50,7 +50,7 @@ def recipe_with(default: Recipe, settings: Mapping[str, Any], own_schedule: Sche
 
 
 def _checked_costs(table: Any) -> RowCosts:
-    """From pairs, or from text such as "8:1,32:3"."""
+    """Read row costs from pairs, or from text such as "8:1,32:3"."""
     try:
         pairs = [pair.split(":") for pair in table.split(",")] if isinstance(table, str) else table
         costs = tuple((int(rows), float(cost)) for rows, cost in pairs)

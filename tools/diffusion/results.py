@@ -1,4 +1,4 @@
-"""What diffusion decoding gives back."""
+"""Defines what diffusion decoding gives back."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -24,7 +24,7 @@ class Diffused:
 
 
 class Piece(NamedTuple):
-    """One token of a text in the making."""
+    """Holds one token of a text in the making."""
 
     text: str  # empty for a mask, and for a token that ends inside a character
     state: Literal["given", "invisible", "draft", "visible", "stable"]

@@ -1,1 +1,1 @@
-"""`LLM`, the scheduler and the one generation loop."""
+"""Generates text: it holds `LLM`, the scheduler and the one generation loop."""

@@ -1,4 +1,4 @@
-"""How long a context, and how many requests at once, a memory budget has room for."""
+"""Finds how long a context, and how many requests at once, a memory budget has room for."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ def fit_to_budget(
     chosen_context: int | None,
     requests: int,
 ) -> tuple[list[ModelPlan], int]:
-    """The plans of a target and its draft model with as many pages as fit, and the requests that share them.
+    """Give a target's and its draft model's plans as many pages as fit, and count the requests at once.
 
     If even the shortest context does not fit, these are its plans, for `load_models` to refuse.
     """
@@ -27,7 +27,7 @@ def fit_to_budget(
     fewest = aligned(min(target.context, chosen_context or SHORTEST_CONTEXT), PAGE) // PAGE
 
     def at_once(pages: int) -> int:
-        """Each further request may leave most of a page empty. An eighth of the pages is for that."""
+        """Count the requests that can share the pages, of which an eighth is kept for half-empty ones."""
         wanted = max(pages // 8, pages - aligned(target.context, PAGE) // PAGE)
         return min(requests, 1 + min(wanted, pages - fewest))
 

@@ -1,4 +1,4 @@
-"""A conversation that goes on from turn to turn, and leaves the model only the new text to read."""
+"""Keeps a conversation from turn to turn, so that the model reads only the new text."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -18,10 +18,10 @@ class Turn(NamedTuple):
 
 
 class Conversation:
-    """`ask` makes a request, the caller runs it or part of it, and `record` keeps what came of it."""
+    """Holds the turns. `ask` makes a request, the caller runs it, and `record` keeps the answer."""
 
     def __init__(self, llm: LLM, params: SamplingParams, system: str | None) -> None:
-        """It takes the model over: nothing else may use `llm`."""
+        """Take the model over: nothing else may use `llm`."""
         # Given spare sequences, the scheduler would save a long turn that was taken back, as if another
         # user might want it, and read the whole conversation into a new one.
         self.engine = engine_of(llm)
@@ -35,7 +35,7 @@ class Conversation:
         self._ids([], "Hi")  # a template that refuses a system prompt does so before anyone types
 
     def ask(self, question: str) -> tuple[Request, int]:
-        """The request, and how many more turns it leaves out to have room for an answer."""
+        """Return the request, and how many more turns it leaves out to have room for an answer."""
         context = self.engine.context
         first = self.forgotten
         room = min(self._params.max_tokens or context, max(1, context // 4))
@@ -54,7 +54,7 @@ class Conversation:
         return self.engine.request(ids, self._params, reply=True), first - self.forgotten
 
     def record(self, request: Request, answer: str) -> None:
-        """An answer that was stopped stays as far as it got. If it had not begun, the question goes too."""
+        """Keep an answer as far as it got. If it was stopped before it began, drop the question too."""
         if answer or request.completion:
             question, self.forgotten = self._asked
             self.turns.append(Turn(question, answer))
@@ -91,7 +91,7 @@ class Conversation:
         return ids if len(ids) <= limit else None
 
     def _ids(self, turns: Sequence[Turn], question: str) -> list[int]:
-        """The template renders every turn each time, since some rewrite the earlier ones."""
+        """Render every turn afresh, since some templates rewrite the earlier ones."""
         messages = list(self._opening)
         for turn in turns:
             messages += [
@@ -103,7 +103,7 @@ class Conversation:
 
 
 def respell(ids: Sequence[int], held: Sequence[int], tokenizer: Tokenizer) -> list[int]:
-    """The text of `ids`, in the tokens of `held` for as far as those spell it.
+    """Spell the text of `ids` in the tokens of `held`, for as far as those have the same text.
 
     A model may write "the" as "t" and "he", which the tokenizer never would. Its answer, encoded afresh,
     would part from the cache at that word. A control token matches only itself, never its spelling.
@@ -111,8 +111,8 @@ def respell(ids: Sequence[int], held: Sequence[int], tokenizer: Tokenizer) -> li
     ours = theirs = 0
     while ours < len(ids) and theirs < len(held):
         if ids[ours] == held[theirs]:
-            ours = ours + 1
-            theirs = theirs + 1
+            ours += 1
+            theirs += 1
         elif ends := _same_text(ids, ours, held, theirs, tokenizer):
             ours, theirs = ends
         else:
@@ -123,7 +123,7 @@ def respell(ids: Sequence[int], held: Sequence[int], tokenizer: Tokenizer) -> li
 def _same_text(
     a: Sequence[int], a_start: int, b: Sequence[int], b_start: int, tokenizer: Tokenizer
 ) -> tuple[int, int] | None:
-    """The ends of the shortest runs from these starts that spell one plain text, if there are any."""
+    """Find the ends of the shortest runs from these starts that spell one plain text, if there are any."""
     sides = (a, b)
     ends = [a_start, b_start]
     texts = [b"", b""]

@@ -1,4 +1,4 @@
-"""What `LLM`, `chat`, the server and batch jobs all submit their requests to. Internal."""
+"""Runs the requests of `LLM`, `chat`, the server and batch jobs. It is internal."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -27,7 +27,7 @@ JOBS_AHEAD = 2 * SEQUENCES  # so that a sequence that comes free always finds a 
 
 
 class Job(Protocol):
-    """Anything that is finished once its requests are. It may have none."""
+    """Groups any number of requests, and is finished once they are."""
 
     @property
     def requests(self) -> Sequence[Request]: ...
@@ -38,7 +38,9 @@ Result = TypeVar("Result")
 
 
 class Engine:
-    """Any thread may call it, and be interrupted anywhere: only its `Owner` loads and runs the models.
+    """Hands requests to the one thread that runs the models, and their results back.
+
+    Any thread may call it, and be interrupted anywhere: only its `Owner` loads and runs the models.
 
     `progress` is called in the thread that waits.
     """

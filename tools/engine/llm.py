@@ -1,4 +1,4 @@
-"""The Python interface."""
+"""Defines the Python interface."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ from .results import Chunk, Completion
 
 
 class LLM:
-    """A loaded model. Threads may share one, and their requests then share its steps.
+    """Holds a loaded model. Threads may share one, and their requests then share its steps.
 
     docs/python.md describes each argument.
     """

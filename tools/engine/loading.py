@@ -1,4 +1,4 @@
-"""From the arguments of `LLM` to models that are ready to step."""
+"""Loads the models that the arguments of `LLM` name, ready to step."""
 
 import os
 from collections.abc import Sequence

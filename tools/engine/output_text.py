@@ -8,7 +8,7 @@ from .stops import StopFilter
 
 
 class OutputText:
-    """The text that follows the tokens `after`, as far as the first stop string."""
+    """Decodes the text that follows the tokens `after`, as far as the first stop string."""
 
     def __init__(self, tokenizer: Tokenizer, after: Sequence[int], stops: Sequence[str]) -> None:
         self._tokenizer = tokenizer

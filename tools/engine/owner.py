@@ -1,4 +1,4 @@
-"""The one thread that touches a model and its caches.
+"""Runs the one thread that touches a model and its caches.
 
 Python raises KeyboardInterrupt in the main thread between any two lines, so no state that the main thread
 changes can be trusted afterwards. Callers therefore only put messages on queues and take them off, which are

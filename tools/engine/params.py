@@ -1,4 +1,4 @@
-"""How to choose tokens, and when to stop."""
+"""Says how to choose tokens, and when to stop."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,7 +17,10 @@ MAX_BIAS = 1e30
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """The defaults are greedy. The filters run in llama.cpp's order, with the temperature last."""
+    """Says how to choose a request's tokens, and when to stop.
+
+    The defaults are greedy. The filters run in llama.cpp's order, with the temperature last.
+    """
 
     max_tokens: int | None = 256  # None: until an end token, or until the context is full
     temperature: float = 0.0
@@ -74,7 +77,7 @@ class SamplingParams:
 
     @cached_property
     def bias_arrays(self) -> tuple[Integers, Floats]:
-        """The ids and the amounts of `logit_bias`, made once for every token of every sample."""
+        """Return the ids and the amounts of `logit_bias`, as arrays that every sample shares."""
         biases = self.logit_bias or {}
         return np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float32)
 

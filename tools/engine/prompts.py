@@ -40,11 +40,11 @@ class Prompts:
         self._limit = context + OVERSHOOT
 
     def any_ids(self, prompt: Any) -> list[int]:
-        """The ids of a text, a list of ids or a conversation, in any type of sequence."""
+        """Return the ids of a text, a list of ids or a conversation, in any type of sequence."""
         return self.chat_ids(prompt) if _is_conversation(prompt) else self.ids(prompt)
 
     def ids(self, prompt: Prompt) -> list[int]:
-        """The ids of a raw prompt. A text starts with BOS if the model wants one."""
+        """Return the ids of a raw prompt. A text starts with BOS if the model wants one."""
         tokenizer = self._files.tokenizer
         prompt = as_python(prompt)
         if not isinstance(prompt, str):
@@ -55,7 +55,7 @@ class Prompts:
         return self._fitting(ids)
 
     def chat_ids(self, messages: Messages, /, **variables: Any) -> list[int]:
-        """The ids of a conversation in the model's chat template, which also sees `variables`."""
+        """Return the ids of a conversation in the model's chat template, which also sees `variables`."""
         template = self._files.chat_template
         if template is None:
             raise Error("this model has no chat template: give it plain text (generate, or --raw)")
@@ -64,7 +64,7 @@ class Prompts:
         return self._fitting(ids)
 
     def prediction_ids(self, prediction: Prompt) -> list[int]:
-        """The ids of the output that a caller expects. In a text, control tokens stay text."""
+        """Return the ids of the output that a caller expects. In a text, control tokens stay text."""
         prediction = as_python(prediction)
         if isinstance(prediction, str):
             with self._refusing_long_text("its prediction"):
@@ -75,7 +75,7 @@ class Prompts:
         return self._fitting(prediction, "its prediction")
 
     def checked(self, ids: Iterable[int]) -> list[int]:
-        """Any number of ids as a list of Python integers, each of which is in the vocabulary."""
+        """Return any number of ids as a list of Python integers, each of which is in the vocabulary."""
         vocabulary = self._files.checkpoint.config.vocabulary
         tokens = [token if type(token) is int else _integer(token) for token in _id_sequence(ids)]
         for token in tokens:
@@ -96,7 +96,7 @@ class Prompts:
             self._files.tokenizer.require_at_most([require_unicode(text)], self._limit)
 
     def _fitting(self, ids: Iterable[int], subject: str = "it") -> list[int]:
-        """The checked ids. Their number is checked first, so a huge sequence is never copied."""
+        """Return the checked ids. Their number is checked first, so a huge sequence is never copied."""
         ids = _id_sequence(ids)
         if not isinstance(ids, Sized):  # an iterator, which may be endless
             ids = list(islice(ids, self._context + 1))
@@ -122,7 +122,7 @@ class Prompts:
 
 
 def opens_reply(prompt: Any) -> bool:
-    """Whether the output for a prompt that `any_ids` took starts a message, and does not continue a text."""
+    """Tell whether the output for a prompt that `any_ids` took starts a message, or continues a text."""
     if not _is_conversation(prompt):
         return False
     last = read_conversation(list(as_python(prompt))[-1:], JsonCopier())[0]

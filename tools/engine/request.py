@@ -1,4 +1,4 @@
-"""One prompt on its way to a completion. It takes logits one position at a time, and knows of no drafts."""
+"""Takes one prompt to its completion, given logits one position at a time. It knows of no drafts."""
 
 import time
 from collections import deque
@@ -62,7 +62,7 @@ class Request:
 
     @property
     def scoring(self) -> bool:
-        """Whether it still needs the logits of its prompt's rows."""
+        """Tell whether the request still needs the logits of its prompt's rows."""
         return len(self.prompt_logprobs) < self.rows_to_score
 
     def cancel(self) -> None:

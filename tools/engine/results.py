@@ -1,4 +1,4 @@
-"""What a request gives back."""
+"""Defines what a request gives back."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,7 +8,7 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True)
 class Logprob:
-    """Of the model's own distribution, before any penalty, filter or temperature."""
+    """Scores a token by the model's own distribution, before any penalty, filter or temperature."""
 
     token: int
     logprob: float
@@ -32,14 +32,14 @@ class Stats:
 
     @property
     def prefill_rate(self) -> float:
-        """Tokens a second."""
+        """Return the prompt's uncached tokens a second."""
         return (
             (self.prompt_tokens - self.cached_tokens) / self.prefill_seconds if self.prefill_seconds else 0.0
         )
 
     @property
     def decode_rate(self) -> float:
-        """Tokens a second. The first token comes from the prefill, so it does not count."""
+        """Return the tokens a second. The first token comes from the prefill, so it does not count."""
         return max(0, self.generated_tokens - 1) / self.decode_seconds if self.decode_seconds else 0.0
 
 
@@ -54,7 +54,7 @@ class Completion:
 
 @dataclass(frozen=True)
 class Chunk:
-    """Text waits while it could still turn into a stop string, so it may lag behind its tokens."""
+    """Holds a piece of a stream. Text that may yet become a stop string lags behind its tokens."""
 
     text: str
     tokens: list[int]

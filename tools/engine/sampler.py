@@ -13,7 +13,7 @@ from .params import SamplingParams
 
 
 class Sampler:
-    """`tokens` is the request's own list: the prompt, to which the output is added."""
+    """Samples after `tokens`, which is the request's own list: the prompt, and then the output."""
 
     def __init__(
         self, tokens: list[int], params: SamplingParams, files: ModelFiles, sample_index: int

@@ -1,4 +1,4 @@
-"""Log probabilities and perplexity. They decide no token, so they are plain float64."""
+"""Computes log probabilities and perplexity. They decide no token, so they are plain float64."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -48,7 +48,7 @@ def perplexity(
     bos: int | None = None,
     progress: Progress = no_progress,
 ) -> Perplexity:
-    """As llama.cpp measures it: whole windows that do not overlap, of which the second halves are scored."""
+    """Measure perplexity as llama.cpp does, on the second halves of whole windows that do not overlap."""
     if window < 4:
         raise Error(f"a window of {window} tokens is too short to score: use 4 or more")
     if len(ids) < window:

@@ -8,7 +8,7 @@ _WITHOUT_MARKS = dict.fromkeys(_MARKS)
 
 
 class StopFilter:
-    """A stop string that spells a control token matches both that token and its spelling as plain text."""
+    """Holds back text that may start a stop string. A control token's spelling also matches the token."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._spelt = list(stops)

@@ -1,1 +1,1 @@
-"""Pictures of the reference at work. Each topic calls refimpl on the user's input, and draws what it did."""
+"""Draws the reference at work. Each topic calls refimpl on the user's input, and shows what it did."""

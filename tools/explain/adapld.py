@@ -1,4 +1,4 @@
-"""AdaPLD's search for an anchor, and the tree that it builds from what followed the anchor."""
+"""Draws AdaPLD's search for an anchor, and the tree that it builds from what followed the anchor."""
 
 from ...refimpl import adapld
 from ...refimpl.errors import Error

@@ -1,4 +1,4 @@
-"""Masks resolve step by step, with and without speculation and revision. Spelling plays the model."""
+"""Draws masks as they resolve, with and without speculation and revision. Spelling plays the model."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -28,7 +28,7 @@ MARKS: dict[State, tuple[str, Ink]] = {
 
 
 class SpellingPredictor:
-    """It is surer of short words, and of words with known neighbours. With none, it mistakes a long one."""
+    """Predicts short words best, and words with known neighbours. With none, it mistakes a long one."""
 
     def __init__(self, truth: Sequence[int], words: Sequence[str]) -> None:
         self.truth = truth

@@ -1,4 +1,4 @@
-"""The key/value cache before a step, with the step's tree pending, and after one path is committed."""
+"""Draws the key/value cache before a step, with the step's tree pending, and after one path is committed."""
 
 from collections.abc import Sequence
 

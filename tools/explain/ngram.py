@@ -1,4 +1,4 @@
-"""Each token of an n-gram draft, with every line of the rule that was tried for it."""
+"""Draws each token of an n-gram draft, with every line of the rule that was tried for it."""
 
 from collections.abc import Iterator, Sequence
 
@@ -57,7 +57,7 @@ def explain(
 
 
 def _tries(caches: Sequence[ngram.Cache], history: list[int], words: Vocabulary) -> Iterator[list[Cell]]:
-    """A row for each line of the rule, down to the one that wins. A cache's unknown keys share a row."""
+    """Yield a row for each line of the rule, down to the winner. A cache's unknown keys share a row."""
     proposals = list(ngram.proposals(caches, history))
     winner = ngram.next_token(caches, history)
     for cache, name in CACHES.items():

@@ -1,4 +1,4 @@
-"""Weights become trits, trits become a word, and the word's bits say what to add and what to subtract."""
+"""Draws weights as trits, trits as a word, and the word's bits as what to add and what to subtract."""
 
 import numpy as np
 
@@ -40,8 +40,9 @@ def explain(weights: str | None = None, x: str | None = None) -> Picture:
 
 
 def _brief(weight: float) -> str:
-    """Eight characters at most."""
-    return text if len(text := f"{weight:.3g}") <= 8 else f"{weight:.2g}"
+    """Format a weight in at most eight characters."""
+    text = f"{weight:.3g}"
+    return text if len(text) <= 8 else f"{weight:.2g}"
 
 
 def _draw_word(picture: Picture, trits: Bytes) -> None:

@@ -1,4 +1,4 @@
-"""Lines of coloured text, 80 columns wide, for a terminal or an SVG file."""
+"""Holds lines of coloured text, 80 columns wide, for a terminal or an SVG file."""
 
 from collections.abc import Callable, Iterable, Sequence
 from html import escape

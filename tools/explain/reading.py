@@ -1,4 +1,4 @@
-"""What the user typed, as tokens and numbers. The limits keep every picture within its columns."""
+"""Reads what the user typed as tokens and numbers. The limits keep every picture within its columns."""
 
 from collections.abc import Iterable
 
@@ -15,7 +15,7 @@ MAX_NUMBER = 1_000_000
 
 
 class Vocabulary:
-    """A tokenizer with nothing to download: a token is a word, and ids go by first appearance."""
+    """Tokenizes with nothing to download: a token is a word, and ids go by first appearance."""
 
     def __init__(self) -> None:
         self.words: list[str] = []

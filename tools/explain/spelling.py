@@ -1,4 +1,4 @@
-"""A stand-in for a model, made from a text alone. It is AdaPLD's `Memory`, and notes what it is asked."""
+"""Stands in for a model, given only a text. It is AdaPLD's `Memory`, and notes what it is asked."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ FADE = 0.5  # of a state, at each word
 
 
 class SpellingMemory:
-    """An embedding counts a word's pairs of letters, and a state is a fading sum of embeddings."""
+    """Embeds a word by counting its pairs of letters. A state is a fading sum of embeddings."""
 
     def __init__(self, tokens: Sequence[int], words: Sequence[str]) -> None:
         self.tokens = np.array(tokens, np.int32)
@@ -33,7 +33,7 @@ class SpellingMemory:
         return cosines
 
     def top(self, position: int) -> list[int]:
-        """Whatever has followed this word, the most frequent first."""
+        """Return the words that have followed this one, the most frequent first."""
         followers = self.tokens[1:][self.tokens[:-1] == self.tokens[position]]
         return [token for token, _ in Counter(followers.tolist()).most_common()]
 
@@ -43,5 +43,5 @@ def _unit(rows: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 def _cosines(rows: NDArray[np.float64], other: NDArray[np.float64]) -> Floats:
-    """Rounded as they are shown, so that the picture holds all that the choice was made from."""
+    """Round the cosines as they are shown, so that the picture holds all that decided the choice."""
     return np.asarray(np.round(rows @ other, 2), np.float32)

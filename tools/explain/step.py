@@ -1,4 +1,4 @@
-"""One speculative step with the model's part played by a text: what `tree` and `kv` both draw."""
+"""Runs the speculative step that `tree` and `kv` both draw, with a text in place of the model."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ MAX_DEPTH = 8
 
 
 class Step:
-    """The prompt is committed but for its last word, which is the root of the drafts' tree."""
+    """Commits the prompt but for its last word, which is the root of the drafts' tree."""
 
     def __init__(self, drafts: Sequence[str], prompt: str | None, truth: str | None) -> None:
         bounded(" ".join(drafts), "the list of drafts")
@@ -37,7 +37,7 @@ class Step:
         self.cache.commit(0, range(len(self.prefix)))
 
     def choice(self, node: int) -> int | None:
-        """What the model takes after a node of the accepted path."""
+        """Return what the model takes after a node of the accepted path."""
         depth = len(self.tree.paths[node])
         return self.truth[depth] if depth < len(self.truth) else None
 
@@ -47,7 +47,7 @@ class Step:
         return self.run([Row(token, parent=parent) for token, parent in nodes])
 
     def run(self, rows: Sequence[Row]) -> list[Place]:
-        """A row's key and value are its token's id, so that `slots` can tell what the cache holds."""
+        """Write each row's token id as its key and value, so that `slots` can tell what the cache holds."""
         places = self.cache.place(rows)
         for row in rows:
             self.cache.write(0, 0, *np.full((2, 1), row.token, np.float32))

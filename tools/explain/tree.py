@@ -1,4 +1,4 @@
-"""Drafts merge into a tree, each node sees only its own past, and the model's choices pick a path."""
+"""Draws drafts as a tree, what each node attends to, and the path that the model's choices pick."""
 
 from collections.abc import Sequence
 
@@ -54,7 +54,7 @@ def explain(drafts: Sequence[str] = (), prompt: str | None = None, truth: str | 
 
 
 def outline(tree: Tree, words: Vocabulary) -> list[str]:
-    """One line for each node, in the manner of a folder listing."""
+    """Return one line for each node, in the manner of a folder listing."""
     lines = [words.show(tree.tokens[0])]
     indents = [""]
     for node, parent in list(enumerate(tree.parents))[1:]:

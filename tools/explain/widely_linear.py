@@ -1,4 +1,4 @@
-"""A real matrix as two complex ones, whose entries are rounded to 1, i, -1 or -i, stage after stage."""
+"""Draws a real matrix as two complex ones, whose entries are rounded to 1, i, -1 or -i in stages."""
 
 from collections.abc import Sequence
 
@@ -68,7 +68,7 @@ def _read_matrix(text: str) -> Floats:
 
 
 def _plane(points: NDArray[np.intp]) -> list[list[Span]]:
-    """Points [entries, 2] on their sectors, which are drawn by asking the reference for each cell's phase."""
+    """Draw points [entries, 2] on their sectors, by asking the reference for each cell's phase."""
     steps = np.arange(-REACH, REACH + 1)
     grid = np.stack(np.meshgrid(steps, steps[::-1]))  # [2, rows, columns]
     plane = [

@@ -1,4 +1,4 @@
-"""Text and JSON files, as editors and shells on any system save them."""
+"""Reads text and JSON files, as editors and shells on any system save them."""
 
 import codecs
 import io

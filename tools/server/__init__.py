@@ -1,1 +1,1 @@
-"""The OpenAI-compatible server: HTTP around `wire`, with one thread that steps the engine."""
+"""Serves OpenAI's API: it puts HTTP around `wire`, with one thread that steps the engine."""

@@ -77,7 +77,7 @@ def client_address(request: Request) -> str:
 
 
 def client_identity(request: Request) -> list[object]:
-    """What two requests must agree on to share a cache.
+    """Return what two requests must agree on to share a cache.
 
     A proxy's headers are added to the peer's address and never replace it, so forging one only shares less.
     """
@@ -91,7 +91,7 @@ def _bearer_token(headers: Headers) -> str:
 
 
 def _host_name(authority: str) -> str | None:
-    """The name or address without its port, or None if it is malformed."""
+    """Return the name or address without its port, or None if it is malformed."""
     found = _AUTHORITY.fullmatch(authority.lower())
     return found[1] if found else None
 
@@ -115,7 +115,7 @@ def _allowed_host(host: str) -> str:
 
 
 def _allowed_origin(origin: str, has_keys: bool) -> str:
-    """The origin as a browser spells it: in lower case, with no default port and no final slash."""
+    """Spell an origin as a browser does: in lower case, with no default port and no final slash."""
     if origin in ("*", "null"):  # any page can take the origin "null", in a sandboxed frame
         if not has_keys:
             raise Error(f"--cors-origins {origin} lets every web page in: name the origins, or set --api-key")

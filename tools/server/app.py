@@ -1,4 +1,4 @@
-"""The routes, and the checks that every request passes first."""
+"""Defines the routes, and the checks that every request passes first."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -53,7 +53,7 @@ def create_app(
     routes = APIRouter(dependencies=[Depends(authorize)])
 
     async def with_body(request: Request, use: Callable[[Json], Result]) -> Result:
-        """Bodies are read by `wire`, not by FastAPI's models, so that a batch job accepts just the same."""
+        """Read a body with `wire`, and not with FastAPI's models, so that a batch job accepts the same."""
         async with calls.until_closed(), uploads.body(request) as body:
             work = pacer.run(lambda: use(parse_json(body)), large=len(body) > LARGE_BODY)
             return await unless_client_leaves(work, request.receive)

@@ -1,4 +1,4 @@
-"""The calls that are open: admit them, submit them to the engine, and end them at shutdown."""
+"""Admits calls, submits them to the engine, and ends the open ones at shutdown."""
 
 import asyncio
 import logging
@@ -11,7 +11,7 @@ from ..wire import ApiError, Call
 
 
 class Calls:
-    """Its methods are for the event loop's thread."""
+    """Tracks the open calls. Only the event loop's thread may use it."""
 
     def __init__(self, engine: Engine, queue: int) -> None:
         self.limit = SEQUENCES + queue
@@ -74,7 +74,7 @@ class Calls:
 
 
 def _places(call: Call) -> int:
-    """A call takes a place until it has been sent, and never so many that it fills the queue by itself."""
+    """Count a call's places in the queue: at least one until it is sent, and never the whole queue."""
     return min(max(1, sum(not request.done for request in call.requests)), SEQUENCES)
 
 

@@ -1,4 +1,4 @@
-"""What /metrics reports."""
+"""Counts what /metrics reports."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 
 
 class Pacer:
-    """`model_is_running` is called from the jobs' threads."""
+    """Runs jobs on threads that sleep while `model_is_running`, which those threads call."""
 
     def __init__(self, model_is_running: Callable[[], bool]) -> None:
         self._model_is_running = model_is_running

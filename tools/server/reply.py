@@ -47,7 +47,7 @@ async def _disconnect(receive: Receive) -> None:
 
 
 class Reply(Response):
-    """The call is submitted only when this is sent, so that one `with` covers its whole life."""
+    """Submits a call only when the response is sent, so that one `with` covers the call's whole life."""
 
     def __init__(self, call: Call, calls: Calls, pacer: Pacer, metrics: Metrics) -> None:
         super().__init__()

@@ -25,7 +25,7 @@ TICKS_A_SECOND = 10  # of uvicorn's main loop
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Apart from `serve`, so that a port in use is reported before the model loads."""
+    """Open the port before `serve`, so that one in use is reported before the model loads."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)  # asyncio sets TCP_NODELAY by the protocol
@@ -75,7 +75,7 @@ def serve(
             await super().shutdown(sockets)
 
         def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-            """uvicorn's own raises the signal again afterwards, which looks like a crash."""
+            """Shut down. uvicorn's own handler raises the signal again, which looks like a crash."""
             self.should_exit = True
 
         def _drop_connections(self) -> None:
@@ -105,7 +105,7 @@ def serve(
 
 
 def _without_query(record: logging.LogRecord) -> bool:
-    """No route reads a query string, and some clients put their key in one."""
+    """Cut the query string from a log line, since some clients put their key in one."""
     record.msg = re.sub(r"\?\S*", "", record.getMessage())
     record.args = ()
     return True

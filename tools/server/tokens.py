@@ -1,4 +1,4 @@
-"""The tokenizer's routes, in vLLM's shapes, which lm-evaluation-harness looks for."""
+"""Answers the tokenizer's routes, in vLLM's shapes, which lm-evaluation-harness looks for."""
 
 from collections import Counter
 from typing import Annotated, Any

@@ -19,7 +19,7 @@ UNCOUNTED = 64 << 10  # bytes of each body, so that large bodies cannot shut out
 
 
 class Quota:
-    """An amount that all clients share. One address may take half."""
+    """Limits an amount that all clients share. One address may take half."""
 
     def __init__(self, total: int, what: str) -> None:
         self._total = total
@@ -46,7 +46,7 @@ class Uploads:
 
     @asynccontextmanager
     async def body(self, request: Request) -> AsyncIterator[bytes]:
-        """The whole body. Its size counts against the client until the block ends."""
+        """Yield the whole body. Its size counts against the client until the block ends."""
         _check_size(int(request.headers.get("content-length", 0)))
         with ExitStack() as held:
             reading = asyncio.create_task(self._read(request, held))

@@ -1,4 +1,4 @@
-"""OpenAI's request and response shapes, with nothing of HTTP. The server and batch jobs both speak them.
+"""Reads and writes OpenAI's requests and responses, without HTTP, for the server and batch jobs.
 
     engine = engine_of(llm)                          # from tools.engine.llm
     call = prepare(engine, CHAT, body, model="name") # or COMPLETIONS; raises ApiError

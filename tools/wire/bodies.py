@@ -1,4 +1,4 @@
-"""The fields that the completion routes take.
+"""Declares the fields that the completion routes take.
 
 `SamplingParams` checks the ranges of the sampling values, for Python's callers too.
 """

@@ -1,4 +1,4 @@
-"""One call of the API: its requests, and the response that they add up to."""
+"""Builds the response to one call of the API from the engine's requests."""
 
 import secrets
 import time
@@ -36,18 +36,18 @@ class Call:
             request.cancel()
 
     def response(self) -> Json:
-        """The whole body, once the call is done."""
+        """Return the whole body, once the call is done."""
         body: Json = materialized(self.lazy_response())
         return body
 
     def lazy_response(self) -> Json:
-        """The same, with iterators for its longest lists. `lazy_json` encodes it."""
+        """Return the whole body, with iterators for its longest lists. `lazy_json` encodes it."""
         self._check(done=True)
         choices = [choice.whole() for choice in self._choices]
         return self._head | {"object": self._kind.OBJECT, "choices": choices, "usage": self.usage()}
 
     def events(self) -> tuple[list[Json], bool]:
-        """A stream's lazy chunks since the last call, and whether they are its last. Steps may go on."""
+        """Return a stream's new lazy chunks, and whether they are its last. Steps may run meanwhile."""
         done = self.done
         self._check(done)
         head = (
@@ -61,7 +61,7 @@ class Call:
         return events, done
 
     def usage(self) -> Json:
-        """A prompt counts once, however many samples it has."""
+        """Count the call's tokens. A prompt counts once, however many samples it has."""
         each = [request.stats for request in self.requests]
         prompts = each[:: self._samples]
         read = sum(s.prompt_tokens for s in prompts)

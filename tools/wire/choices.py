@@ -1,4 +1,4 @@
-"""One request's output as an entry of `choices`: whole, or a piece at a time."""
+"""Writes one request's output as an entry of `choices`, whole or a piece at a time."""
 
 import codecs
 from abc import ABC, abstractmethod
@@ -14,7 +14,7 @@ UNLIKELY = -9999.0  # JSON has no infinity
 
 
 class Spellings(dict[int, str]):
-    """The text that stands for each token in `logprobs`, worked out once for a call."""
+    """Caches, for one call, the text that stands for each token in `logprobs`."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
@@ -29,7 +29,7 @@ class Spellings(dict[int, str]):
 
 
 class Choice(ABC):
-    """Its entries have iterators for their longest lists, as `lazy_json` describes."""
+    """Writes a request's entries, with iterators for their longest lists, as `lazy_json` describes."""
 
     ID_PREFIX: str
     OBJECT: str
@@ -52,7 +52,7 @@ class Choice(ABC):
         return self._entry(completion.text, completion.logprobs or [], completion.finish_reason, whole=True)
 
     def pieces(self) -> Iterator[Json]:
-        """What has come since the last call. The finish reason has a piece to itself, as at OpenAI."""
+        """Yield the output since the last call. The finish reason has a piece to itself, as at OpenAI."""
         chunks = [self.request.chunks.popleft() for _ in range(len(self.request.chunks))]
         text = "".join(chunk.text for chunk in chunks)
         logprobs = [entry for chunk in chunks for entry in chunk.logprobs or ()]
@@ -132,7 +132,7 @@ class TextChoice(Choice):
         }
 
     def _prompt_offsets(self, length: int) -> Iterable[int]:
-        """Counted from the end, since the text lacks any BOS or space that encoding put before it."""
+        """Find where each token starts, counting from the end because encoding may add a BOS or a space."""
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         lengths = (len(decoder.decode(self._tokenizer.token_bytes(token))) for token in self._prompt)
         *starts, end = accumulate(lengths, initial=0)
@@ -140,7 +140,7 @@ class TextChoice(Choice):
         return (max(0, start + length - end) for start in starts)
 
     def _top(self, entry: Logprob) -> dict[str, float]:
-        """With the token itself. Of two tokens with one spelling, the likelier stays."""
+        """Map the likeliest tokens, and the chosen one, by spelling. Of two alike, the likelier stays."""
         top: dict[str, float] = {}
         for token, logprob in (*entry.top.items(), (entry.token, entry.logprob)):
             top.setdefault(self._spellings[token], _finite(logprob))

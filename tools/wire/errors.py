@@ -1,4 +1,4 @@
-"""Refusals, as OpenAI's clients expect them."""
+"""Gives errors the shape that OpenAI's clients expect."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ _TYPES = {
 
 
 class ApiError(Error):
-    """An error with an HTTP status. Clients retry a 408, a 429 or a 5xx, so bad input gets none of them."""
+    """Carries an HTTP status. Clients retry a 408, a 429 or a 5xx, so bad input gets none of them."""
 
     def __init__(
         self, message: str, status: int = 400, param: str | None = None, code: str | None = None

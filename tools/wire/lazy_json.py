@@ -1,4 +1,4 @@
-"""JSON objects in which an iterator stands for a long list, so that a reply never exists all at once."""
+"""Encodes JSON in which an iterator stands for a long list, so that a reply never exists all at once."""
 
 import json
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ encode = json.JSONEncoder(separators=(",", ":"), default=list).encode
 
 
 def materialized(value: Any) -> Any:
-    """The value with a list for each iterator."""
+    """Copy the value with a list for each iterator."""
     if isinstance(value, dict):
         return {name: materialized(item) for name, item in value.items()}
     if _is_list_of_objects(value):
@@ -18,7 +18,7 @@ def materialized(value: Any) -> Any:
 
 
 def encode_in_pieces(value: Any) -> Iterator[str]:
-    """The value's JSON, with a piece for each item of an iterator. Those items are encoded whole.
+    """Yield the value's JSON, with a piece for each item of an iterator. Those items are encoded whole.
 
     >>> list(encode_in_pieces({"a": [1, 2], "b": iter([3, {"c": 4}])}))
     ['{', '"a":', '[1,2]', ',"b":', '[', '3', ',{"c":4}', ']', '}']

@@ -1,4 +1,4 @@
-"""The fields of OpenAI, vLLM, llama.cpp and Ollama that tritspec does not implement.
+"""Lists the fields of OpenAI, vLLM, llama.cpp and Ollama that tritspec does not implement.
 
 Clients send many of them with every request. One is refused only if its value would change the result.
 """

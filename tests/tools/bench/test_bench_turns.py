@@ -27,7 +27,7 @@ def test_another_runner_starts_each_prompt(tiny):
     starts = []
 
     class Runner:
-        plain, rests = race.PLAIN, False
+        plain, keeps_spinning = race.PLAIN, False
 
         def __init__(self, name):
             self.name = name

@@ -85,7 +85,7 @@ def test_all_scopes_tables_share_one_limit(tiny, monkeypatch, limit, value):
     engine = planned_without_a_clock(tiny)
     for scope in range(12):
         ask(engine, SECRET, Origin(scope))
-    kept = list(engine.scheduler.speculator._scopes._learnt)
+    kept = list(engine.scheduler.speculator._scopes._tables)
     assert 1 < len(kept) < 8
     assert kept == list(range(12))[-len(kept) :]
 

@@ -1,1 +1,1 @@
-"""The parts that only the scripts behind the figures in the docs use."""
+"""Holds the parts that only the scripts behind the figures in the docs use."""

@@ -1,4 +1,4 @@
-"""The texts of the diffusion benchmark: the starts of paragraphs, with some tokens to mask."""
+"""Chooses the texts of the diffusion benchmark: the starts of paragraphs, with some tokens to mask."""
 
 import re
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class Passage(NamedTuple):
 
 
 def passages(text: str, tokenizer: Tokenizer, count: int) -> list[Passage]:
-    """From all over a text that has a paragraph on each line."""
+    """Pick passages from all over a text that has a paragraph on each line."""
     lines = [_plain(line) for line in text.splitlines() if len(line.split()) >= LENGTH]
     starts = [tokenizer.encode(line, add_special=False, parse_special=False)[:LENGTH] for line in lines]
     usable = [ids for ids in starts if len(ids) == LENGTH and "<unk" not in tokenizer.decode(ids)]
@@ -44,7 +44,7 @@ def _scattered(index: int) -> list[int]:
 
 
 def _gaps(index: int) -> list[int]:
-    """Each gap lies somewhere in its own share of the passage, with text on both sides."""
+    """Place each gap somewhere in its own share of the passage, with text on both sides."""
     sizes = GAPS[index % len(GAPS)]
     share = LENGTH // len(sizes)
     starts = [

@@ -1,4 +1,4 @@
-"""One token a pass, as it would be written with transformers."""
+"""Fills one token a pass, as it would be written with transformers."""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -9,7 +9,7 @@ from ...formats.model import ModelFiles
 
 
 def transformers_loop(files: ModelFiles, threads: int) -> Callable[[list[int | None]], dict[str, Any]]:
-    """In float32, with the default attention. Like ours, it computes logits only for the masks."""
+    """Make the loop, in float32 with the default attention. Like ours, it scores only the masks."""
     try:
         torch = import_module("torch")
         transformers = import_module("transformers")

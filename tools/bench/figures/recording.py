@@ -13,7 +13,7 @@ from ....refimpl.kv import COMMITTED, Ledger, Row, chain
 
 
 class Trace(NamedTuple):
-    """What one model made of each position of a text."""
+    """Holds one model's outputs at each position of a text."""
 
     states: Floats  # [positions, taps, width]
     top: NDArray[np.int32]  # [positions, TOP_K]
@@ -42,7 +42,7 @@ def trace(model: Model, tokens: Sequence[int]) -> Trace:
 
 
 class Playback(Model):
-    """Rows on the recorded text get their recorded outputs.
+    """Gives the rows on the recorded text their recorded outputs.
 
     Other rows were never computed. They get NaN, which drafters learn nothing from, or with `stand_ins`
     another position's outputs, so that a draft model cannot tell that it has gone wrong.

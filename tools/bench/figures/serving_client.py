@@ -21,7 +21,7 @@ class Server:
     pid: int
 
     def stream(self, text: str, **fields: Any) -> Iterator[tuple[float, Json]]:
-        """Each chunk of a chat, with the time at which it came."""
+        """Yield each chunk of a chat, with the time at which it came."""
         body = {"messages": [{"role": "user", "content": text}], "stream": True, **fields}
         with closing(HTTPConnection("127.0.0.1", self.port)) as connection:
             connection.request("POST", CHAT, json.dumps(body))

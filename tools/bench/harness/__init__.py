@@ -1,1 +1,1 @@
-"""What `tritspec bench` runs: its workloads, its peers, its timing and its charts."""
+"""Holds what `tritspec bench` runs: its workloads, its peers, its timing and its charts."""

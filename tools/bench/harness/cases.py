@@ -1,4 +1,4 @@
-"""The sizes at which each contract is timed, and the work that a call of that size does."""
+"""Lists the sizes at which each contract is timed, and the work that a call of that size does."""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ SMALL = 256, 32  # the most columns and outputs of a small case
 
 
 class Case(NamedTuple):
-    """`columns` and `outputs` are the contract's first two dimensions after its rows."""
+    """Sizes one call. `columns` and `outputs` are the contract's first two dimensions after its rows."""
 
     size: str
     contract: str
@@ -32,7 +32,7 @@ class Case(NamedTuple):
 
 
 def _cases(contract: Contract) -> Iterator[Case]:
-    """A small case to try the harness on, and the contract's own. A kernel without rows counts as one row."""
+    """Yield a small case to try the harness on, and the contract's own. No rows count as one row."""
     has_rows = "rows" in contract.space.dimensions
     shapes = [shape if has_rows else (1, *shape) for shape in contract.timed]
     yield Case("small", contract.name, 2, *map(min, shapes[0][1:], SMALL))
@@ -52,7 +52,7 @@ def case_vector(case: Case) -> Vector:
 
 
 def work(vector: Vector) -> dict[str, Any]:
-    """The bytes that a call reads and writes, and for a matrix product its multiplications and additions."""
+    """Count the bytes that a call reads and writes, and a matrix product's multiplications and additions."""
     counts = {"bytes": sum(map(_stored_bytes, (*vector.arguments, *vector.results)))}
     if vector.contract.kernel == "linear":
         x, matrix = vector.arguments
@@ -61,7 +61,7 @@ def work(vector: Vector) -> dict[str, Any]:
 
 
 def _stored_bytes(value: Matrix | object) -> int:
-    """A low-bit matrix counts at its packed size, whatever form a backend keeps it in."""
+    """Count a value's bytes. A low-bit matrix has its packed size, whatever form a backend keeps."""
     if isinstance(value, LowBit):
         return math.prod(packed_shape(value.layout, value.shape, 1))
     return value.nbytes if isinstance(value, np.ndarray) else 0

@@ -50,7 +50,7 @@ def time_kernels(backends: Sequence[str], pytest_arguments: Sequence[str]) -> li
 
 
 class _Collector:
-    """A pytest plugin that keeps the named backends' benchmarks, and gathers their figures."""
+    """Keeps the named backends' benchmarks and gathers their figures, as a pytest plugin."""
 
     def __init__(self, backends: Sequence[str]) -> None:
         self._backends = backends
@@ -62,7 +62,7 @@ class _Collector:
             items[:] = [item for item in items if item.callspec.params["backend"] in self._backends]
 
     def pytest_collection_finish(self, session: Any) -> None:
-        """By now `-k` has been applied. Stop before the others take their minutes."""
+        """Run nothing if `-k` has left a named backend with no benchmark, since the others take minutes."""
         timed = {item.callspec.params["backend"] for item in session.items}
         self.idle = [name for name in self._backends if timed and name not in timed]
         if self.idle:

@@ -1,4 +1,4 @@
-"""Who runs in a race."""
+"""Chooses the draft settings that a race compares."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ FIXED_SIZES = (3, 7, 15)
 
 
 def our_runners(loaded: Loaded, mode: str, ablations: bool) -> list[Runner]:
-    """Plain decoding and the chosen mode. Drafters that have a draft model also run without it."""
+    """Return plain decoding and the chosen mode. A mode that has a draft model also runs without it."""
     chosen = loaded.settings
     alone = replace(chosen, sources=tuple(source for source in chosen.sources if source != "model"))
     entries = {PLAIN: DraftSettings(())}

@@ -1,4 +1,4 @@
-"""llama.cpp, through llama-cpp-python's batch calls, so that none of its Python sampling is timed."""
+"""Runs llama.cpp through llama-cpp-python's batch calls, so that none of its Python sampling is timed."""
 
 import ctypes
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ BATCH = 512
 
 
 def require_peer(name: str) -> str:
-    """The peer's version."""
+    """Check that the peer is installed, and return its version."""
     if name not in PEERS:
         raise Error(f"unknown peer {name!r}; choose {' or '.join(PEERS)}")
     return f"llama-cpp-python {_library().__version__}"

@@ -1,4 +1,4 @@
-"""llama.cpp as a runner: plain, with prompt lookup, and with a draft model.
+"""Runs llama.cpp as a runner: plain, with prompt lookup, and with a draft model.
 
 It gets every advantage that we can give it. It uses the flash-attention setting that decodes faster. For
 each prompt it uses the draft length that would be fastest on the answer, which a rehearsal finds out.
@@ -30,7 +30,7 @@ Draft = Callable[[list[int], int], list[int]]  # (the tokens so far, the most to
 
 
 class Contest:
-    """What the runners share. A prompt is read once; each runner gets a copy and is charged the time."""
+    """Holds what the runners share. A prompt is read once; each gets a copy and is charged the time."""
 
     def __init__(self, loaded: Loaded, context: int, sequence: int) -> None:
         self.loaded = loaded
@@ -53,7 +53,7 @@ class Contest:
         return [kind(self, self._open(self.loaded.files.path, self._flash)) for kind in kinds]
 
     def _read(self, prompt: tuple[int, ...]) -> tuple[int, float]:
-        """The first token, and the seconds that it took."""
+        """Return the first token, and the seconds that it took."""
         start = time.perf_counter()
         return int(np.argmax(self.reader.run(prompt, 0)[0])), time.perf_counter() - start
 
@@ -62,7 +62,7 @@ class Contest:
         return race([runner], list(prompt), max_tokens)[runner.name].tokens
 
     def draft_model_choices(self, tokens: list[int], first: int) -> list[int]:
-        """What the draft model would take after each of the tokens from `first` on."""
+        """Return what the draft model would take after each of the tokens from `first` on."""
         model = self.loaded.draft_model
         choices = []
         assert model
@@ -76,15 +76,18 @@ class Contest:
     def best_length(
         self, answer: int, outcome: Callable[[int, int], tuple[int, int]], draft_cost: float = 0
     ) -> int:
-        """`outcome(tokens so far, length)` gives how many tokens would be drafted, and how many accepted."""
+        """Find the draft length that would be fastest on an answer of this many tokens.
+
+        `outcome(tokens so far, length)` gives how many tokens would be drafted, and how many accepted.
+        """
 
         def total_seconds(length: int) -> float:
             done = 1
             total = 0.0
             while done < answer:
                 drafted, accepted = outcome(done, length)
-                done = done + 1 + accepted
-                total = total + self.costs[1 + drafted] + drafted * draft_cost
+                done += 1 + accepted
+                total += self.costs[1 + drafted] + drafted * draft_cost
             return total
 
         return min(LENGTHS, key=total_seconds)
@@ -93,14 +96,14 @@ class Contest:
 class PeerRunner:
     name = PLAIN
     plain = PLAIN
-    rests = True
+    keeps_spinning = True
 
     def __init__(self, contest: Contest, target: LlamaCpp) -> None:
         self.contest = contest
         self._target = target
 
     def prepare(self, prompt: list[int], max_tokens: int, result: Run) -> tuple[Draft, int]:
-        """The way to draft for this prompt, and the draft length."""
+        """Return the way to draft for this prompt, and the draft length."""
         return lambda tokens, most: [], 0
 
     def run(self, prompt: list[int], max_tokens: int, result: Run) -> Iterator[None]:
@@ -130,7 +133,7 @@ class PeerRunner:
 
 
 class LookupRunner(PeerRunner):
-    """llama.cpp's n-gram rule, drafted by our faster implementation of it."""
+    """Drafts by llama.cpp's n-gram rule, with our faster implementation of it."""
 
     name = "llama.cpp lookup"
 

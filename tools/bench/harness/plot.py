@@ -1,4 +1,4 @@
-"""The chart of the kernel benchmarks: the backends side by side, the roofline, and the cost of k rows."""
+"""Draws the kernel benchmarks: the backends side by side, the roofline, and the cost of k rows."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -47,7 +47,7 @@ def _distinct(figures: Sequence[Figures], field: str) -> list[str]:
 
 
 def _draw_times(part: SubFigure, figures: Sequence[Figures], backends: list[str]) -> None:
-    """A line for each case, with a marker for each backend that ran it."""
+    """Draw a line for each case, with a marker for each backend that ran it."""
     axes = part.subplots()
     cases = _distinct(figures, "case")
     for index, backend in enumerate(backends):

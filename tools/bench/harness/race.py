@@ -1,4 +1,4 @@
-"""Whole requests, with and without drafts. The runners of one prompt take turns of a few tokens each."""
+"""Times whole requests, with and without drafts. The runners of a prompt take turns of a few tokens."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ TURN = 8  # tokens
 
 @dataclass
 class Run:
-    """One runner on one prompt."""
+    """Records one runner's tokens and times on one prompt."""
 
     tokens: list[int] = field(default_factory=list)
     prefill_seconds: float = 0.0
@@ -32,7 +32,7 @@ class Run:
 class Runner(Protocol):
     name: str
     plain: str  # the runner whose tokens it should match
-    rests: bool  # whether its threads go on spinning after its turn
+    keeps_spinning: bool  # whether its threads go on spinning after its turn
 
     def run(self, prompt: list[int], max_tokens: int, result: Run) -> Iterator[None]:
         """Decode greedily into `result`, and yield after each step."""
@@ -40,7 +40,7 @@ class Runner(Protocol):
 
 class OurRunner:
     plain = PLAIN
-    rests = False
+    keeps_spinning = False
 
     def __init__(self, name: str, loaded: Loaded, settings: DraftSettings, sequence: int) -> None:
         self.name = name
@@ -86,7 +86,7 @@ def race(runners: Sequence[Runner], prompt: list[int], max_tokens: int) -> dict[
             if not 1 < len(result.tokens) < goal:
                 going[runner] = steps
                 break
-        if runner.rests:
+        if runner.keeps_spinning:
             settle()
     for result in results.values():
         result.ended = len(result.tokens) < max_tokens
@@ -100,7 +100,7 @@ def measure_tasks(
     max_tokens: int,
     progress: Progress = no_progress,
 ) -> dict[str, Any]:
-    """No prompt is run twice, so what the drafters remember never includes the answer."""
+    """Race the runners on each prompt once, so that what drafters remember never includes the answer."""
     prompts = [(task, chat_prompt(loaded, text)) for task, texts in tasks.items() for text in texts]
     if (needed := max(len(prompt) for _, prompt in prompts) + max_tokens) > loaded.target.plan.context:
         raise Error(
@@ -123,14 +123,14 @@ def measure_tasks(
 
 
 def _mean(tasks: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Counts are added up. A task whose answers all ended at once has no rates to give."""
+    """Average the tasks' rates, and add up their counts. A task whose answers ended at once has no rates."""
     decoded = [task for task in tasks if task["decode_rate"]] or tasks
     counts = {key: sum(task[key] for task in tasks) for key in ("identical", "prompts")}
     return {key: mean(task[key] for task in decoded) for key in tasks[0]} | counts
 
 
 def _figures(races: Sequence[Mapping[str, Run]], runner: Runner) -> dict[str, Any]:
-    """Gains are over our plain decoding, in tokens a second, since another engine may write other tokens."""
+    """Compare a runner with our plain decoding, by rate, since another engine may write other tokens."""
 
     def rates(runs: Sequence[Run]) -> tuple[float, float]:
         decoding = sum(run.decode_seconds for run in runs)

@@ -1,4 +1,4 @@
-"""The speed of the model's step alone: no tokenising, sampling or drafting."""
+"""Times the model's step alone, with no tokenising, sampling or drafting."""
 
 import math
 from collections import defaultdict

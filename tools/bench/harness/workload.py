@@ -1,4 +1,4 @@
-"""Prompts to benchmark on, by task."""
+"""Reads the prompts to benchmark on, by task."""
 
 import json
 from collections import defaultdict
@@ -14,7 +14,7 @@ CHAT = frozenset(["writing", "roleplay", "reasoning", "math", "coding", "extract
 
 
 def read_workload(path: Path, limit: int | None = None) -> dict[str, list[str]]:
-    """JSON Lines with a `category` and `turns`, of which the first is used. `limit` thins each task."""
+    """Read JSON Lines with a `category` and `turns`, of which the first is used. `limit` thins each task."""
     tasks: dict[str, list[str]] = defaultdict(list)
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not line.strip():

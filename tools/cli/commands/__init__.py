@@ -1,1 +1,1 @@
-"""The commands, each in a module of its name."""
+"""Holds the commands, each in a module of its name."""

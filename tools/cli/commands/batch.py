@@ -1,4 +1,4 @@
-"""tritspec batch"""
+"""`tritspec batch` answers a file of requests."""
 
 import sys
 import time

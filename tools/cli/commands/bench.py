@@ -1,4 +1,4 @@
-"""tritspec bench"""
+"""`tritspec bench` times steps and whole requests."""
 
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated, Any

@@ -1,4 +1,4 @@
-"""The flags of `tritspec bench`, in a group for each of its three modes. A mode ignores no flag."""
+"""Groups the flags of `tritspec bench` by its three modes. A mode ignores no flag."""
 
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -18,7 +18,7 @@ _KERNELS = "Single kernels (no model)"
 
 @dataclass(frozen=True)
 class TimedModel:
-    """The model that steps and requests run."""
+    """Names the model that steps and requests run."""
 
     model: options.Model = options.DEFAULT_MODEL
     hub_file: options.HubFile = None

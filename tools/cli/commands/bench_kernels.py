@@ -1,4 +1,4 @@
-"""tritspec bench --kernels and --plot"""
+"""`tritspec bench --kernels` times single kernels, and `--plot` draws them."""
 
 from ..terminal import print_fields, print_json, print_table
 from .bench_flags import KernelFlags

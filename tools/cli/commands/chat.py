@@ -1,4 +1,4 @@
-"""tritspec chat"""
+"""`tritspec chat` holds a conversation in the terminal."""
 
 import re
 import signal
@@ -78,7 +78,8 @@ class _Session:
     def run(self, messages: Iterator[str], forgiving: bool) -> None:
         for message in messages:
             try:
-                match command[1] if (command := _COMMAND.fullmatch(message.strip())) else None:
+                command = _COMMAND.fullmatch(message.strip())
+                match command[1] if command else None:
                     case None:
                         self._answer(message)
                     case "exit" | "quit" | "bye":

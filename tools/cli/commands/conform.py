@@ -1,4 +1,4 @@
-"""tritspec conform"""
+"""`tritspec conform` checks a backend against the reference."""
 
 import secrets
 from contextlib import ExitStack, closing
@@ -86,7 +86,7 @@ def conform(
 
 
 def _print_faults(outcomes: list["Outcome"]) -> None:
-    """One bug tends to fail many checks, so only the first of each clause and status is given in full."""
+    """Print in full only the first fault of each clause and status, since one bug fails many checks."""
     shown = set()
     for outcome in outcomes:
         # Each inexact kernel has a distance and a time of its own.

@@ -1,4 +1,4 @@
-"""tritspec diffuse"""
+"""`tritspec diffuse` fills masks, or generates by diffusion."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -25,7 +25,7 @@ def _method(*names: str, help: str) -> Any:
 
 @dataclass(frozen=True)
 class RecipeFlags:
-    """The settings of `Diffuser`. None leaves one to the model's family."""
+    """Holds the settings of `Diffuser`. None leaves one to the model's family."""
 
     schedule: Annotated[
         str | None,
@@ -60,7 +60,7 @@ class RecipeFlags:
 
 @dataclass(frozen=True)
 class PredictorFlags(LoadingFlags):
-    """The arguments of `Diffuser`."""
+    """Holds the arguments of `Diffuser`."""
 
     model: options.Model = DEFAULT_PREDICTOR
     sparse_backend: Annotated[
@@ -146,7 +146,7 @@ def diffuse(
 
 @contextmanager
 def _watching(trace: bool, live: bool) -> Iterator[Callable[[list[Piece]], None] | None]:
-    """A terminal shows the masks as they resolve, in place. A trace keeps every step."""
+    """Show the masks in place on a terminal as they resolve, or keep every step in a trace."""
     if not (trace or live):
         yield None
         return

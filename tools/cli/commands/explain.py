@@ -1,4 +1,4 @@
-"""`tritspec explain`: watch the reference work on a small input."""
+"""`tritspec explain` shows the reference at work on a small input."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""tritspec generate"""
+"""`tritspec generate` answers one prompt."""
 
 import sys
 from collections import Counter

@@ -1,4 +1,4 @@
-"""tritspec info"""
+"""`tritspec info` describes the CPU, its kernels and the caches."""
 
 from ....refimpl.errors import Error
 from .. import options

@@ -1,4 +1,4 @@
-"""`tritspec ngram`: build, merge, convert and measure n-gram caches."""
+"""`tritspec ngram` builds, merges, converts and measures n-gram caches."""
 
 import logging
 from dataclasses import asdict

@@ -1,4 +1,4 @@
-"""tritspec perplexity"""
+"""`tritspec perplexity` scores a text."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`tritspec quantize`: convert a dense model, and keep the result only if it still works."""
+"""`tritspec quantize` converts a dense model, and keeps the result only if it still works."""
 
 import logging
 import math

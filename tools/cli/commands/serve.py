@@ -1,4 +1,4 @@
-"""tritspec serve"""
+"""`tritspec serve` runs the server."""
 
 import logging
 import os
@@ -21,7 +21,7 @@ def _default(*names: str, help: str) -> Any:
 
 @dataclass(frozen=True)
 class SamplingDefaults:
-    """The fields of `SamplingParams`. None leaves the model's own value."""
+    """Holds the fields of `SamplingParams`. None leaves the model's own value."""
 
     max_tokens: Annotated[int | None, _default("-n", "--n-predict", "--max-tokens", help="-1: no limit.")] = (
         None
@@ -38,7 +38,7 @@ class SamplingDefaults:
     frequency_penalty: Annotated[float | None, _default(help="0 is none.")] = None
 
     def given(self) -> dict[str, Any]:
-        """The values of the flags that were given, checked before a model takes the time to load."""
+        """Return the values of the flags that were given, checked before a model takes the time to load."""
         from ...engine.params import SamplingParams
         from ...wire.sampling import with_llama_cpp_spellings
 

@@ -1,1 +1,1 @@
-"""Speculation: the drafters, and the speculator that joins their guesses into trees."""
+"""Drafts tokens for speculative decoding, and joins the guesses into trees."""

@@ -1,4 +1,4 @@
-"""AdaPLD on a running model: the memory that its reference asks for, and its draft as guesses."""
+"""Runs AdaPLD on a live model: it keeps the states that the reference needs, and offers its draft."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -18,12 +18,12 @@ SIMILARITY_LEVELS = (0.4, 0.6, 0.75, 0.85, 0.93)
 
 
 def taps(settings: adapld.Settings, layers: int) -> tuple[int, int]:
-    """The layers whose states it needs: one to rank anchors, and the last to recompute logits."""
+    """Return the layers whose states AdaPLD needs: one to rank anchors, and the last to recompute logits."""
     return min(int(settings.depth * layers), layers - 1), layers - 1
 
 
 class States:
-    """What is kept of each committed position. It belongs to a sequence, so a shared prefix keeps it."""
+    """Keeps each committed position's hidden states. A sequence owns them, so a reused prefix has them."""
 
     def __init__(self, width: int) -> None:
         self.directions = np.zeros((0, width), np.float32)  # of the ranking layer's states
@@ -43,7 +43,7 @@ class States:
 
 
 class AdaPLDDrafter(Drafter):
-    """`recompute` allows a pass through the model's head for an anchor in the prompt."""
+    """Drafts by AdaPLD. `recompute` allows a pass through the model's head for an anchor in the prompt."""
 
     def __init__(
         self, model: Model, states: States, prompt: Sequence[int], settings: adapld.Settings, recompute: bool

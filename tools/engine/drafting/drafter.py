@@ -1,4 +1,4 @@
-"""What a drafter is. It cannot change the output, only how soon that comes."""
+"""Defines a drafter, which cannot change the output but only how soon that comes."""
 
 import math
 from abc import ABC, abstractmethod
@@ -12,7 +12,7 @@ from ....refimpl.tree import Path, Tree
 
 
 class Verified(NamedTuple):
-    """One sequence's part in a step that has just been committed."""
+    """Describes one sequence's part in a step that has just been committed."""
 
     position: int  # of its first row
     kept: list[int]  # the rows that were committed, which index `outputs.hidden`
@@ -23,26 +23,29 @@ class Verified(NamedTuple):
 
 
 class Drafter(ABC):
-    """Guesses for one request."""
+    """Guesses the next tokens of one request."""
 
     @abstractmethod
     def guesses(self, path: Path) -> Sequence[Guess]:
-        """What may follow the request's tokens and then `path`. A path's parent is always asked first."""
+        """Guess what may follow the request's tokens and then `path`.
+
+        A path's parent is always asked first.
+        """
 
     @abstractmethod
     def observe(self, step: Verified) -> None: ...
 
     def finish(self) -> None:  # noqa: B027
-        """The request is over."""
+        """Save whatever should outlive the request, which has ended."""
 
 
 def level(value: float, edges: Sequence[float]) -> int:
-    """Which band a measure of confidence is in. Each band is a cue with a weight of its own."""
+    """Return the band that a confidence is in. Each band is a cue with a weight of its own."""
     return bisect(edges, value)
 
 
 def top_choices(outputs: Outputs) -> Iterator[list[tuple[int, float]]]:
-    """Each row's likeliest tokens, with their shares of the probability among just those.
+    """Yield each row's likeliest tokens, with their shares of the probability among just those.
 
     A step leaves the CPU's caches cold, and then a few floats are quicker in Python than in NumPy.
     """

@@ -11,13 +11,13 @@ from ....refimpl.tree import Path
 from .drafter import Drafter, Verified, level
 
 SCORE_LEVELS = (0.3, 0.6, 1.0, 1.01, 1.5, 2.0, 2.8, 3.5, 4.5, 6.0, 7.5, 9.0)
-FAINTEST = 0.2
+MIN_SCORE = 0.2
 ON_TRACK = 3.0
 WARM_UP = 32  # tokens of the prompt; older ones would add under 4% to a score
 
 
 class LookupDrafter(Drafter):
-    """`text` may be a list that grows, as a request's own tokens do."""
+    """Copies from the place in `text` that best matches the output. `text` may be a list that grows."""
 
     def __init__(self, name: str, text: Sequence[int], scores: Floats) -> None:
         self._name = name
@@ -46,7 +46,7 @@ class LookupDrafter(Drafter):
         score = self._scores[path].item(best)
         if score >= ON_TRACK and not path:
             self._cursor = best
-        if score < FAINTEST:
+        if score < MIN_SCORE:
             return ()
         return [Guess(self._source[best], f"{self._name} {level(score, SCORE_LEVELS)}")]
 

@@ -1,4 +1,4 @@
-"""SubTernary's runtime: a small model drafts, on the target's threads and in its arena."""
+"""Drafts with a small model, on the target's threads and in its arena, as SubTernary's runtime does."""
 
 import math
 import time
@@ -12,13 +12,13 @@ from ....refimpl.tree import Path
 from .drafter import Drafter, Verified, level, top_choices
 
 SHARE_LEVELS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.96, 0.99)
-KEPT = 5
-SLIGHTEST = 0.02
-MOST_BEHIND = 32  # tokens that the draft model may leave unread until it is next asked
+MAX_GUESSES = 5  # below one node
+MIN_SHARE = 0.02
+MAX_LAG = 32  # tokens that the draft model may leave unread until it is next asked
 
 
 class ModelDrafter(Drafter):
-    """It guesses only below the nodes that `ask` has run it on: each call costs a step."""
+    """Guesses with a draft model, but only below the nodes that `ask` has run, since each costs a step."""
 
     def __init__(
         self, model: Model, costs: StepCosts, sequence: int, tokens: list[int], vocabulary: int
@@ -38,7 +38,7 @@ class ModelDrafter(Drafter):
         return path in self._rows
 
     def seconds_to_ask(self, paths: Sequence[Path]) -> float:
-        """Infinite if the nodes do not fit in the model's context."""
+        """Estimate the time of `ask`, which is infinite if the nodes do not fit in the model's context."""
         used = self._model.cache.used(self._sequence)
         rows = len(paths) + max(0, len(self._tokens) - 1 - used)
         fits = rows <= MAX_ROWS and used + rows <= self._model.cache.context
@@ -61,8 +61,8 @@ class ModelDrafter(Drafter):
         for path, choices in zip(paths, top_choices(outputs), strict=True):
             self._guesses[path] = [
                 Guess(token, f"model {level(share, SHARE_LEVELS)}")
-                for token, share in choices[:KEPT]
-                if share >= SLIGHTEST and token < self._vocabulary
+                for token, share in choices[:MAX_GUESSES]
+                if share >= MIN_SHARE and token < self._vocabulary
             ]
 
     def observe(self, step: Verified) -> None:
@@ -77,7 +77,7 @@ class ModelDrafter(Drafter):
 
         # Keeping up with the prompt makes it part of the prefill, and not of the first draft.
         stop = min(step.position + len(step.kept), cache.context)
-        behind = 0 if len(step.kept) > len(step.path) else MOST_BEHIND
+        behind = 0 if len(step.kept) > len(step.path) else MAX_LAG
         while stop - cache.length(sequence) > behind:
             rows = self._unread(min(stop, cache.length(sequence) + MAX_ROWS))
             self._step(rows)

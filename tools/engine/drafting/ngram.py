@@ -1,4 +1,4 @@
-"""Guesses from llama.cpp's n-gram rule, which drafts one chain."""
+"""Guesses by llama.cpp's n-gram rule, which drafts one chain."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Token recycling (Luo et al., 2024): what the model ranked highly after a token, it may choose next time."""
+"""Recycles tokens (Luo et al., 2024): what the model ranked highly after a token, it may choose later."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,8 @@ from ....refimpl.tree import Path
 from .drafter import Drafter, Verified, level, top_choices
 
 SHARE_LEVELS = (0.1, 0.2, 0.4, 0.7, 0.9, 0.98)
-KEPT = 3
-SLIGHTEST = 0.03
+MAX_GUESSES = 3
+MIN_SHARE = 0.03
 TABLE_LIMIT = 1 << 15  # entries, of about 600 bytes; the oldest half then goes
 
 # From the last one or two tokens, to the top tokens that followed them and each one's level.
@@ -16,7 +16,7 @@ Table = dict[tuple[int, ...], list[tuple[int, int]]]
 
 
 class RecycledDrafter(Drafter):
-    """It learns from every verified row, rejected ones too. The table outlives the request."""
+    """Guesses from a table of every verified row, rejected ones too. The table outlives the request."""
 
     def __init__(self, table: Table, prompt: Sequence[int]) -> None:
         self._table = table
@@ -34,7 +34,7 @@ class RecycledDrafter(Drafter):
         if step.tree is None:
             return
         rows = [
-            [(token, level(share, SHARE_LEVELS)) for token, share in row[:KEPT] if share >= SLIGHTEST]
+            [(token, level(share, SHARE_LEVELS)) for token, share in row[:MAX_GUESSES] if share >= MIN_SHARE]
             for row in top_choices(step.outputs)
         ]
         for node in sorted(range(len(rows)), key=step.path.__contains__):  # accepted rows have the last word

@@ -1,4 +1,4 @@
-"""What drafters carry from one request to the next, kept apart for each scope.
+"""Keeps what drafters carry from one request to the next, kept apart for each scope.
 
 A good draft saves rows, and that shows in the time taken. So a table that one client's text filled would
 tell another about that text.
@@ -19,8 +19,8 @@ MAX_SCOPES = 64
 
 
 @dataclass(frozen=True)
-class Learnt:
-    """One scope's tables."""
+class ScopeTables:
+    """Holds what the drafters have learnt in one scope."""
 
     ngrams: NgramStore | None
     weights: dict[bool, Weights]  # by whether a request is greedy, since guesses fare worse under sampling
@@ -28,37 +28,35 @@ class Learnt:
 
 
 class Scopes:
-    """All scopes together keep to the limits of one. The least recently used are dropped for that."""
+    """Keeps all scopes' tables within the limits of one, by dropping the least recently used."""
 
     def __init__(self, ngrams: NgramStore | None) -> None:
         self._ngrams = ngrams
-        self._learnt: dict[Hashable, Learnt] = {}  # least recently used first
+        self._tables: dict[Hashable, ScopeTables] = {}  # least recently used first
 
-    def of(self, origin: Origin, settings: DraftSettings) -> Learnt:
-        learnt = self._learnt.pop(origin.scope, None) or self._new(origin, settings)
+    def of(self, origin: Origin, settings: DraftSettings) -> ScopeTables:
+        tables = self._tables.pop(origin.scope, None) or self._new(origin, settings)
         if not origin.private:
-            self._learnt[origin.scope] = learnt
-        return learnt
+            self._tables[origin.scope] = tables
+        return tables
 
     def trim(self) -> None:
-        while len(self._learnt) > 1 and self._over_limit():
-            del self._learnt[next(iter(self._learnt))]
+        while len(self._tables) > 1 and self._over_limit():
+            del self._tables[next(iter(self._tables))]
 
-    def _new(self, origin: Origin, settings: DraftSettings) -> Learnt:
+    def _new(self, origin: Origin, settings: DraftSettings) -> ScopeTables:
         ngrams = self._ngrams
         if ngrams and origin.scope is not LOCAL.scope:
             ngrams = ngrams.for_scope()
         if origin.private and ngrams is self._ngrams:  # a dynamic file, which serves every scope
             ngrams = None
-        return Learnt(ngrams, defaultdict(settings.priors))
+        return ScopeTables(ngrams, defaultdict(settings.priors))
 
     def _over_limit(self) -> bool:
-        tables = self._learnt.values()
-        own_ngrams = [
-            learnt.ngrams for learnt in tables if learnt.ngrams and learnt.ngrams is not self._ngrams
-        ]
+        tables = self._tables.values()
+        own_ngrams = [each.ngrams for each in tables if each.ngrams and each.ngrams is not self._ngrams]
         return (
             len(tables) > MAX_SCOPES
-            or sum(len(learnt.recycled) for learnt in tables) > TABLE_LIMIT
+            or sum(len(each.recycled) for each in tables) > TABLE_LIMIT
             or sum(store.size() for store in own_ngrams) > DYNAMIC_LIMIT
         )

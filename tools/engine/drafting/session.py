@@ -1,4 +1,4 @@
-"""One request's drafters, and what they have said since its last step."""
+"""Collects the guesses of one request's drafters between two steps."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -9,7 +9,8 @@ from ..request import Request
 from .drafter import Drafter, Verified
 from .model import ModelDrafter
 
-HOPE = 0.9  # the chance that we credit a draft model's guess with, before asking; 0.8 to 1 replayed alike
+# The chance that a draft model's guess is given before it is asked. In replays, 0.8 to 1 did equally well.
+ASSUMED_CHANCE = 0.9
 
 
 class Session:
@@ -22,18 +23,18 @@ class Session:
         self._chances: dict[Path, Mapping[int, float]] = {}
 
     def children(self, path: Path) -> Mapping[int, float]:
-        """Each token that is guessed to follow `path`, with its chance."""
+        """Return each token that is guessed to follow `path`, with its chance."""
         if not self._may_grow(path):
             return {}
         if path not in self._chances:
-            self._hear(path, [guess for drafter in self.drafters for guess in drafter.guesses(path)])
+            self._set_guesses(path, [guess for drafter in self.drafters for guess in drafter.guesses(path)])
         return self._chances[path]
 
     def _may_grow(self, path: Path) -> bool:
-        """A child is worth a row only if the request has room for the token after it too."""
+        """Tell whether the request has room for a child of `path`, and for the token after that."""
         return len(self.request.tokens) + len(path) + 1 < self.request.limit
 
-    def _hear(self, path: Path, guesses: list[Guess]) -> None:
+    def _set_guesses(self, path: Path, guesses: list[Guess]) -> None:
         self._guesses[path] = guesses
         self._chances[path] = chances(guesses, self.weights)
 
@@ -47,8 +48,8 @@ class Session:
         new = [node for node in nodes if self._may_grow(node.path) and not model.has_answered(node.path)]
         gain = 0.0
         for chance, _, path in new:
-            at_hand = chance * max(self.children(path).values(), default=0.0)
-            gain += max(0.0, chance * HOPE - max(at_hand, price))
+            best_so_far = chance * max(self.children(path).values(), default=0.0)
+            gain += max(0.0, chance * ASSUMED_CHANCE - max(best_so_far, price))
         paths = [node.path for node in new]
         if not gain or gain <= rate * model.seconds_to_ask(paths):
             return False
@@ -57,18 +58,18 @@ class Session:
         for path in paths:
             said = model.guesses(path)
             unsaid = self._chances[path].keys() - {guess.token for guess in said}
-            self._hear(
+            self._set_guesses(
                 path, [*self._guesses[path], *said, *(Guess(token, "model against") for token in unsaid)]
             )
         return True
 
     def source(self, path: Path, token: int) -> str:
-        """The drafter whose cue did most for this guess."""
+        """Name the drafter whose cue did most for this guess."""
         cues = [guess.cue for guess in self._guesses[path] if guess.token == token]
         return max(cues, key=lambda cue: self.weights.get(cue, UNKNOWN)).partition(" ")[0]
 
-    def lessons(self, emitted: Sequence[int]) -> Iterator[tuple[list[Guess], int]]:
-        """The guesses at each token that was then emitted, with that token."""
+    def examples(self, emitted: Sequence[int]) -> Iterator[tuple[list[Guess], int]]:
+        """Yield the guesses at each token that was then emitted, with that token."""
         for depth, truth in enumerate(emitted):
             if guesses := self._guesses.get(tuple(emitted[:depth])):
                 yield guesses, truth

@@ -1,4 +1,4 @@
-"""Which drafters a mode uses, and what their cues are worth before anything has been learnt."""
+"""Says which drafters a mode uses, and what their cues weigh before anything has been learnt."""
 
 import json
 from dataclasses import dataclass, field
@@ -28,11 +28,12 @@ class DraftSettings:
     weights: Weights | None = None  # for tuning: start from these
 
     def priors(self) -> Weights:
-        """What `tools/bench/replay.py` fitted for these sources together, or else for each alone."""
+        """Return the weights that `tools/bench/replay.py` fitted for these sources, together or alone."""
         if self.weights is not None:
             return dict(self.weights)
         tables: dict[str, Weights] = json.loads(files(__package__).joinpath("priors.json").read_bytes())
-        names = [together] if (together := "+".join(self.sources)) in tables else self.sources
+        together = "+".join(self.sources)
+        names = [together] if together in tables else self.sources
         weights = {cue: weight for name in names for cue, weight in tables.get(name, {}).items()}
         # A user's prediction is at least as good a text to copy as the sequence's own past.
         copied = {

@@ -41,21 +41,21 @@ class Speculator:
         sources = self.settings.sources
         prompt = request.prompt
         vocabulary = self._target.config.vocabulary
-        learnt = self._scopes.of(request.origin, self.settings)
+        tables = self._scopes.of(request.origin, self.settings)
         drafters: list[Drafter] = []
         if sources and request.prediction:
             drafters.append(LookupDrafter.of_prediction(request.prediction))
         if "lookup" in sources:
             drafters.append(LookupDrafter.of_history(request.tokens))
-        if "ngram" in sources and learnt.ngrams:
-            drafters.append(NgramDrafter(learnt.ngrams, prompt, vocabulary))
+        if "ngram" in sources and tables.ngrams:
+            drafters.append(NgramDrafter(tables.ngrams, prompt, vocabulary))
         if "adapld" in sources:
             # Beside other drafters, a pass through the head costs more than its branches bring.
             states = self._states[sequence]
             recompute = len(sources) == 1
             drafters.append(AdaPLDDrafter(self._target, states, prompt, self.settings.adapld, recompute))
         if "recycled" in sources:
-            drafters.append(RecycledDrafter(learnt.recycled, prompt))
+            drafters.append(RecycledDrafter(tables.recycled, prompt))
         if "model" in sources and self._draft_model:
             drafters.append(
                 ModelDrafter(self._draft_model, self.draft_costs, sequence, request.tokens, vocabulary)
@@ -74,7 +74,7 @@ class Speculator:
             self._states.pop(sequence, None)
 
     def plan(self, sequences: Sequence[int], other_rows: int) -> dict[int, Tree]:
-        """A tree for each sequence, for a step that also carries `other_rows` rows of prompts."""
+        """Plan a tree for each sequence, for a step that also carries `other_rows` rows of prompts."""
         drafting = [sequence for sequence in sequences if self._sessions[sequence].drafters]
         nodes = self._choose(drafting, len(sequences), other_rows) if drafting else []
         return {
@@ -115,7 +115,7 @@ class Speculator:
 
     def observe(self, sequence: int, step: Verified) -> None:
         session = self._sessions[sequence]
-        for guesses, truth in session.lessons(step.emitted):
+        for guesses, truth in session.examples(step.emitted):
             self.learn(guesses, truth, session.weights)
         session.observe(step)
 

@@ -22,7 +22,7 @@ _REPLACEABLE = "a cache that `ngram build` can make again with this tokenizer"
 
 
 def static_pairs(pieces: Iterable[Sequence[int]]) -> Iterator[Pairs]:
-    """A pair of count 1 for each token of one text that has STATIC_ORDER tokens before it (spec NGRAM-2)."""
+    """Yield a pair of count 1 for each token that has STATIC_ORDER tokens before it (spec NGRAM-2)."""
     tokens: list[int] = []
     for piece in pieces:
         tokens = [*tokens[-STATIC_ORDER:], *piece]
@@ -38,7 +38,7 @@ def write_sum(
     inputs: Sequence[Path | int] = (),
     force: bool = False,
 ) -> dict[str, int]:
-    """Write the cache that holds the sum of some pairs, which may come in any order. Returns its sizes.
+    """Write the cache that holds the sum of some pairs, which may come in any order. Return its sizes.
 
     `inputs` are the files or descriptors that the pairs come from. If the output is one of them, `blocks`
     must not open it before it is iterated, which happens under the output's lock.
@@ -63,7 +63,7 @@ def write_sum(
 
 
 def _is_replaceable(path: Path, stamp: Stamp, inputs: Sequence[Path | int]) -> bool:
-    """Whether a file is a sound cache whose counts can be built again, or go into the one that replaces it.
+    """Tell whether a file is a sound cache whose counts can be built again, or go into its successor.
 
     Neither format records how a cache was made, but its keys show it: a corpus is counted at one order, and
     requests at every order.
@@ -101,7 +101,8 @@ def _batches(blocks: Iterable[Pairs]) -> Iterator[Pairs]:
     size = 0
     for block in blocks:
         batch.append(block)
-        if (size := size + len(block)) >= RUN:
+        size += len(block)
+        if size >= RUN:
             yield np.concatenate(batch)
             batch = []
             size = 0
@@ -110,7 +111,7 @@ def _batches(blocks: Iterable[Pairs]) -> Iterator[Pairs]:
 
 
 def _merge(runs: Sequence[Iterator[Pairs]]) -> Iterator[Pairs]:
-    """Runs and result alike are sorted blocks that split no key."""
+    """Merge sorted runs. Their blocks, and those of the result, never split a key."""
     heads = {run: block for run in runs if (block := next(run, None)) is not None}
     while heads:
         # No later block of any run holds a key up to the least of the last keys.

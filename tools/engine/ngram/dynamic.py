@@ -1,4 +1,4 @@
-"""The file behind a dynamic n-gram cache, which any number of engines and processes may share.
+"""Keeps the file behind a dynamic n-gram cache, which any number of engines and processes may share.
 
 A save adds the sequences that have finished since the last one to whatever the file then holds, under the
 file's lock. So each sequence is counted once, whoever else writes. Saves run on a thread of their own.
@@ -36,7 +36,7 @@ _log = logging.getLogger("tritspec")
 
 
 class DynamicFile:
-    """One thread at a time may call `learn`, `save_soon` and `save`."""
+    """Adds counts to the file. One thread at a time may call `learn`, `save_soon` and `save`."""
 
     def __init__(self, path: Path, stamp: Stamp) -> None:
         self.path = path

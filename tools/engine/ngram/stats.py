@@ -17,7 +17,7 @@ class ReplayStats:
 
 
 def replay_text(caches: NgramCaches, pieces: Iterable[Sequence[int]], chunk: int, limit: int) -> ReplayStats:
-    """Each `chunk` tokens are one request. The last chunk is dropped, even if it is whole."""
+    """Replay each `chunk` tokens as one request. The last chunk is dropped, even if it is whole."""
     stats = ReplayStats()
     context = caches.start()
     tokens: list[int] = []

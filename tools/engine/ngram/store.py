@@ -1,4 +1,4 @@
-"""The n-gram caches of one model: the files behind them, and a session for each request."""
+"""Keeps one model's n-gram caches and their files, and opens a session for each request."""
 
 import copy
 import logging
@@ -21,7 +21,7 @@ File = str | os.PathLike[str] | None
 
 
 class NgramStore:
-    """One thread at a time may use a store and its sessions."""
+    """Holds a model's n-gram caches. One thread at a time may use a store and its sessions."""
 
     def __init__(
         self, backend: Backend, tokenizer: Tokenizer, static: File = None, dynamic: File = None
@@ -90,7 +90,7 @@ class NgramStore:
 
 
 class NgramSession:
-    """One request's history and context cache."""
+    """Holds one request's history and context cache."""
 
     def __init__(self, store: NgramStore) -> None:
         self._store = store

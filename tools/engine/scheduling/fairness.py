@@ -23,7 +23,7 @@ def row_cost(position: int, width: int) -> float:
 
 
 class Waiting:
-    """The requests that have no sequence, in one line for each origin, oldest first."""
+    """Queues the requests that have no sequence, in one line for each origin, oldest first."""
 
     def __init__(self) -> None:
         self._lines: dict[Origin, deque[Request]] = {}

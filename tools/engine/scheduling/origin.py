@@ -1,4 +1,4 @@
-"""Where a request comes from, which decides what it may share with others."""
+"""Says where a request comes from, which decides what it may share with others."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, eq=False)
 class Origin:
-    """One caller, such as one call to the server. Each object is an origin of its own.
+    """Stands for one caller, such as one call to the server. Each object is an origin of its own.
 
     Requests of one origin reuse each other's prefixes by the token. Origins of one scope share the drafters'
     tables, and reuse whole pages and whole prompts. Scopes share nothing. Origins get equal shares of time.

@@ -1,4 +1,4 @@
-"""How much two lists of tokens have in common."""
+"""Measures how much two lists of tokens have in common."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,12 +7,12 @@ from operator import ne
 
 
 def common_length(a: Sequence[int], b: Sequence[int]) -> int:
-    """Of their longest common prefix."""
+    """Return the length of the longest common prefix."""
     return next(compress(count(), map(ne, a, b)), min(len(a), len(b)))
 
 
 def common_subsequence_length(a: Sequence[int], b: Sequence[int]) -> int:
-    """The most tokens that both hold in the same order, with a row of the usual table kept as one integer.
+    """Count the most tokens that both hold in order, with a row of the usual table as one integer.
 
     A zero bit marks a position of `a` at which the row rises.
     """

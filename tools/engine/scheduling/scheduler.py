@@ -1,4 +1,4 @@
-"""The one generation loop. Each step gathers rows from every running request, and runs the model once."""
+"""Runs the one generation loop. Each step gathers rows from every request, and runs the model once."""
 
 import time
 from collections import defaultdict
@@ -22,7 +22,7 @@ _FEWEST_PROMPT_ROWS = 4
 
 @dataclass
 class _Feed:
-    """What one sequence puts into a step: some known tokens, and then, if they are its last, a tree."""
+    """Holds one sequence's rows of a step: some known tokens, and then, if they are its last, a tree."""
 
     sequence: int
     known: list[int]
@@ -39,7 +39,7 @@ class _Feed:
 
 
 class Scheduler:
-    """One thread may use it. Given only some of a model's sequences, it leaves the others alone."""
+    """Steps the given sequences of a model, and leaves its others alone. One thread may use it."""
 
     def __init__(
         self,
@@ -108,14 +108,14 @@ class Scheduler:
         budget = PROMPT_ROWS_WHILE_DECODING if decoding else MAX_ROWS
         if self._shares.contested(origins, time.perf_counter()):
             # A request that arrives waits for the step in hand, so deep rows must not make that a long one.
-            dearest = max(map(self._row_cost, reading), default=1)
-            budget = max(_FEWEST_PROMPT_ROWS, round(PROMPT_ROWS_WHILE_DECODING / dearest))
+            highest_cost = max(map(self._row_cost, reading), default=1)
+            budget = max(_FEWEST_PROMPT_ROWS, round(PROMPT_ROWS_WHILE_DECODING / highest_cost))
         feeds = []
         for sequence, rows in share_rows(reading, budget):
             tokens = unread[sequence]
-            known, root = (
-                (tokens[:rows], None) if rows < len(tokens) else (tokens[:-1], merge(tokens[-1], []))
-            )
+            is_last = rows == len(tokens)
+            known = tokens[:-1] if is_last else tokens[:rows]
+            root = merge(tokens[-1], []) if is_last else None
             feeds.append(_Feed(sequence, known, root, len(known) if self.running[sequence].scoring else 0))
         trees = self.speculator.plan(decoding, other_rows=sum(len(feed.rows()) for feed in feeds))
         return feeds + [_Feed(sequence, [], tree) for sequence, tree in trees.items()]
@@ -134,7 +134,7 @@ class Scheduler:
         self._shares.charge(used, one_row)
 
     def _settle(self, feeds: Sequence[_Feed], outputs: Outputs) -> float:
-        """Emit tokens and commit each sequence's path. Returns the seconds that drafters took to catch up."""
+        """Emit tokens and commit each sequence's path. Return the seconds that drafters took to catch up."""
         first_row = first_output = 0
         drafting = 0.0
         for feed in feeds:
@@ -151,8 +151,8 @@ class Scheduler:
                 outputs.top[first_output : first_output + nodes],
                 tuple(states[first_row : first_row + len(feed.known) + nodes] for states in outputs.hidden),
             )
-            first_row = first_row + len(feed.known) + nodes
-            first_output = first_output + nodes
+            first_row += len(feed.known) + nodes
+            first_output += nodes
 
             path = self._verify(feed.sequence, feed.tree, own.logits) if feed.tree else []
             kept = [*range(len(feed.known)), *(len(feed.known) + node for node in path)]
@@ -183,17 +183,15 @@ class Scheduler:
 
 
 def share_rows(unread: Mapping[int, int], budget: int) -> list[tuple[int, int]]:
-    """(sequence, rows) for the prompts that a step reads. The oldest gets half, and the shortest the rest.
+    """Divide a step's rows among prompts: the oldest gets half, and the shortest the rest.
 
     So a short prompt does not wait for a long one, and a long one is never starved.
     """
     shares = dict.fromkeys(unread, 0)
     oldest = [(sequence, budget // 2) for sequence in list(unread)[:1]]
-    for sequence, most in [
-        *oldest,
-        *((sequence, budget) for sequence in sorted(unread, key=unread.__getitem__)),
-    ]:
+    shortest_first = [(sequence, budget) for sequence in sorted(unread, key=unread.__getitem__)]
+    for sequence, most in oldest + shortest_first:
         rows = min(most, budget, unread[sequence] - shares[sequence])
-        shares[sequence] = shares[sequence] + rows
-        budget = budget - rows
+        shares[sequence] += rows
+        budget -= rows
     return [(sequence, rows) for sequence, rows in shares.items() if rows]

@@ -1,4 +1,4 @@
-"""Which request runs in which of the model's sequences, and what finished requests have left there."""
+"""Assigns requests to the model's sequences, and remembers what finished requests have left there."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ PROMPT_ROWS_A_STEP = 4  # that a CPU reads in about the time of one step of deco
 
 
 class Sequences:
-    """A prefix is shared by handing on the sequence that holds it, since the cache cannot copy one."""
+    """Shares a prefix by handing on the sequence that holds it, since the cache cannot copy one."""
 
     def __init__(self, model: Model, speculator: Speculator, sequences: Iterable[int]) -> None:
         self._cache = model.cache
@@ -98,7 +98,7 @@ class Sequences:
         self.waiting.remove(request)
 
     def _worth_waiting_for(self, request: Request, at_hand: int) -> Request | None:
-        """A running request that will leave its prefix sooner than this one could read it again."""
+        """Find a running request that will leave its prefix sooner than this one could read it again."""
         for leader in self.running.values():
             ahead = [leader, *(other for other, its in self._following.items() if its is leader)]
             steps = sum(max(1, other.limit - len(other.tokens)) for other in ahead)

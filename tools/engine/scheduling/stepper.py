@@ -18,7 +18,7 @@ _SCORING_SEQUENCE = SEQUENCES  # the scheduler has those below it
 
 
 class Submission:
-    """Requests whose caller waits for them together, and is told through `notify` when there is news.
+    """Groups requests whose caller waits for them together, and calls `notify` when there is news.
 
     The news is that all are done, that a `streaming` one has chunks, or that more of a `watched` prompt has
     been read. A `paced` one runs only a little ahead of its reader.

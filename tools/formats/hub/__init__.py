@@ -1,4 +1,4 @@
-"""Models by Hugging Face name: from the shared cache if they are whole there, or else file by file."""
+"""Finds models by Hugging Face name: in the shared cache if they are whole there, or else on the hub."""
 
 from collections.abc import Callable
 from pathlib import Path

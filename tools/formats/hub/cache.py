@@ -16,7 +16,7 @@ from .names import HubName
 
 @dataclass(frozen=True)
 class Snapshot:
-    """What the cache holds of one commit. Files are named from the model's folder in the repository."""
+    """Reads the cached files of one commit, which are named from the model's folder in the repository."""
 
     root: Path  # of the repository's cache
     commit: str
@@ -52,7 +52,7 @@ class Snapshot:
 
     @cached_property
     def _listing(self) -> frozenset[str] | None:
-        """The commit's files, which `hf download` records."""
+        """Return the commit's files, which `hf download` records."""
         try:
             tree = read_json(self.root / "trees" / f"{self.commit}.json")
         except Error:

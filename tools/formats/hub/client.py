@@ -1,4 +1,4 @@
-"""Requests to one repository, with the library's failures turned into one-line errors."""
+"""Sends requests to one repository, and turns the library's failures into one-line errors."""
 
 import logging
 import warnings
@@ -23,7 +23,7 @@ class UnreachableError(Error):
 
 
 class Client:
-    """Files are named from the model's folder, and all come from the commit of the first answer."""
+    """Fetches files, named from the model's folder, which all come from the commit of the first answer."""
 
     def __init__(self, name: HubName, progress: Progress, commit: str | None = None) -> None:
         self.name = name

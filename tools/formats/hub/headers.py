@@ -22,7 +22,7 @@ SMALL_SHARD = 2**20  # bytes, which download as quickly as their header would
 
 
 class UnusableFileError(Error):
-    """Another file of the same repository may do."""
+    """This file cannot run, but another of the same repository may."""
 
 
 def check_gguf(
@@ -57,7 +57,7 @@ def check_safetensors(client: Client, shard: str) -> None:
 
 
 class _RemoteFile(PinnedFile):
-    """As much of a file on the hub as reading a header needs."""
+    """Fetches as much of a file on the hub as reading a header needs."""
 
     def __init__(self, client: Client, file: str) -> None:
         self._client = client

@@ -1,4 +1,4 @@
-"""The files that a model needs, and whether a snapshot holds them all."""
+"""Lists the files that a model needs, and tells whether a snapshot holds them all."""
 
 from pathlib import Path
 

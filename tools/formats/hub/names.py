@@ -1,4 +1,4 @@
-"""The ways to name a model on the hub, and the choice among a repository's GGUF files."""
+"""Parses the names of models on the hub, and chooses among a repository's GGUF files."""
 
 import re
 from collections.abc import Iterable
