@@ -93,9 +93,15 @@ def weights_digest(checkpoint: Checkpoint) -> str:
         (name, tensor.shape, format_key(tensor.format), _rows_digest(tensor))
         for name, tensor in sorted(checkpoint.tensors.items())
     ]
-    # The last bit of a float64 power depends on the platform.
-    frequencies = np.array(checkpoint.config.rope_frequencies, np.float32).tolist()
-    return digest(_fields_key(replace(checkpoint.config, rope_frequencies=tuple(frequencies))), tensors)
+    # The last bit of a float64 power or logarithm depends on the platform.
+    config = checkpoint.config
+    rounded: dict[str, Any] = {
+        name: tuple(np.array(value, np.float32).tolist())
+        for name, value in vars(config).items()
+        if name.endswith("rope_frequencies")
+    }
+    rounded["attention_factor"] = float(np.float32(config.attention_factor))
+    return digest(_fields_key(replace(config, **rounded)), tensors)
 
 
 def digest(*parts: object) -> str:

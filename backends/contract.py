@@ -1,7 +1,7 @@
 """What a backend supplies, and what the engine may ask of a loaded model (spec/backends.md)."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from ..refimpl.arithmetic import Floats
 from ..refimpl.decoder import DecoderConfig
-from ..refimpl.eager import REFERENCE, Kernels
 from ..refimpl.errors import Error
 from ..refimpl.kv import Ledger, Row
+from ..refimpl.operations import REFERENCE, Kernels
 from ..refimpl.weights import Matrix
 from .checkpoint import Checkpoint, Progress
 from .ngram import NgramCaches
@@ -52,7 +52,8 @@ class Model(ABC):
 
     def __init__(self, plan: ModelPlan, cache: Ledger) -> None:
         self.config: DecoderConfig = plan.checkpoint.config
-        self.plan, self.cache = plan, cache
+        self.plan = plan
+        self.cache = cache
         self.waited = 0.0  # seconds that the last call stood still for streamed weights
 
     def step(self, rows: Sequence[Row]) -> Outputs:
@@ -118,6 +119,7 @@ class Backend:
     loader: Loader | None = None  # for a backend that runs whole steps itself
     ngram_caches: Callable[[Table], NgramCaches] | None = None  # given the static cache
     streamer: Streamer | None = None  # without one, a memory budget is refused
+    supports: Collection[str] = field(default=frozenset(), kw_only=True)  # beyond the base: see `features.py`
 
     @property
     def all_kernels(self) -> Kernels:
@@ -129,6 +131,8 @@ class Backend:
             raise Error(
                 f"backend {self.name} registers {unknown[0]!r}; the kernels are {', '.join(REFERENCE)}"
             )
+        if isinstance(self.supports, str):
+            raise Error(f"backend {self.name} must give `supports` as a set of names, not as one string")
         if self.prepare and "linear" not in self.kernels:
             raise Error(
                 f"backend {self.name} prepares matrices, so it must register a linear that reads them"

@@ -1,7 +1,8 @@
 """A model that calls one kernel at a time: the `numpy` backend, and any backend with no loader of its own."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,9 @@ from numpy.typing import NDArray
 
 from ..refimpl.arithmetic import Floats
 from ..refimpl.decoder import decoder, head
-from ..refimpl.eager import REFERENCE, EagerOps
+from ..refimpl.eager import EagerOps
 from ..refimpl.kv import KVCache, Row
+from ..refimpl.operations import REFERENCE
 from ..refimpl.weights import LowBit, Matrix, Plane
 from .checkpoint import Progress, StoredTensor
 from .contract import TOP_K, Backend, Model, ModelPlan, Outputs
@@ -25,8 +27,9 @@ class EagerModel(Model):
     def __init__(self, plan: ModelPlan, backend: Backend, progress: Progress) -> None:
         super().__init__(plan, KVCache(plan.context))
         # The plan and the weights are checked as they load, so a step runs the bare formulas.
-        formulas = {name: inspect.unwrap(kernel) for name, kernel in REFERENCE.items()}
-        self._kernels = {**formulas, **backend.kernels}
+        self._kernels = {name: inspect.unwrap(kernel) for name, kernel in REFERENCE.items()}
+        for name in backend.kernels:
+            self._kernels[name] = partial(_run_kernel, backend, name, self._kernels[name])
         self._weights: dict[str, Any] = {}
         tensors = plan.checkpoint.tensors
         for done, (name, tensor) in enumerate(tensors.items(), 1):
@@ -60,6 +63,15 @@ class EagerModel(Model):
 
     def _outputs(self, logits: Floats) -> Outputs:
         return Outputs(logits, self._kernels["top_k"](logits, min(TOP_K, self.config.vocabulary)))
+
+
+def _run_kernel(
+    backend: Backend, name: str, reference: Callable[..., Any], *arguments: Any, **options: Any
+) -> Any:
+    """Call a backend's kernel, or the reference if the call has a keyword that the backend lacks."""
+    is_supported = all(f"{name}.{keyword}" in backend.supports for keyword in options)
+    kernel = backend.kernels[name] if is_supported else reference
+    return kernel(*arguments, **options)
 
 
 def _read_whole(name: str, tensor: StoredTensor) -> Matrix:

@@ -9,6 +9,7 @@ from .budget import budget_bytes, budget_text
 from .checkpoint import Progress, no_progress
 from .contract import Backend, Model, ModelPlan, Streamer
 from .eager import EagerModel
+from .features import require_features
 from .ngram import NgramCaches, ReferenceCaches
 from .ngram_table import Table
 from .validation import check_plan
@@ -83,6 +84,7 @@ def load_models(
     check_integer("threads", threads, 1)
     for plan in plans:
         check_plan(plan)
+        require_features(backend, plan.checkpoint)
     if memory_budget is not None:
         budget, streamer = budget_bytes(memory_budget), streamer_of(backend)
         if budget < (least := streamer.least(plans, threads)):

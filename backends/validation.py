@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..refimpl.decoder import DecoderConfig, weight_shapes
-from ..refimpl.domain import MAX_VOCABULARY, check_array, check_integer, check_setting, described
+from ..refimpl.domain import MAX_VOCABULARY, MAX_WINDOW, check_array, check_integer, check_setting, described
 from ..refimpl.errors import Error
 from ..refimpl.weight_domain import check_dense_type, check_layout, check_matrix, check_table
 from ..refimpl.weights import Layout, LowBit, Matrix
@@ -11,6 +11,7 @@ from .checkpoint import Checkpoint, Format, StoredTensor
 from .contract import ModelPlan
 
 _SIZES = ("width", "layers", "heads", "kv_heads", "head_dim", "mlp_width", "context")
+_SCALES = ("attention_scale", "attention_factor", "embedding_scale", "residual_scale", "logit_divisor")
 _BIASED = ("query", "key", "value", "output", "gate", "up", "down", "head")
 
 
@@ -58,14 +59,36 @@ def _check_config(config: DecoderConfig) -> None:
         raise Error(f"a config's {config.heads} heads must be a multiple of its {config.kv_heads} kv_heads")
     if unknown := [name for name in config.biases if name not in _BIASED]:
         raise Error(f"a config's biases must be among {', '.join(_BIASED)}, unlike {unknown[0]!r:.40}")
-    if config.encoder:
-        if config.kv_heads != config.heads or config.heads * config.head_dim != config.width:
-            raise Error("an encoder's config must have kv_heads = heads, and heads * head_dim = width")
-    elif 2 * len(config.rope_frequencies) != config.head_dim:
-        raise Error(
-            f"a config needs one RoPE frequency for each pair of its head_dim of {config.head_dim}, "
-            f"not {len(config.rope_frequencies)}"
-        )
+    _check_optional_fields(config)
+    is_square = config.kv_heads == config.heads and config.heads * config.head_dim == config.width
+    if config.encoder and not is_square:
+        raise Error("an encoder's config must have kv_heads = heads, and heads * head_dim = width")
+    rotated = 0 if config.learns_positions else config.head_dim - config.unrotated
+    for name, frequencies in vars(config).items():
+        if name.endswith("rope_frequencies") and rotated and 2 * len(frequencies) != rotated:
+            raise Error(
+                f"a config needs one RoPE frequency for each pair of its {rotated} rotated dimensions, "
+                f"not {len(frequencies)}"
+            )
+
+
+def _check_optional_fields(config: DecoderConfig) -> None:
+    if config.windows and (len(config.windows) != config.layers or config.bidirectional):
+        raise Error(f"a config's windows must be one for each of its {config.layers} causal layers")
+    for window in config.windows:
+        check_integer("a config's window", window, 0, MAX_WINDOW)
+    for layer in config.nope_layers:
+        check_integer("a layer in a config's nope_layers", layer, 0, config.layers - 1)
+    check_integer("a config's unrotated", config.unrotated, 0, config.head_dim - 1)
+    for name in _SCALES:
+        if getattr(config, name) is not None:
+            check_setting(f"a config's {name}", getattr(config, name))
+    if config.query_growth is not None:
+        beta, period = config.query_growth
+        check_setting("the beta of a config's query_growth", beta)
+        check_integer("the period of a config's query_growth", period, 1)
+        if config.unrotated or config.nope_layers:
+            raise Error("a config's query_growth is part of RoPE, so every query must be rotated whole")
 
 
 def _check_tensors(checkpoint: Checkpoint) -> None:

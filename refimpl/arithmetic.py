@@ -4,6 +4,7 @@ Everything else in the reference is built from these and from single float32 ope
 """
 
 from collections.abc import Iterable
+from functools import singledispatch
 from typing import TypeVar
 
 import numpy as np
@@ -60,6 +61,7 @@ def integer_dots(a: Bytes, b: Bytes) -> Integers:
     return np.asarray(a.astype(wide_enough) @ b.astype(wide_enough).swapaxes(-1, -2), np.int64)
 
 
+@singledispatch  # a backend that traces formulas gives `exp` a kernel of its own
 def exp(x: Floats) -> Floats:
     """e^x = 2^n * e^r, where n = rint(x / ln 2) and a Taylor series gives e^r (spec ARITH-5).
 

@@ -25,36 +25,50 @@ class View(NamedTuple):
         return [*range(self.prefix), *self.branch]
 
 
-def score_scale(head_dim: int) -> np.float32:
-    return np.float32(1 / np.sqrt(np.float32(head_dim)))
+def score_scale(head_dim: int, scale: float | None = None) -> np.float32:
+    """The model's own scale if it has one, and else 1 / sqrt(head_dim)."""
+    return np.float32(1 / np.sqrt(np.float32(head_dim)) if scale is None else scale)
 
 
 @checked(check_attention)
-def attention(queries: Floats, keys: Halves, values: Halves, views: Sequence[View]) -> Floats:
-    """softmax(q K^T / sqrt(head_dim)) V, for each row and head (spec ATTN-1).
+def attention(
+    queries: Floats,
+    keys: Halves,
+    values: Halves,
+    views: Sequence[View],
+    *,
+    window: int = 0,
+    scale: float | None = None,
+) -> Floats:
+    """softmax(q K^T * scale) V, for each row and head (spec ATTN-1).
 
     Queries are [rows, heads * head_dim]; keys and values are [slots, kv_heads, head_dim].
 
     >>> keys, values = np.zeros((3, 1, 1), np.float16), np.float16([[[2]], [[100]], [[4]]])
     >>> attention(np.float32([[1]]), keys, values, [View(1, (2,))]).tolist()  # equal scores: the mean
     [[3.0]]
+
+    With a sliding window, a row sees only the last slots of its view (spec ATTN-2):
+
+    >>> attention(np.float32([[1]]), keys, values, [View(3)], window=2).tolist()
+    [[52.0]]
     """
-    rows = [
-        _attend(query, keys[view.slots()].astype(np.float32), values[view.slots()].astype(np.float32))
-        for query, view in zip(queries, views, strict=True)
-    ]
+    rows = []
+    for query, view in zip(queries, views, strict=True):
+        slots = view.slots()[-window:] if window else view.slots()
+        rows.append(_attend(query, keys[slots].astype(np.float32), values[slots].astype(np.float32), scale))
     return np.array(rows, np.float32).reshape(queries.shape)  # there may be no rows
 
 
-def _attend(query: Floats, keys: Floats, values: Floats) -> Floats:
+def _attend(query: Floats, keys: Floats, values: Floats, scale: float | None) -> Floats:
     """One row. Both factors of every product are float16 values, so float32 holds the product exactly."""
     _, kv_heads, head_dim = keys.shape
-    # Several query heads, the sharers, may read one key/value head. That keeps the cache small.
-    query = to_half(query).astype(np.float32).reshape(kv_heads, -1, head_dim)  # [kv_heads, sharers, head_dim]
+    # In grouped-query attention, a group of query heads reads one KV head. That keeps the cache small.
+    query = to_half(query).astype(np.float32).reshape(kv_heads, -1, head_dim)  # [kv_heads, group, head_dim]
 
     products = (query[:, :, d] * keys[:, :, None, d] for d in range(head_dim))
-    scores = sum_in_order(products) * score_scale(head_dim)  # [positions, kv_heads, sharers]
+    scores = sum_in_order(products) * score_scale(head_dim, scale)  # [positions, kv_heads, group]
 
     weights = to_half(exp(scores - scores.max(axis=0))).astype(np.float32)[..., None]
-    mixed = sum_in_order(weights * values[:, :, None, :])  # [kv_heads, sharers, head_dim]
+    mixed = sum_in_order(weights * values[:, :, None, :])  # [kv_heads, group, head_dim]
     return mixed / sum_in_order(weights)

@@ -1,15 +1,35 @@
-"""The decoder of Llama, Qwen2, Qwen3, BitNet, LLaDA and Dream, written once for every backend."""
+"""What a model is, and Llama's decoder, which most families share. Each is written once for every backend.
 
-from dataclasses import dataclass
-from typing import Protocol, TypeVar
+A model is a function over `Ops`. Those that are not Llama's are in `encoder.py` and in `models/`.
+"""
 
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from . import linear, mlp
 from .encoder import encoder, encoder_head, encoder_shapes
+from .rope import Rotation
+from .scaling import divide, multiply
 
-Tensor = TypeVar("Tensor")  # [rows, width]: an array, or a recording backend's name for one
+Tensor = TypeVar("Tensor")  # [rows, width]: an array, or a node of a graph
+Shapes = dict[str, tuple[int, ...]]
+
+
+class Architecture(NamedTuple):
+    """The three functions that define a kind of model, which `decoder`, `head` and `weight_shapes` call."""
+
+    name: str
+    clause: str
+    forward: Callable[..., Any]
+    head: Callable[..., Any]
+    shapes: Callable[..., Shapes]
 
 
 @dataclass(frozen=True)
 class DecoderConfig:
+    """A model's sizes, and how it differs from Llama. A model with other layers has a subclass."""
+
     vocabulary: int
     width: int
     layers: int
@@ -19,7 +39,7 @@ class DecoderConfig:
     mlp_width: int
     context: int  # the longest sequence that the model was trained on
     norm_epsilon: float
-    rope_frequencies: tuple[float, ...]  # [head_dim / 2], with any scaling applied
+    rope_frequencies: tuple[float, ...]  # one for each pair of rotated dimensions, with any scaling applied
     tied_head: bool = False  # the output head is the embedding table
     head_norms: bool = False  # Qwen3 normalises each query and key head
     biases: tuple[str, ...] = ()  # the matrices that have one: "query", "key" and "value" in Qwen2, or "head"
@@ -30,11 +50,44 @@ class DecoderConfig:
     bidirectional: bool = False  # a mask predictor: its rows are meant to see the whole text
     encoder: bool = False  # RoBERTa, which `encoder.py` describes; it has no RoPE frequencies
 
+    _: KW_ONLY  # a loader is given a model that sets one of these only if it supports that one (BACKEND-8)
+    windows: tuple[int, ...] = ()  # of each layer: how many positions a row sees, or 0 for all
+    attention_scale: float | None = None  # in place of 1 / sqrt(head_dim)
+    attention_factor: float = 1.0  # YaRN and LongRoPE multiply the cosines and sines by it
+    unrotated: int = 0  # Phi's RoPE leaves this many dimensions at the end of each head
+    nope_layers: tuple[int, ...] = ()  # the layers that have no RoPE
+    query_growth: tuple[float, int] | None = None  # Ministral 3's (beta, period): see `Rotation.table`
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # of what attention and the MLP add to the hidden state
+    logit_divisor: float = 1.0
+
+    @property
+    def architecture(self) -> Architecture:
+        return ROBERTA if self.encoder else LLAMA
+
+    @property
+    def learns_positions(self) -> bool:
+        """Whether positions are rows of a table, which ends at `context`, and not rotations."""
+        return self.encoder
+
+    @property
+    def rotation(self) -> Rotation:
+        return Rotation(self.rope_frequencies, self.attention_factor, self.unrotated)
+
+    def attention_options(self, layer: int) -> dict[str, Any]:
+        """The keywords that a layer's attention needs. Most models need none."""
+        options: dict[str, Any] = {}
+        if self.windows and self.windows[layer]:
+            options["window"] = self.windows[layer]
+        if self.attention_scale is not None:
+            options["scale"] = self.attention_scale
+        return options
+
 
 class Ops(Protocol[Tensor]):
-    """What a decoder is made of. Weights go by name, and the backend knows the step's rows.
+    """What a model is made of. Weights go by name, and the backend knows the step's rows.
 
-    `eager.EagerOps` computes each call at once. The LLVM backend records the calls instead.
+    `eager.EagerOps` computes each call at once, and `backends.graph.Tracer` records it as a node.
     """
 
     def embed(self, table: str) -> Tensor: ...
@@ -42,82 +95,125 @@ class Ops(Protocol[Tensor]):
     def rms_norm(self, x: Tensor, gain: str, epsilon: float) -> Tensor: ...
     def layer_norm(self, x: Tensor, gain: str, bias: str, epsilon: float) -> Tensor: ...
     def linear(self, x: Tensor, matrix: str) -> Tensor: ...
-    def add(self, x: Tensor, y: Tensor) -> Tensor: ...
     def add_bias(self, x: Tensor, bias: str) -> Tensor: ...
-    def rope(self, x: Tensor) -> Tensor: ...
-    def silu_gate(self, gate: Tensor, up: Tensor) -> Tensor: ...
-    def relu2_gate(self, gate: Tensor, up: Tensor) -> Tensor: ...
-    def gelu(self, x: Tensor) -> Tensor: ...
     def hadamard(self, x: Tensor) -> Tensor: ...
 
-    def attention(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def rope(self, x: Tensor, *, rotation: Rotation | None = None) -> Tensor:
+        """Rotate each row by its position, by default with the config's own rotation."""
+
+    def attention(self, layer: int, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         """Store the rows' keys and values in the cache, then let each row attend to what it may see."""
 
     def select(self, x: Tensor) -> Tensor:
         """Keep only the rows that want logits."""
 
+    def apply(self, formula: Callable[..., Any], *arguments: Tensor | float) -> Tensor:
+        """Run any elementwise operation."""
+
+    # A backend's own `Ops` may predate `apply`, so Llama and RoBERTa call these four by name.
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.apply(linear.add, x, y)
+
+    def silu_gate(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self.apply(mlp.silu_gate, gate, up)
+
+    def relu2_gate(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self.apply(mlp.relu2_gate, gate, up)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return self.apply(mlp.gelu, x)
+
 
 def decoder(ops: Ops[Tensor], config: DecoderConfig) -> tuple[list[Tensor], Tensor]:
-    """The hidden states after each layer, and the logits of the rows that want them (spec DECODER-1)."""
-    if config.encoder:
-        return encoder(ops, config)
-    hidden, states = ops.embed("embedding"), []
-    for layer in range(config.layers):
-        hidden = ops.add(hidden, _self_attention(ops, config, layer, hidden))
-        hidden = ops.add(hidden, _gated_mlp(ops, config, layer, hidden))
-        states.append(hidden)
-    return states, head(ops, config, ops.select(hidden))
+    """Run any model: the hidden states after each layer, and the logits of the rows that want them."""
+    states, logits = config.architecture.forward(ops, config)
+    return states, logits
 
 
 def head(ops: Ops[Tensor], config: DecoderConfig, hidden: Tensor) -> Tensor:
-    """Logits from the last layer's hidden state."""
-    if config.encoder:
-        return encoder_head(ops, config, hidden)
+    """Compute any model's logits from its last layer's hidden state."""
+    logits: Tensor = config.architecture.head(ops, config, hidden)
+    return logits
+
+
+def weight_shapes(config: DecoderConfig) -> Shapes:
+    """List every weight that a model names. Matrices are [outputs, columns]."""
+    return config.architecture.shapes(config)
+
+
+def llama(ops: Ops[Tensor], config: DecoderConfig) -> tuple[list[Tensor], Tensor]:
+    """Each layer adds attention's result to the hidden state, and then the MLP's (spec DECODER-1)."""
+    hidden = _scaled(ops, ops.embed("embedding"), config.embedding_scale)
+    states = []
+    for layer in range(config.layers):
+        for branch in _self_attention, _gated_mlp:
+            change = branch(ops, config, layer, hidden)
+            hidden = ops.add(hidden, _scaled(ops, change, config.residual_scale))
+        states.append(hidden)
+    return states, llama_head(ops, config, ops.select(hidden))
+
+
+def llama_head(ops: Ops[Tensor], config: DecoderConfig, hidden: Tensor) -> Tensor:
     x = ops.rms_norm(hidden, "output_norm", config.norm_epsilon)
     logits = ops.linear(x, "embedding" if config.tied_head else "head")
+    if config.logit_divisor != 1:
+        logits = ops.apply(divide, logits, config.logit_divisor)
     return ops.add_bias(logits, "head_bias") if "head" in config.biases else logits
 
 
 def _self_attention(ops: Ops[Tensor], config: DecoderConfig, layer: int, hidden: Tensor) -> Tensor:
     x = ops.rms_norm(hidden, f"{layer}.attention_norm", config.norm_epsilon)
-    query, key, value = _project(ops, config, layer, x, "query", "key", "value")
+    query, key, value = project(ops, config, layer, x, "query", "key", "value")
     if config.head_norms:
         query = ops.rms_norm(query, f"{layer}.query_norm", config.norm_epsilon)
         key = ops.rms_norm(key, f"{layer}.key_norm", config.norm_epsilon)
-    mixed = ops.attention(layer, ops.rope(query), ops.rope(key), value)
+    if layer not in config.nope_layers:
+        query = _rope_of_queries(ops, config, query)
+        key = ops.rope(key)
+    mixed = ops.attention(layer, query, key, value, **config.attention_options(layer))
     if config.sub_norms:
         mixed = ops.rms_norm(mixed, f"{layer}.attention_sub_norm", config.norm_epsilon)
-    return _project(ops, config, layer, mixed, "output")[0]
+    return project(ops, config, layer, mixed, "output")[0]
 
 
 def _gated_mlp(ops: Ops[Tensor], config: DecoderConfig, layer: int, hidden: Tensor) -> Tensor:
     x = ops.rms_norm(hidden, f"{layer}.mlp_norm", config.norm_epsilon)
-    gate, up = _project(ops, config, layer, x, "gate", "up")
+    gate, up = project(ops, config, layer, x, "gate", "up")
     gated = ops.relu2_gate(gate, up) if config.squared_relu else ops.silu_gate(gate, up)
     if config.sub_norms:
         gated = ops.rms_norm(gated, f"{layer}.mlp_sub_norm", config.norm_epsilon)
-    return _project(ops, config, layer, gated, "down")[0]
+    return project(ops, config, layer, gated, "down")[0]
 
 
-def _project(ops: Ops[Tensor], config: DecoderConfig, layer: int, x: Tensor, *names: str) -> list[Tensor]:
-    """x times each named matrix. They share one rotation of x, but each may have its own norm and bias."""
+def _rope_of_queries(ops: Ops[Tensor], config: DecoderConfig, query: Tensor) -> Tensor:
+    if config.query_growth is None:
+        return ops.rope(query)
+    return ops.rope(query, rotation=replace(config.rotation, growth=config.query_growth))
+
+
+def _scaled(ops: Ops[Tensor], x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else ops.apply(multiply, x, factor)
+
+
+def project(ops: Ops[Tensor], config: DecoderConfig, layer: int, x: Tensor, *names: str) -> list[Tensor]:
+    """Multiply x by each named matrix. They share one Hadamard transform, but not a norm or a bias."""
     shared = ops.hadamard(x) if config.rotated else x
     epsilon = config.input_norm_epsilon
 
-    def project(name: str) -> Tensor:
+    def product(name: str) -> Tensor:
         x = shared if epsilon is None else ops.rms_norm(shared, f"{layer}.{name}_input_norm", epsilon)
         y = ops.linear(x, f"{layer}.{name}")
         return ops.add_bias(y, f"{layer}.{name}_bias") if name in config.biases else y
 
-    return [project(name) for name in names]
+    return [product(name) for name in names]
 
 
-def weight_shapes(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
-    """Every weight that `decoder` names (spec DECODER-2). Matrices are [outputs, columns]."""
-    if config.encoder:
-        return encoder_shapes(config)
-    width, queries, keys = config.width, config.heads * config.head_dim, config.kv_heads * config.head_dim
-    layer: dict[str, tuple[int, ...]] = {
+def llama_shapes(config: DecoderConfig) -> Shapes:
+    """List every weight that `llama` names (spec DECODER-2)."""
+    width = config.width
+    queries = config.heads * config.head_dim
+    keys = config.kv_heads * config.head_dim
+    layer: Shapes = {
         "attention_norm": (width,),
         "query": (queries, width),
         "key": (keys, width),
@@ -142,3 +238,7 @@ def weight_shapes(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
         **({} if config.tied_head else {"head": (config.vocabulary, width)}),
         **({"head_bias": (config.vocabulary,)} if "head" in config.biases else {}),
     }
+
+
+LLAMA = Architecture("llama", "DECODER-1", llama, llama_head, llama_shapes)
+ROBERTA = Architecture("roberta", "ENCODER-1", encoder, encoder_head, encoder_shapes)

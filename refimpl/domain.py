@@ -17,6 +17,7 @@ from .errors import Error
 
 MAX_GROUP = 2**17  # columns: a whole row, whose dot product still fits 32 bits
 MAX_VOCABULARY = 2**24
+MAX_WINDOW = 2**24
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 Arguments = ParamSpec("Arguments")
@@ -33,6 +34,7 @@ def checked(check: Callable[..., None]) -> Callable[[Formula[Arguments, Result]]
             check(*arguments, **keywords)
             return formula(*arguments, **keywords)
 
+        vars(kernel)["check"] = check  # for backends, through `Operation.check`
         return kernel
 
     return decorate
@@ -115,22 +117,19 @@ def check_layer_norm(x: Any, gain: Any, bias: Any, epsilon: Any) -> None:
     check_setting("epsilon", epsilon)
 
 
-def check_rope(x: Any, table: Any) -> None:
+def check_rope(x: Any, table: Any, *, unrotated: Any = 0) -> None:
     check_rows(x)
     check_array("table", table, np.float32, len(x), 2, None)
-    _check_multiple("the width of x", x.shape[1], "the head size", 2 * table.shape[2])
+    check_integer("unrotated", unrotated, 0, x.shape[1] - 1)
+    _check_multiple("the width of x", x.shape[1], "the head size", 2 * table.shape[2] + unrotated)
 
 
-def check_gate(gate: Any, up: Any) -> None:
-    check_last_axis("gate", gate, np.float32)
-    check_array("up", up, np.float32, *gate.shape)
-
-
-def check_gelu(x: Any) -> None:
-    check_last_axis("x", x, np.float32)
-
-
-def check_attention(queries: Any, keys: Any, values: Any, views: Any) -> None:
+def check_attention(
+    queries: Any, keys: Any, values: Any, views: Any, *, window: Any = 0, scale: Any = None
+) -> None:
+    check_integer("window", window, 0, MAX_WINDOW)
+    if scale is not None:
+        check_setting("scale", scale)
     check_array("keys", keys, np.float16, None, None, None)
     check_array("values", values, np.float16, *keys.shape)
     if not isinstance(views, Sequence):

@@ -1,4 +1,4 @@
-"""RoBERTa (Liu et al., 2019), written once for every backend. `decoder.decoder` hands such models over.
+"""RoBERTa (Liu et al., 2019), written once for every backend.
 
 Unlike Llama, it learns a vector for each position, normalises after each residual sum, and has no gate.
 """
@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 def encoder(ops: Ops[Tensor], config: DecoderConfig) -> tuple[list[Tensor], Tensor]:
     """The hidden states after each layer, and the logits of the rows that want them (spec ENCODER-1)."""
     typed = ops.add_bias(ops.embed("embedding"), "embedding_bias")
-    hidden, states = _norm(ops, config, ops.add(typed, ops.embed_positions("positions")), "embedding"), []
+    hidden = _norm(ops, config, ops.add(typed, ops.embed_positions("positions")), "embedding")
+    states = []
     for layer in range(config.layers):
         query, key, value = (_affine(ops, hidden, f"{layer}.{name}") for name in ("query", "key", "value"))
         mixed = _affine(ops, ops.attention(layer, query, key, value), f"{layer}.output")
@@ -54,7 +55,8 @@ def learned_positions(config: DecoderConfig, positions: Sequence[int]) -> NDArra
 
 def encoder_shapes(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
     """Every weight that `encoder` names (spec ENCODER-2). Each matrix and each gain has a bias."""
-    width, square = config.width, (config.width, config.width)
+    width = config.width
+    square = (width, width)
     layer = {
         **dict.fromkeys(("query", "key", "value", "output"), square),
         "attention_norm": (width,),

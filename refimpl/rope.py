@@ -1,14 +1,16 @@
 """Rotary position embedding (Su et al., 2021): each pair of dimensions turns as the position grows."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .arithmetic import Floats
+from .arithmetic import Floats, split
 from .domain import check_rope, checked
 
-Frequencies = NDArray[np.float64]  # [head_dim / 2], in radians for each position
+Frequencies = NDArray[np.float64]  # [pairs], in radians for each position
 
 
 def rope_frequencies(head_dim: int, base: float) -> Frequencies:
@@ -35,26 +37,106 @@ def llama3_frequencies(
     return np.asarray(kept * frequencies + (1 - kept) * frequencies / factor)
 
 
-def rope_table(frequencies: Sequence[float], positions: Sequence[int]) -> Floats:
-    """Cosines and sines, computed in float64 and rounded: [positions, 2, head_dim / 2] (spec ROPE-3).
+def yarn_frequencies(
+    rotated: int,
+    base: float,
+    factor: float,
+    original_context: int,
+    beta_fast: float = 32,
+    beta_slow: float = 1,
+    truncate: bool = True,
+) -> Frequencies:
+    """YaRN (Peng et al., 2023): slow the later pairs by `factor`, along a ramp (spec ROPE-5).
+
+    The ramp runs from the pair that made `beta_fast` turns in the original context, to the one that made
+    `beta_slow`. Here that is from pair 0 to pair 2:
+
+    >>> (rope_frequencies(8, 10_000) / yarn_frequencies(8, 10_000, 4, original_context=256)).tolist()
+    [1.0, 1.6, 4.0, 4.0]
+    """
+
+    def pair(turns: float) -> float:
+        return rotated * math.log(original_context / (2 * math.pi * turns)) / (2 * math.log(base))
+
+    low = max(math.floor(pair(beta_fast)) if truncate else pair(beta_fast), 0)
+    high = min(math.ceil(pair(beta_slow)) if truncate else pair(beta_slow), rotated - 1)
+    slowed = np.clip((np.arange(rotated // 2) - low) / (high - low or 0.001), 0, 1)  # [rotated / 2]
+    frequencies = rope_frequencies(rotated, base)
+    return np.asarray(frequencies * (1 - slowed) + frequencies * slowed / factor)
+
+
+def yarn_attention_factor(factor: float, mscale: float = 1) -> float:
+    """1 + 0.1 * mscale * ln(factor): it sharpens attention that is spread over more positions (spec ROPE-5).
+
+    >>> round(yarn_attention_factor(32), 5)
+    1.34657
+    """
+    return 1 + 0.1 * mscale * math.log(max(factor, 1))
+
+
+def longrope_attention_factor(factor: float, original_context: int) -> float:
+    """sqrt(1 + ln(factor) / ln(original_context)), of LongRoPE (Ding et al., 2024) (spec ROPE-6).
+
+    >>> round(longrope_attention_factor(32, 4096), 5)
+    1.19024
+    """
+    return math.sqrt(1 + math.log(max(factor, 1)) / math.log(original_context))
+
+
+def rope_table(
+    frequencies: Sequence[float], positions: Sequence[int], *, factors: float | NDArray[np.float64] = 1.0
+) -> Floats:
+    """Cosines and sines, computed in float64 and rounded: [positions, 2, pairs] (spec ROPE-3).
+
+    `factors` multiplies them: it is one number, or one for each position.
 
     >>> rope_table([np.pi], [0]).tolist()
     [[[1.0], [0.0]]]
     """
-    angles = np.multiply.outer(positions, frequencies)
-    return np.stack([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
+    angles = np.multiply.outer(positions, frequencies)  # [positions, pairs]
+    table = np.stack([np.cos(angles), np.sin(angles)], axis=1)
+    return np.asarray(table * np.reshape(factors, (-1, 1, 1)), np.float32)
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """All that decides how RoPE treats the queries or the keys of a layer."""
+
+    frequencies: tuple[float, ...]  # [pairs]
+    attention_factor: float = 1.0
+    unrotated: int = 0  # dimensions at the end of each head
+    growth: tuple[float, int] | None = None  # (beta, period), for queries that grow with their position
+
+    def table(self, positions: Sequence[int]) -> Floats:
+        """The table for some positions. Growth is 1 + beta * ln(1 + position // period) (spec ROPE-7).
+
+        >>> Rotation((0.0,), growth=(0.1, 16)).table([15, 16])[:, 0, 0].astype(float).round(4).tolist()
+        [1.0, 1.0693]
+        """
+        if self.growth is None:
+            return rope_table(self.frequencies, positions, factors=self.attention_factor)
+        beta, period = self.growth
+        growth = 1 + beta * np.log(1 + np.array(positions) // period)  # [positions]
+        return rope_table(self.frequencies, positions, factors=self.attention_factor * growth)
+
+    @property
+    def options(self) -> dict[str, int]:
+        """The keywords of `rope` that it needs."""
+        return {"unrotated": self.unrotated} if self.unrotated else {}
 
 
 @checked(check_rope)
-def rope(x: Floats, table: Floats) -> Floats:
-    """In every head, rotate dimension i together with dimension i + head_dim / 2 (spec ROPE-4).
+def rope(x: Floats, table: Floats, *, unrotated: int = 0) -> Floats:
+    """In every head, rotate dimension i together with dimension i + pairs (spec ROPE-4).
+
+    A head may end in some `unrotated` dimensions, which pass unchanged.
 
     >>> quarter_turn = np.float32([[[0], [1]]])
     >>> rope(np.float32([[3, 4]]), quarter_turn).tolist()
     [[-4.0, 3.0]]
     """
     pairs = table.shape[-1]
-    heads = x.reshape(len(x), x.shape[1] // (2 * pairs), 2, pairs)  # [rows, heads, 2, head_dim / 2]
-    a, b = heads[:, :, 0], heads[:, :, 1]
-    cos, sin = table[:, None, 0], table[:, None, 1]  # [rows, 1, head_dim / 2]
-    return np.stack([a * cos - b * sin, a * sin + b * cos], axis=2).reshape(x.shape)
+    heads = split(x, 2 * pairs + unrotated)  # [rows, heads, head_dim]
+    a, b, rest = np.split(heads, [pairs, 2 * pairs], axis=-1)
+    cos, sin = table[:, None, 0], table[:, None, 1]  # [rows, 1, pairs]
+    return np.concatenate([a * cos - b * sin, a * sin + b * cos, rest], axis=-1).reshape(x.shape)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import tritspec.refimpl
-from tritspec.refimpl.eager import REFERENCE
+from tritspec.refimpl.operations import REFERENCE
 from tritspec.refimpl.weights import LAYOUTS
 from tritspec.tools.conform.contracts import CONTRACTS
 

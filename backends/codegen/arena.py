@@ -52,7 +52,7 @@ def release(reserved: NDArray[Any]) -> bool:
 
 @dataclass(eq=False)
 class Buffer:
-    """An array that is needed from one wave of a step to another. `allocate` gives it its memory."""
+    """An array that is needed from one stage of a step to another. `allocate` gives it its memory."""
 
     shape: tuple[int, ...]
     dtype: DTypeLike = np.float32

@@ -1,9 +1,8 @@
-"""The reference's `exp`, GELU and roundings, on vectors."""
+"""The reference's `exp` and roundings, on vectors."""
 
 from collections.abc import Sequence
 
 from ...refimpl.arithmetic import EXP_RANGE, EXP_SERIES, HALF_MAX, LN2_HIGH, LN2_LOW, LOG2_E
-from ...refimpl.mlp import TAIL_SERIES, TAIL_SLOPE
 from .call import Kernel
 from .vector import F32, I32, Value
 
@@ -30,12 +29,6 @@ def exp(x: Value) -> Value:
     n, exponent = rint(x * LOG2_E)
     r = (x - n * LN2_HIGH) - n * LN2_LOW
     return _polynomial(EXP_SERIES, r) * (exponent + 127 << 23).view(F32)
-
-
-def gelu(x: Value) -> Value:
-    t = x.like(1.0) / (x.apply("fabs") * TAIL_SLOPE + 1.0)
-    tail = (_polynomial(TAIL_SERIES, t) * t) * exp((x * x) * -0.5)
-    return x * (x < 0.0).select(tail, x.like(1.0) - tail)
 
 
 def to_half(k: Kernel, x: Value) -> Value:

@@ -42,7 +42,13 @@ class Call:
     """An emitter with its arguments. It keeps the arrays among them alive."""
 
     def __init__(self, emitter: Emitter, *arguments: Array | float, **constants: Hashable) -> None:
-        self.emitter, self.arguments, self.constants = emitter, arguments, tuple(constants.items())
+        self.emitter = emitter
+        self.arguments = arguments
+        self.constants = tuple(constants.items())
+
+    def position(self, parameter: str) -> int:
+        """Where the emitter's parameter of this name is, among the arguments and the words."""
+        return _parameter_names(self.emitter).index(parameter)
 
     def words(self) -> list[int]:
         """The arguments as native code reads them: 64 bits each."""
@@ -56,6 +62,15 @@ def count(number: int) -> Count:
 def as_rows(array: Array) -> Array:
     """Join the leading axes, as contiguous [rows, width]. A contiguous array is not copied."""
     return np.ascontiguousarray(array).reshape(math.prod(array.shape[:-1]), array.shape[-1])
+
+
+def convert_arrays(convert: Callable[[Array], Any], arguments: Sequence[Any]) -> list[Any]:
+    """Convert the arrays among a kernel's arguments, and leave the others."""
+    return [convert(argument) if isinstance(argument, np.ndarray) else argument for argument in arguments]
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
 
 
 def address(array: Array) -> int:
@@ -79,6 +94,11 @@ def parameters(emitter: Emitter) -> list[tuple[Any, ...]]:
     """The (Pointer or Value, element type) of each argument that arrives at run time."""
     _, *declared = inspect.signature(emitter).parameters.values()
     return [get_args(p.annotation) for p in declared if p.kind is not p.KEYWORD_ONLY]
+
+
+@cache
+def _parameter_names(emitter: Emitter) -> list[str]:
+    return list(inspect.signature(emitter).parameters)[1:]
 
 
 def _word(argument: Array | float, parameter: tuple[type, Type]) -> int:

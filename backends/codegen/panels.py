@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...refimpl.arithmetic import split
-from ...refimpl.eager import REFERENCE, Kernels
 from ...refimpl.errors import Error
+from ...refimpl.operations import REFERENCE, Kernels
 from ...refimpl.weight_domain import check_matrix
 from ...refimpl.weights import Layout, LowBit, Matrix, Plane
 from ..checkpoint import Format

@@ -11,8 +11,8 @@ import psutil
 from numpy.typing import NDArray
 
 from ...refimpl.arithmetic import Floats
-from ...refimpl.eager import REFERENCE, Kernels
 from ...refimpl.errors import Error
+from ...refimpl.operations import REFERENCE, Kernels
 from ..cache import WEIGHT_SOURCE, Entry
 from ..checkpoint import Checkpoint, Progress, StoredTensor, digest, format_key
 from ..threads import refusing_threads

@@ -21,23 +21,35 @@ class Seen(NamedTuple):
     lengths: DeviceArray  # int32 [rows]
 
 
-def upload_views(device: Device, views: Sequence[View], tables: Sequence[NDArray[np.int32]]) -> Seen:
-    """Each view has a table from its own slots to those of the device's arrays."""
-    lengths = np.array([view.prefix + len(view.branch) for view in views], np.int32)
+def upload_views(
+    device: Device, views: Sequence[View], tables: Sequence[NDArray[np.int32]], window: int
+) -> Seen:
+    """Each view has a table from its own slots to those of the device's arrays. A window of 0 keeps all."""
+    seen = [
+        np.concatenate([table[:prefix], table[list(branch)]])[-window:]
+        for (prefix, branch), table in zip(views, tables, strict=True)
+    ]
+    lengths = np.array([len(own) for own in seen], np.int32)
     slots = np.zeros((len(views), lengths.max(initial=0)), np.int32)
-    for row, length, (prefix, branch), table in zip(slots, lengths, views, tables, strict=True):
-        row[:prefix], row[prefix:length] = table[:prefix], table[list(branch)]
+    for row, own in zip(slots, seen, strict=True):
+        row[: len(own)] = own
     return Seen(device.upload(slots), device.upload(lengths))
 
 
 def attention(
-    device: Device, queries: DeviceArray, keys: DeviceArray, values: DeviceArray, seen: Seen
+    device: Device,
+    queries: DeviceArray,
+    keys: DeviceArray,
+    values: DeviceArray,
+    seen: Seen,
+    scale: float | None,
 ) -> DeviceArray:
     (rows, longest), (_, kv_heads, head_dim) = seen.slots.shape, keys.shape
     heads = queries.shape[1] // head_dim
     scores, maxima = device.empty((rows, heads, longest)), device.empty((rows, heads))
     out = device.empty(queries.shape)
-    common, scale = (scores, seen.lengths, heads, longest), float(score_scale(head_dim))
+    common = scores, seen.lengths, heads, longest
+    scale = float(score_scale(head_dim, scale))
     cache = seen.slots, kv_heads, head_dim
     device.run(Call(_emit_scores, *common, *cache, keys, queries, scale), scores.size)
     device.run(Call(_emit_maxima, *common, maxima), maxima.size)

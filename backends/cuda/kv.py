@@ -68,12 +68,13 @@ class DeviceCache(Ledger):
         for layer, keys_and_values in enumerate(snapshot.astype(np.float32)):
             self.store(layer, slots, *map(self._device.upload, keys_and_values))
 
-    def describe(self, places: Sequence[Place]) -> tuple[DeviceArray, Seen]:
+    def describe(self, places: Sequence[Place], window: int) -> tuple[DeviceArray, Seen]:
         """In the pool, the slot that each row is stored in, and those that it sees."""
         tables = {i: np.array(self._held[i], np.int32) for i in {place.sequence for place in places}}
         own = np.array([tables[place.sequence][place.slot] for place in places], np.int32)
-        views, by_row = [place.view for place in places], [tables[place.sequence] for place in places]
-        return self._device.upload(own), upload_views(self._device, views, by_row)
+        views = [place.view for place in places]
+        by_row = [tables[place.sequence] for place in places]
+        return self._device.upload(own), upload_views(self._device, views, by_row, window)
 
     def store(
         self, layer: int, slots: DeviceArray, key: DeviceArray, value: DeviceArray

@@ -1,7 +1,7 @@
 """A model whose weights and cache stay on the device. A step sends its rows, and fetches its outputs."""
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from ...refimpl.arithmetic import Floats
 from ...refimpl.decoder import decoder, head
-from ...refimpl.eager import EagerOps, Kernels
+from ...refimpl.eager import EagerOps
 from ...refimpl.kv import Row
-from ...refimpl.rope import rope_table
+from ...refimpl.operations import Kernels
+from ...refimpl.rope import Rotation
 from ..checkpoint import Progress
 from ..codegen.panels import Packed
 from ..codegen.repack import load_weights
@@ -72,24 +73,25 @@ class DeviceOps(EagerOps):
     def __init__(self, model: CudaModel, rows: Sequence[Row]) -> None:
         cache: Any = model.cache  # `EagerOps` needs more than a ledger only for its own attention
         super().__init__(model.config, model.weights, cache, rows, model.kernels)
-        self._device, self._cache = model.device, model.cache
+        self._device = model.device
+        self._cache = model.cache
+        self._tables: dict[Rotation, DeviceArray] = {}
+        self._slots: dict[int, tuple[DeviceArray, Seen]] = {}  # by window
 
-    @cached_property
-    def _rope_table(self) -> DeviceArray:
-        positions = [place.position for place in self.places]
-        return self._device.upload(rope_table(self.config.rope_frequencies, positions))
+    def _rope_table(self, rotation: Rotation) -> DeviceArray:
+        if rotation not in self._tables:
+            self._tables[rotation] = self._device.upload(super()._rope_table(rotation))
+        return self._tables[rotation]
 
-    @cached_property
-    def _slots(self) -> tuple[DeviceArray, Seen]:
-        return self._cache.describe(self.places)
-
-    def rope(self, x: DeviceArray) -> DeviceArray:
-        return self.kernels["rope"](x, self._rope_table)
-
-    def attention(self, layer: int, query: DeviceArray, key: DeviceArray, value: DeviceArray) -> DeviceArray:
-        own, seen = self._slots
+    def attention(
+        self, layer: int, query: DeviceArray, key: DeviceArray, value: DeviceArray, **options: Any
+    ) -> DeviceArray:
+        window = options.get("window", 0)
+        if window not in self._slots:
+            self._slots[window] = self._cache.describe(self.places, window)
+        own, seen = self._slots[window]
         keys, values = self._cache.store(layer, own, key, value)
-        return attention(self._device, query, keys, values, seen)
+        return attention(self._device, query, keys, values, seen, options.get("scale"))
 
     def select(self, x: DeviceArray) -> DeviceArray:
         wanted = np.array([i for i, row in enumerate(self.rows) if row.logits], np.int32)

@@ -1,10 +1,14 @@
 """The small operations between matrix products. A thread makes one element."""
 
+from collections.abc import Callable
+from typing import Any
+
 from ...refimpl.arithmetic import STRIDES
+from ...refimpl.elementwise import setting_names
 from ...refimpl.hadamard import DISTANCES, POINTS
-from ..codegen import arithmetic
-from ..codegen.arithmetic import exp
+from ...refimpl.linear import add
 from ..codegen.call import Call, Emitter, Float, FloatPointer, Int, IntPointer
+from ..codegen.formulas import Expression, evaluate, expression_of
 from ..codegen.vector import F32, Pointer, Value
 from .device import Device, DeviceArray
 from .thread import Thread
@@ -17,12 +21,20 @@ def _like(device: Device, emitter: Emitter, x: DeviceArray, *others: DeviceArray
     return out
 
 
-def add(device: Device, x: DeviceArray, y: DeviceArray) -> DeviceArray:
-    return _like(device, _emit_add, x, y, y.size)
+def elementwise(formula: Callable[..., Any], device: Device, *arguments: Any) -> DeviceArray:
+    """Apply a formula to arrays and then to its settings. The second array may be a bias."""
+    count = len(arguments) - len(setting_names(formula))
+    expression = expression_of(formula, count, arguments[count:])
+    x, y = arguments[0], arguments[count - 1]
+    out = device.empty(x.shape)
+    device.run(Call(_emit_elementwise, x, y, y.size, out, expression=expression), out.size)
+    return out
 
 
-def _emit_add(k: Thread, x: FloatPointer, y: FloatPointer, y_size: Int, out: FloatPointer) -> None:
-    out[k.item] = x[k.item] + y[k.item % y_size]
+def _emit_elementwise(
+    k: Thread, x: FloatPointer, y: FloatPointer, y_size: Int, out: FloatPointer, *, expression: Expression
+) -> None:
+    out[k.item] = evaluate(expression, [x[k.item], y[k.item % y_size]])
 
 
 def rms_norm(device: Device, x: DeviceArray, gain: DeviceArray, epsilon: float) -> DeviceArray:
@@ -34,7 +46,7 @@ def layer_norm(
     device: Device, x: DeviceArray, gain: DeviceArray, bias: DeviceArray, epsilon: float
 ) -> DeviceArray:
     centred = _like(device, _emit_centre, x, _partial_sums(device, x, len(gain), squared=False), len(gain))
-    return add(device, rms_norm(device, centred, gain, epsilon), bias)
+    return elementwise(add, device, rms_norm(device, centred, gain, epsilon), bias)
 
 
 def _emit_centre(
@@ -89,32 +101,6 @@ def _emit_rope(
     x, table = x + head * pairs * 2, table + k.item // columns * pairs * 2
     a, b, cos, sin = (at[dimension % pairs] for at in (x, x + pairs, table, table + pairs))
     out[k.item] = (dimension < pairs).select(a * cos - b * sin, a * sin + b * cos)
-
-
-def silu_gate(device: Device, gate: DeviceArray, up: DeviceArray) -> DeviceArray:
-    return _like(device, _emit_silu_gate, gate, up)
-
-
-def _emit_silu_gate(k: Thread, gate: FloatPointer, up: FloatPointer, out: FloatPointer) -> None:
-    x = gate[k.item]
-    out[k.item] = x / (exp(x * -1.0) + 1.0) * up[k.item]
-
-
-def relu2_gate(device: Device, gate: DeviceArray, up: DeviceArray) -> DeviceArray:
-    return _like(device, _emit_relu2_gate, gate, up)
-
-
-def _emit_relu2_gate(k: Thread, gate: FloatPointer, up: FloatPointer, out: FloatPointer) -> None:
-    positive = gate[k.item].at_least(0.0)
-    out[k.item] = positive * positive * up[k.item]
-
-
-def gelu(device: Device, x: DeviceArray) -> DeviceArray:
-    return _like(device, _emit_gelu, x)
-
-
-def _emit_gelu(k: Thread, x: FloatPointer, out: FloatPointer) -> None:
-    out[k.item] = arithmetic.gelu(x[k.item])
 
 
 def hadamard(device: Device, x: DeviceArray) -> DeviceArray:

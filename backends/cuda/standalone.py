@@ -1,6 +1,7 @@
 """The model's kernels one at a time, with the reference's signatures: each copies in, runs and copies out."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,10 +9,10 @@ from numpy.typing import NDArray
 from ...refimpl import domain
 from ...refimpl.arithmetic import Bytes, Floats, Halves
 from ...refimpl.attention import View
-from ...refimpl.eager import Kernels
+from ...refimpl.operations import OPERATIONS, Kernels
 from ...refimpl.weight_domain import check_table, check_tokens
 from ...refimpl.weights import Matrix
-from ..codegen.call import as_rows
+from ..codegen.call import convert_arrays
 from ..codegen.panels import Packed, prepared
 from . import rowwise
 from .attention import attention, upload_views
@@ -23,12 +24,20 @@ from .weights import embed, upload_matrix
 
 # Each takes the device, and then arrays that are already there.
 ON_DEVICE: dict[str, Callable[..., DeviceArray]] = {
-    kernel.__name__: kernel
-    for kernel in (
-        embed, quantize_inputs, linear, rowwise.add, rowwise.rms_norm, rowwise.layer_norm, rowwise.rope,
-        attention, rowwise.silu_gate, rowwise.relu2_gate, rowwise.gelu, rowwise.hadamard,
-    )
-}  # fmt: skip
+    "embed": embed,
+    "quantize_inputs": quantize_inputs,
+    "linear": linear,
+    "rms_norm": rowwise.rms_norm,
+    "layer_norm": rowwise.layer_norm,
+    "rope": rowwise.rope,
+    "attention": attention,
+    "hadamard": rowwise.hadamard,
+    **{
+        name: partial(rowwise.elementwise, operation.reference)
+        for name, operation in OPERATIONS.items()
+        if operation.split == "elements"
+    },
+}
 
 
 class SingleKernels:
@@ -36,12 +45,16 @@ class SingleKernels:
         self._device = device
         self._packing = packing
 
-    def _run(self, kernel: Callable[..., DeviceArray], *arguments: object) -> Floats:
-        moved = (self._device.upload(each) if isinstance(each, np.ndarray) else each for each in arguments)
-        return self._device.download(kernel(self._device, *moved))
+    def kernels(self) -> Kernels:
+        """Return a kernel for every operation that runs on the device."""
+        return {name: getattr(self, name, None) or partial(self._checked, name) for name in ON_DEVICE}
 
-    def _elementwise(self, kernel: Callable[..., DeviceArray], *arrays: Floats) -> Floats:
-        return self._run(kernel, *map(as_rows, arrays)).reshape(arrays[0].shape)
+    def _run(self, kernel: Callable[..., DeviceArray], *arguments: object) -> Floats:
+        return self._device.download(kernel(self._device, *convert_arrays(self._device.upload, arguments)))
+
+    def _checked(self, name: str, *arguments: object) -> Floats:
+        OPERATIONS[name].check(*arguments)
+        return self._run(ON_DEVICE[name], *arguments)
 
     def prepare(self, matrix: Matrix | Packed) -> Packed:
         packed = prepared(matrix, GPU.panel, self._packing)
@@ -64,41 +77,20 @@ class SingleKernels:
         domain.check_array("x", x, np.float32, None, packed.shape[1])
         return self._run(linear, x, packed)
 
-    def add(self, x: Floats, y: Floats) -> Floats:
-        domain.check_add(x, y)
-        return self._run(rowwise.add, x, y)
-
-    def rms_norm(self, x: Floats, gain: Floats, epsilon: float) -> Floats:
-        domain.check_rms_norm(x, gain, epsilon)
-        return self._run(rowwise.rms_norm, x, gain, epsilon)
-
-    def layer_norm(self, x: Floats, gain: Floats, bias: Floats, epsilon: float) -> Floats:
-        domain.check_layer_norm(x, gain, bias, epsilon)
-        return self._run(rowwise.layer_norm, x, gain, bias, epsilon)
-
-    def rope(self, x: Floats, table: Floats) -> Floats:
-        domain.check_rope(x, table)
-        return self._run(rowwise.rope, x, table)
-
-    def silu_gate(self, gate: Floats, up: Floats) -> Floats:
-        domain.check_gate(gate, up)
-        return self._elementwise(rowwise.silu_gate, gate, up)
-
-    def relu2_gate(self, gate: Floats, up: Floats) -> Floats:
-        domain.check_gate(gate, up)
-        return self._elementwise(rowwise.relu2_gate, gate, up)
-
-    def gelu(self, x: Floats) -> Floats:
-        domain.check_gelu(x)
-        return self._elementwise(rowwise.gelu, x)
-
-    def hadamard(self, x: Floats) -> Floats:
-        domain.check_rows(x)
-        return self._run(rowwise.hadamard, x)
-
-    def attention(self, queries: Floats, keys: Halves, values: Halves, views: Sequence[View]) -> Floats:
-        domain.check_attention(queries, keys, values, views)
+    def attention(
+        self,
+        queries: Floats,
+        keys: Halves,
+        values: Halves,
+        views: Sequence[View],
+        *,
+        window: int = 0,
+        scale: float | None = None,
+    ) -> Floats:
+        domain.check_attention(queries, keys, values, views, window=window, scale=scale)
         if not views:
             return np.empty_like(queries)
-        seen = upload_views(self._device, views, [np.arange(len(keys), dtype=np.int32)] * len(views))
-        return self._run(attention, queries, keys, values, seen)
+        tables = [np.arange(len(keys), dtype=np.int32)] * len(views)
+        return self._run(
+            attention, queries, keys, values, upload_views(self._device, views, tables, window), scale
+        )

@@ -2,11 +2,11 @@
 
 from functools import partial
 
-from ...refimpl.eager import REFERENCE
 from ...refimpl.errors import Error
 from ..codegen.jit import best_target, why_unavailable
 from ..codegen.targets import TARGETS, Target
 from ..contract import Backend, Streamer
+from ..features import EVERY_FEATURE
 from .ngram.caches import NativeCaches
 from .runtime.memory import least_memory, load_within
 from .runtime.model import load_native
@@ -23,8 +23,12 @@ def backend_for(target: Target) -> Backend:
     if reason := why_unavailable(target):
         raise Error(f"backend {name} cannot run here: {reason}")
     single = SingleKernels(target)
-    kernels = {kernel: single.packing.get(kernel) or getattr(single, kernel) for kernel in REFERENCE}
-    streamer = Streamer(partial(least_memory, target), partial(load_within, target))
     return Backend(
-        name, kernels, single.prepare, partial(load_native, target), partial(NativeCaches, target), streamer
+        name,
+        single.kernels(),
+        single.prepare,
+        loader=partial(load_native, target),
+        ngram_caches=partial(NativeCaches, target),
+        streamer=Streamer(partial(least_memory, target), partial(load_within, target)),
+        supports=EVERY_FEATURE,
     )

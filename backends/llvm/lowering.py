@@ -1,167 +1,141 @@
-"""Record the reference's decoder as a list of operations, and order them into waves.
+"""Turn a graph's nodes into kernel calls, and sort them into stages that have a barrier between them.
 
-Operations in one wave run with no barrier between them. Either they are independent, like the query, key
-and value products, or they go row by row, so that one thread can take a row through all of them.
+Tasks in one stage need no barrier. Either they are independent, like the query, key and value products,
+or they go row by row, so that one thread can take a row through all of them.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from ...refimpl.rope import Rotation
 from ...refimpl.weights import Layout
 from ..codegen.arena import Buffer
 from ..codegen.call import Array, Call, count
-from ..codegen.embed import embed
 from ..codegen.targets import Target
-from ..contract import MAX_ROWS, TOP_K
-from .kernels import rowwise
+from ..contract import MAX_ROWS
+from ..graph import SELECT, Input, Node, StepInput, Weight
 from .kernels.attention import attention
+from .kernels.by_row import row_kernel
 from .kernels.inputs import prepare_inputs, prepared_bytes
 from .kernels.linear import linear
-from .kernels.top_k import top_k
+from .kernels.rowwise import select
 from .runtime.kv import store
 from .runtime.program import Phase
 from .runtime.step import StepInputs
 
-Launch = Callable[[Array], Call]  # given the result's array, once the arena exists
-
 
 @dataclass(eq=False)
-class Node:
-    """One operation. It also stands for its result, as the `Tensor` of the reference's `Ops`."""
+class Task:
+    """A kernel call that still lacks its addresses."""
 
-    launch: Launch
+    kernel: Callable[..., Call]
+    arguments: Sequence[Any]  # a task or a buffer stands for its array
     result: Buffer
     rows: Buffer  # the count of the rows that it covers
     items: Buffer | int | None = None  # None where an item is a row and needs only that row of its sources
-    wave: int = 0
-
-    @property
-    def height(self) -> int:
-        return self.result.shape[0]
-
-    @property
-    def width(self) -> int:
-        return self.result.shape[1]
+    options: Mapping[str, Any] = field(default_factory=dict)
+    node: Node | None = None  # unless it only prepares for one
+    stage: int = 0
 
     @property
     def array(self) -> Array:
         return self.result.array
 
+    def call(self) -> Call:
+        """Make the call, once the buffers are allocated."""
+        arguments = [each.array if isinstance(each, Task | Buffer) else each for each in self.arguments]
+        return self.kernel(*arguments, out=self.array, **self.options)
 
-class Graph:
-    """The `Ops` that compute nothing, and only remember."""
 
-    def __init__(self, target: Target, weights: Mapping[str, Any], inputs: StepInputs) -> None:
-        self.target, self.weights, self.inputs = target, weights, inputs
-        self.nodes: list[Node] = []
-        self._quantized: dict[tuple[Node, Layout], Node] = {}
+class Schedule:
+    """The tasks of a graph's nodes. Each result's buffer knows the stages that need it."""
 
-    def embed(self, table: str) -> Node:
-        return self._look_up(table, self.inputs.tokens)
+    def __init__(
+        self, nodes: Sequence[Node], target: Target, weights: Mapping[str, Any], inputs: StepInputs
+    ) -> None:
+        self.tasks: list[Task] = []
+        self.task_of: dict[Node, Task] = {}
+        self.weights = weights
+        self._target = target
+        self._inputs = inputs
+        self._quantized: dict[tuple[Task, Layout], Task] = {}
+        for node in nodes:
+            task = self.task_of[node] = self._add(self._lower(node))
+            task.node = node
 
-    def embed_positions(self, table: str) -> Node:
-        return self._look_up(table, self.inputs.positions)
+    def groups(self, stages: range) -> list[list[Task]]:
+        """Group some stages' tasks into loops. Those of a stage that go row by row share one loop."""
+        by_stage: dict[int, dict[object, list[Task]]] = defaultdict(lambda: defaultdict(list))
+        for task in self.tasks:
+            by_stage[task.stage][task.rows if task.items is None else task].append(task)
+        return [group for stage in stages for group in by_stage[stage].values()]
 
-    def _look_up(self, table: str, tokens: Buffer) -> Node:
-        matrix = self.weights[table]
-        result = Buffer((tokens.shape[0], matrix.shape[1]))
-        return self._record(Node(lambda out: embed(matrix, tokens.array, out), result, self.inputs.row_count))
+    def _lower(self, node: Node) -> Task:
+        inputs = self._inputs
+        arguments = [self._argument(each) for each in node.inputs]
+        rows = inputs.wanted_count if node.selected else inputs.row_count
+        result = Buffer((MAX_ROWS if node.selected else inputs.most_rows, node.width), node.dtype)
+        if node.operation is SELECT:
+            return Task(select, arguments, result, rows, items=rows)
+        if node.operation.split == "outputs":
+            x, matrix = arguments
+            source = self._quantize(x, matrix.format) if isinstance(matrix.format, Layout) else x
+            return Task(linear, (source, matrix, rows), result, rows, items=len(matrix.panels))
+        if node.operation.split == "heads":
+            query, key, value = arguments
+            stored = self._add(Task(self._store, (key, value, node.kv_layer), Buffer((0, 0)), rows))
+            arguments = [query, stored, node.kv_layer]
+            return Task(self._attend, arguments, result, rows, inputs.tile_items, node.options)
+        return Task(row_kernel(node.operation), arguments, result, rows, options=node.options)
 
-    def rms_norm(self, x: Node, gain: str, epsilon: float) -> Node:
-        return self._row_by_row(lambda out: rowwise.rms_norm(x.array, self.weights[gain], epsilon, out), x)
+    def _argument(self, source: Input) -> Any:
+        if isinstance(source, Node):
+            return self.task_of[source]
+        if isinstance(source, Weight):
+            return self.weights[source.name]
+        if isinstance(source, StepInput | Rotation):
+            return self._inputs.buffer_for(source)
+        return source
 
-    def layer_norm(self, x: Node, gain: str, bias: str, epsilon: float) -> Node:
-        return self._row_by_row(
-            lambda out: rowwise.layer_norm(x.array, self.weights[gain], self.weights[bias], epsilon, out), x
-        )
-
-    def add(self, x: Node, y: Node) -> Node:
-        return self._row_by_row(lambda out: rowwise.add(x.array, y.array, out), x, y)
-
-    def add_bias(self, x: Node, bias: str) -> Node:
-        return self._row_by_row(lambda out: rowwise.add(x.array, self.weights[bias], out), x)
-
-    def rope(self, x: Node) -> Node:
-        return self._row_by_row(lambda out: rowwise.rope(x.array, self.inputs.rope_table.array, out), x)
-
-    def silu_gate(self, gate: Node, up: Node) -> Node:
-        return self._row_by_row(lambda out: rowwise.silu_gate(gate.array, up.array, out), gate, up)
-
-    def relu2_gate(self, gate: Node, up: Node) -> Node:
-        return self._row_by_row(lambda out: rowwise.relu2_gate(gate.array, up.array, out), gate, up)
-
-    def gelu(self, x: Node) -> Node:
-        return self._row_by_row(lambda out: rowwise.gelu(x.array, out), x)
-
-    def hadamard(self, x: Node) -> Node:
-        return self._row_by_row(lambda out: rowwise.hadamard(x.array, out), x)
-
-    def top_k(self, logits: Node) -> Node:
-        ids = Buffer((MAX_ROWS, min(TOP_K, logits.width)), np.int32)
-        return self._row_by_row(lambda out: top_k(logits.array, out), logits, result=ids)
-
-    def linear(self, x: Node, matrix: str) -> Node:
-        packed = self.weights[matrix]
-        source = self._quantize(x, packed.format) if isinstance(packed.format, Layout) else x
-        result, panels = Buffer((x.height, packed.shape[0])), len(packed.panels)
-        node = Node(lambda out: linear(source.array, packed, x.rows.array, out), result, x.rows, panels)
-        return self._record(node, source)
-
-    def attention(self, layer: int, query: Node, key: Node, value: Node) -> Node:
-        inputs, nothing = self.inputs, Buffer((0, 0))
-        stored = self._row_by_row(
-            lambda _: store(key.array, value.array, inputs.storage, layer), key, value, result=nothing
-        )
-
-        def launch(out: Array) -> Call:
-            return attention(query.array, inputs.storage, layer, inputs.tiles, out)
-
-        return self._record(
-            Node(launch, Buffer(query.result.shape), query.rows, inputs.tile_items), query, stored
-        )
-
-    def select(self, x: Node) -> Node:
-        wanted, rows = self.inputs.wanted, self.inputs.wanted_count
-        self.selected = Node(
-            lambda out: rowwise.select(x.array, wanted.array, out), Buffer((MAX_ROWS, x.width)), rows, rows
-        )
-        return self._record(self.selected, x)
-
-    def _quantize(self, x: Node, layout: Layout) -> Node:
+    def _quantize(self, x: Task, layout: Layout) -> Task:
+        """Quantise a task's result, once for all the matrices of a layout that read it."""
         if (x, layout) not in self._quantized:
-            codes = Buffer((x.height, prepared_bytes(layout, self.target, x.width)), np.uint8)
-            node = self._row_by_row(lambda out: prepare_inputs(x.array, layout, out), x, result=codes)
-            self._quantized[x, layout] = node
+            height, width = x.result.shape
+            codes = Buffer((height, prepared_bytes(layout, self._target, width)), np.uint8)
+            self._quantized[x, layout] = self._add(Task(prepare_inputs, (x, layout), codes, x.rows))
         return self._quantized[x, layout]
 
-    def _row_by_row(self, launch: Launch, x: Node, *others: Node, result: Buffer | None = None) -> Node:
-        return self._record(Node(launch, result or Buffer(x.result.shape), x.rows), x, *others)
+    def _store(self, key: Array, value: Array, layer: int, out: Array) -> Call:
+        return store(key, value, self._inputs.storage, layer)
 
-    def _record(self, node: Node, *sources: Node) -> Node:
+    def _attend(self, query: Array, stored: Array, layer: int, out: Array, **options: Any) -> Call:
+        """`stored` is empty. It is an argument so that attention waits for the keys and values."""
+        return attention(query, self._inputs.storage, layer, self._inputs.tiles, out, **options)
+
+    def _add(self, task: Task) -> Task:
+        """Put a task in the first stage that has its sources ready, and keep them alive until then."""
+        sources = [argument for argument in task.arguments if isinstance(argument, Task)]
         for source in sources:
-            chained = source.items is None and node.items is None
-            node.wave = max(node.wave, source.wave + (not chained))
+            is_chained = source.items is None and task.items is None
+            task.stage = max(task.stage, source.stage if is_chained else source.stage + 1)
         for source in sources:
-            source.result.last = max(source.result.last, node.wave)
-        node.result.first = node.result.last = node.wave
-        self.nodes.append(node)
-        return node
-
-    def phases(self, waves: range) -> Sequence[Phase]:
-        """The phases of some waves. A wave's row-by-row operations are one phase; the rest are one each."""
-        groups: dict[int, dict[object, list[Node]]] = defaultdict(lambda: defaultdict(list))
-        for node in self.nodes:
-            groups[node.wave][node.rows if node.items is None else node].append(node)
-        return [
-            Phase([node.launch(node.array) for node in nodes], _item_count(nodes[0]), waits=index == 0)
-            for wave in waves
-            for index, nodes in enumerate(groups[wave].values())
-        ]
+            source.result.last = max(source.result.last, task.stage)
+        task.result.first = task.result.last = task.stage
+        self.tasks.append(task)
+        return task
 
 
-def _item_count(node: Node) -> Array:
-    return count(node.items) if isinstance(node.items, int) else (node.items or node.rows).array
+def phases_of(groups: Sequence[Sequence[Task]]) -> list[Phase]:
+    """Make a loop of each group, once the buffers are allocated. The first of a stage waits at a barrier."""
+    phases = []
+    stage = None
+    for group in groups:
+        first = group[0]
+        items = count(first.items) if isinstance(first.items, int) else (first.items or first.rows).array
+        phases.append(Phase([task.call() for task in group], items, waits=first.stage != stage))
+        stage = first.stage
+    return phases

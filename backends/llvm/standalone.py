@@ -4,7 +4,7 @@ Each takes an optional `out`, so that a test can put guard bytes around it.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,16 +15,18 @@ from ...refimpl.arithmetic import Bytes, Floats, Halves, split
 from ...refimpl.attention import View
 from ...refimpl.errors import Error
 from ...refimpl.kv import Place
+from ...refimpl.operations import OPERATIONS, Kernels, Operation
 from ...refimpl.weight_domain import check_table, check_tokens
 from ...refimpl.weights import Layout, Matrix, ternary_layout, whole_row
 from ..codegen import embed
 from ..codegen.arena import Buffer, allocate
-from ..codegen.call import Array, Call, as_rows, count
+from ..codegen.call import Array, Call, as_rows, convert_arrays, count
 from ..codegen.panels import Packed, prepared
 from ..codegen.targets import Target
-from .kernels import attention, inputs, linear, rowwise, trits
-from .kernels import top_k as sampling
+from .kernels import attention, inputs, linear, trits
+from .kernels.by_row import row_kernel
 from .kernels.sample import Sampler
+from .kernels.top_k import top_k
 from .runtime import kv
 from .runtime.pool import Pool
 from .runtime.program import Phase, Program
@@ -32,7 +34,8 @@ from .runtime.program import Phase, Program
 
 class SingleKernels:
     def __init__(self, target: Target, threads: int = 1) -> None:
-        self.target, self._threads = target, threads
+        self.target = target
+        self._threads = threads
         self.sample = Sampler(target)
         self.packing = trits.packing_kernels(target)
 
@@ -43,21 +46,34 @@ class SingleKernels:
     def _run(self, call: Call, items: int) -> None:
         self._pool.run(Program(self.target, [Phase([call], count(items))]))
 
+    def kernels(self) -> Kernels:
+        """Return a kernel for every operation in the table."""
+        return {name: self._kernel(operation) for name, operation in OPERATIONS.items()}
+
+    def _kernel(self, operation: Operation) -> Callable[..., Any]:
+        if operation.split == "elements":
+            return partial(self._elementwise, operation)
+        own = self.packing.get(operation.name) or getattr(self, operation.name, None)
+        return own or partial(self._row_by_row, operation)
+
     def _row_by_row(
-        self, operation: Callable[..., Call], out: Floats | None, x: Floats, *rest: Any
+        self, operation: Operation, x: Floats, *rest: Any, out: Floats | None = None, **options: Any
     ) -> Floats:
-        """Run an operation of `rowwise`, whose result has the shape of `x`."""
+        """Run an operation whose result has the shape of `x`."""
+        operation.check(x, *rest, **options)
         out = _output(out, x.shape)
-        arguments = [
-            np.ascontiguousarray(each) if isinstance(each, np.ndarray) else each for each in (x, *rest)
-        ]
-        self._run(operation(*arguments, out), len(x))
+        arguments = convert_arrays(np.ascontiguousarray, (x, *rest))
+        self._run(row_kernel(operation)(*arguments, out=out, **options), len(x))
         return out
 
-    def _elementwise(self, operation: Callable[..., Call], out: Floats | None, *arrays: Floats) -> Floats:
-        """Run an operation of `rowwise` on arrays of any one shape."""
-        out = _output(out, arrays[0].shape)
-        self._row_by_row(operation, as_rows(out), *map(as_rows, arrays))
+    def _elementwise(self, operation: Operation, x: Floats, *rest: Any, out: Floats | None = None) -> Floats:
+        """Run a formula on arrays with any number of axes."""
+        operation.check(x, *rest)
+        out = _output(out, x.shape)
+        arguments = convert_arrays(
+            lambda array: as_rows(array) if array.ndim == x.ndim else array.copy(), (x, *rest)
+        )
+        self._run(row_kernel(operation)(*arguments, out=as_rows(out)), len(arguments[0]))
         return out
 
     def prepare(self, matrix: Matrix | Packed) -> Packed:
@@ -98,61 +114,33 @@ class SingleKernels:
         self._run(linear.linear(np.ascontiguousarray(source), packed, count(len(x)), out), len(packed.panels))
         return out
 
-    def add(self, x: Floats, y: Floats, out: Floats | None = None) -> Floats:
-        domain.check_add(x, y)
-        return self._row_by_row(rowwise.add, out, x, y)
-
-    def rms_norm(self, x: Floats, gain: Floats, epsilon: float, out: Floats | None = None) -> Floats:
-        domain.check_rms_norm(x, gain, epsilon)
-        return self._row_by_row(rowwise.rms_norm, out, x, gain, epsilon)
-
-    def layer_norm(
-        self, x: Floats, gain: Floats, bias: Floats, epsilon: float, out: Floats | None = None
-    ) -> Floats:
-        domain.check_layer_norm(x, gain, bias, epsilon)
-        return self._row_by_row(rowwise.layer_norm, out, x, gain, bias, epsilon)
-
-    def rope(self, x: Floats, table: Floats, out: Floats | None = None) -> Floats:
-        domain.check_rope(x, table)
-        return self._row_by_row(rowwise.rope, out, x, table)
-
-    def silu_gate(self, gate: Floats, up: Floats, out: Floats | None = None) -> Floats:
-        domain.check_gate(gate, up)
-        return self._elementwise(rowwise.silu_gate, out, gate, up)
-
-    def relu2_gate(self, gate: Floats, up: Floats, out: Floats | None = None) -> Floats:
-        domain.check_gate(gate, up)
-        return self._elementwise(rowwise.relu2_gate, out, gate, up)
-
-    def gelu(self, x: Floats, out: Floats | None = None) -> Floats:
-        domain.check_gelu(x)
-        return self._elementwise(rowwise.gelu, out, x)
-
-    def hadamard(self, x: Floats, out: Floats | None = None) -> Floats:
-        domain.check_rows(x)
-        return self._row_by_row(rowwise.hadamard, out, x)
-
     def top_k(self, logits: Floats, k: int, out: NDArray[np.int32] | None = None) -> NDArray[np.int32]:
         domain.check_top_k(logits, k)
         out = _output(out, (*logits.shape[:-1], min(k, logits.shape[-1])), np.int32)
         rows = as_rows(logits)
-        self._run(sampling.top_k(rows, as_rows(out)), len(rows))
+        self._run(top_k(rows, out.shape[-1], as_rows(out)), len(rows))
         return out
 
     def attention(
-        self, queries: Floats, keys: Halves, values: Halves, views: Sequence[View], out: Floats | None = None
+        self,
+        queries: Floats,
+        keys: Halves,
+        values: Halves,
+        views: Sequence[View],
+        out: Floats | None = None,
+        **options: Any,
     ) -> Floats:
-        domain.check_attention(queries, keys, values, views)
+        domain.check_attention(queries, keys, values, views, **options)
         out = _output(out, queries.shape)
         if not views:
             return out
         queries = np.ascontiguousarray(queries)
         slots, kv_heads, head_dim = keys.shape
-        sharers = queries.shape[1] // (kv_heads * head_dim)
+        group_size = queries.shape[1] // (kv_heads * head_dim)
         storage_buffers = kv.Storage.plan(1, kv_heads, head_dim, slots, 1, slots, max(slots, len(views)))
         # A step reserves a whole context for each row's branch, and here every slot is stored as a row.
         storage_buffers[-1] = Buffer((1 + sum(len(view.branch) for view in views),), np.int32)
-        tile_buffers = attention.Tiles.plan(len(views) * sharers, self._threads, head_dim, slots)
+        tile_buffers = attention.Tiles.plan(len(views) * group_size, self._threads, head_dim, slots)
         allocate([*storage_buffers, *tile_buffers])
         storage = kv.Storage(*(buffer.array for buffer in storage_buffers))
         tiles = attention.Tiles(*(buffer.array for buffer in tile_buffers))
@@ -163,8 +151,8 @@ class SingleKernels:
         self._run(kv.store(rows[0], rows[1], storage, layer=0), slots)
 
         storage.describe([Place(0, 0, 0, view) for view in views])
-        tiles.deal([0] * len(views), kv_heads, sharers)
-        self._run(attention.attention(queries, storage, 0, tiles, out), int(tiles.items[0]))
+        tiles.deal([0] * len(views), kv_heads, group_size)
+        self._run(attention.attention(queries, storage, 0, tiles, out, **options), int(tiles.items[0]))
         return out
 
 

@@ -8,8 +8,8 @@ from tritspec import Error
 from tritspec.backends import eager
 from tritspec.backends.contract import MAX_ROWS, Backend, ModelPlan
 from tritspec.backends.registry import load_models
-from tritspec.refimpl.eager import REFERENCE
 from tritspec.refimpl.kv import Row, chain
+from tritspec.refimpl.operations import REFERENCE
 from tritspec.tools.conform.compare import assert_same_bits
 from tritspec.tools.formats.model import open_model
 

@@ -9,7 +9,7 @@ from cupy_stand_in import StandIn, needs_halves
 from tritspec import Error
 from tritspec.backends.registry import get_backend
 from tritspec.refimpl.attention import View
-from tritspec.refimpl.eager import REFERENCE
+from tritspec.refimpl.operations import REFERENCE
 from tritspec.refimpl.weights import LAYOUTS, Layout, LowBit, Plane, complex_layout, ternary_layout
 
 

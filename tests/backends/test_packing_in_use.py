@@ -10,7 +10,7 @@ from tritspec import LLM
 from tritspec.backends import registry
 from tritspec.backends.contract import Backend
 from tritspec.backends.llvm.kernels import trits
-from tritspec.refimpl.eager import REFERENCE
+from tritspec.refimpl.operations import REFERENCE
 from tritspec.tools.quantize.model import open_source, write_quantized
 
 TOKENS = [5, 6, 7]

@@ -12,13 +12,18 @@ CHECKS = {
     "with_kernels": ["*/top_k", "*/add", "*/linear-f16", "model/*", "tree/*"],
     "with_a_loader": ["machine/kv", "model/*", "tree/*"],
 }
+LATER_MODELS = ("gemma3", "gpt2", "granite", "ministral", "phi3")
 
 
 @pytest.mark.parametrize(("name", "pattern"), [(name, each) for name in CHECKS for each in CHECKS[name]])
 def test_it_passes_the_kit(name, pattern):
     backend = getattr(released_backends, name)()
-    statuses = {run_check(backend, check, examples=4).status for check in matching(pattern)}
-    assert statuses == {"unsupported" if pattern == "machine/kv" else "pass"}  # its cache is the reference's
+    for check in matching(pattern):
+        is_unsupported = backend.loader and check.subject in (
+            "kv",
+            *LATER_MODELS,
+        )  # its cache is the reference's
+        assert run_check(backend, check, examples=4).status == ("unsupported" if is_unsupported else "pass")
 
 
 @pytest.mark.parametrize("name", CHECKS)

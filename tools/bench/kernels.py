@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from ...backends.contract import Backend
 from ...backends.llvm.runtime.bandwidth import BandwidthMeter
 from ...backends.registry import backend_names, get_backend
-from ...refimpl.eager import REFERENCE
 from ...refimpl.errors import Error
+from ...refimpl.operations import REFERENCE
 from ..conform.check import assert_results, prepared_arguments
 from ..conform.vectors import BY_NAME
 from .harness.cases import CASES, Case, case_vector, work
@@ -56,13 +56,13 @@ def _evict() -> None:
         for case in CASES
         for name, backend in BACKENDS.items()
         if BY_NAME[case.contract].kernel in backend.kernels
+        and BY_NAME[case.contract].features <= set(backend.supports)
     ],
 )
 def test_kernel(benchmark: Any, pytestconfig: pytest.Config, case: Case, backend: str) -> None:
     vector = case_vector(case)
-    call = partial(
-        BACKENDS[backend].kernels[vector.contract.kernel], *prepared_arguments(BACKENDS[backend], vector)
-    )
+    kernel = BACKENDS[backend].kernels[vector.contract.kernel]
+    call = partial(vector.contract.call, kernel, prepared_arguments(BACKENDS[backend], vector))
     assert_results(call(), vector)  # which also compiles it
 
     benchmark.group = case.name

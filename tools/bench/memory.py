@@ -93,7 +93,7 @@ class _Runner(OurRunner):
             self._stats |= {request: request.stats for request in self._scheduler.running.values()}
             for model in self._loaded.target, self._loaded.draft_model:
                 if self._cold and isinstance(model, StreamedModel) and sys.platform == "linux":
-                    os.posix_fadvise(model.stream.file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                    os.posix_fadvise(model.pager.file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             yield
 
     def drafts_a_step(self) -> list[float]:

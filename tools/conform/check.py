@@ -76,7 +76,7 @@ def check_vector(backend: Backend, vector: Vector, judge: Judge | None = None, o
 def call_kernel(backend: Backend, contract: Contract, arguments: Arguments, judge: Judge, **out: Any) -> Any:
     """The kernel's result. The judge learns whether the reference computed all of it."""
     with np.errstate(all="ignore"), reference_work(contract.reference) as elements:
-        result = backend.kernels[contract.kernel](*arguments, **out)
+        result = contract.call(backend.kernels[contract.kernel], arguments, **out)
     if size := size_of(out.get("out", result)):
         judge.count(handed_back=elements.total() >= size)
     return result
@@ -122,7 +122,7 @@ def assert_unchanged(given: Arguments, vector: Vector) -> None:
 
 def _assert_refused(backend: Backend, contract: Contract, arguments: Arguments) -> None:
     try:
-        backend.kernels[contract.kernel](*arguments)
+        contract.call(backend.kernels[contract.kernel], arguments)
     except Error:
         return
     raise AssertionError(f"{contract.clause}: the kernel took an input that must raise a tritspec.Error")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ...refimpl.eager import REFERENCE
+from ...refimpl.operations import REFERENCE
 from .sizes import Case, Space
 
 Arguments = tuple[Any, ...]
@@ -23,6 +23,7 @@ class Contract:
     timed: tuple[Shape, ...]  # of its benchmarks
     variant: str = ""  # a backend may well have separate code for each, so each gets its own sweep
     takes_no_rows: bool = False  # spec BACKEND-2
+    keywords: tuple[str, ...] = ()  # the names under which its last inputs are passed
 
     @property
     def name(self) -> str:
@@ -39,7 +40,20 @@ class Contract:
 
     @cached_property
     def parameters(self) -> list[str]:
-        return list(inspect.signature(self.reference).parameters)
+        """The names of its inputs, in order."""
+        parameters = inspect.signature(self.reference).parameters.values()
+        return [*(each.name for each in parameters if each.kind is not each.KEYWORD_ONLY), *self.keywords]
+
+    @property
+    def features(self) -> frozenset[str]:
+        """What a backend must support for its kernel to be given these inputs (spec BACKEND-8)."""
+        return frozenset(f"{self.kernel}.{keyword}" for keyword in self.keywords)
+
+    def call(self, kernel: Callable[..., Any], arguments: Arguments, **out: Any) -> Any:
+        """Call a kernel, or the reference, on some inputs."""
+        by_position = len(arguments) - len(self.keywords)
+        options = dict(zip(self.keywords, arguments[by_position:], strict=True))
+        return kernel(*arguments[:by_position], **options, **out)
 
     def sizes(self, shape: Shape) -> dict[str, int]:
         return self.space.usual | dict(zip(self.space.dimensions, shape, strict=False))

@@ -3,6 +3,7 @@
 The sweep, the Hypothesis strategy, the golden vectors and the benchmark cases all follow from an entry.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,6 +13,8 @@ import numpy as np
 from ...backends.checkpoint import Format
 from ...refimpl.arithmetic import Floats, to_half
 from ...refimpl.attention import View
+from ...refimpl.elementwise import CLAUSES, setting_names
+from ...refimpl.operations import OPERATIONS
 from ...refimpl.packing import pack_base3, pack_trits
 from ...refimpl.rope import rope_frequencies, rope_table
 from ...refimpl.sampling import WORD, candidates, token_weights
@@ -33,14 +36,16 @@ LOGITS = Dimension(300, 2**17, VOCABULARIES)
 
 def _contract(
     kernel: str,
-    clause: str,
     space: Space,
     large: Shape = (130, 14336),
     timed: tuple[Shape, ...] = ((128, 4096),),
+    clause: str = "",
     **options: Any,
 ) -> Callable[[Callable[..., Arguments]], Callable[..., Arguments]]:
     def register(inputs: Callable[..., Arguments]) -> Callable[..., Arguments]:
-        CONTRACTS.append(Contract(kernel, clause, inputs, space, large, timed, **options))
+        CONTRACTS.append(
+            Contract(kernel, clause or OPERATIONS[kernel].clause, inputs, space, large, timed, **options)
+        )
         return inputs
 
     return register
@@ -86,7 +91,7 @@ def _add_format(name: str, format: Format) -> None:
     adds_floats = _adds_floats(format)
     if not is_complex(format):
         space = _matrix_space(format, Dimension(5, 2**9, overhead=40, every=4), budget=2**23)
-        register = _contract("embed", "WEIGHT-4", space, (130, 1024, 4352), ((128, 4096, 128),), variant=name)
+        register = _contract("embed", space, (130, 1024, 4352), ((128, 4096, 128),), variant=name)
         register(partial(_embed, format))
 
     if not isinstance(format, Layout):
@@ -96,7 +101,7 @@ def _add_format(name: str, format: Format) -> None:
     rows = Dimension(5, 2**9, overhead=2 if adds_floats else 24)
     space = _matrix_space(format, rows, budget=2**21 if adds_floats else 2**24)
     timed = tuple((rows, 4096, 8192) for rows in (1, 2, 4, 8, 16))
-    register = _contract("linear", clause, space, (3, 4096, 4352), timed, variant=name, takes_no_rows=True)
+    register = _contract("linear", space, (3, 4096, 4352), timed, clause, variant=name, takes_no_rows=True)
     register(partial(_linear, format))
 
 
@@ -104,25 +109,23 @@ for _name, _format in FORMATS.items():
     _add_format(_name, _format)
 
 
-@_contract("quantize_inputs", "INPUT-1", _rowwise(2**24, group=Dimension(32, 2**10, (1056, 6912), 32, 32, 3)))
+@_contract("quantize_inputs", _rowwise(2**24, group=Dimension(32, 2**10, (1056, 6912), 32, 32, 3)))
 def _quantize_inputs(draw: Source, rows: int, columns: int, group: int) -> Arguments:
     return draw.floats(rows, columns), draw.choice(group, group, 256) if group == 32 else group
 
 
-@_contract(
-    "add", "LINEAR-3", Space(_rowwise().dimensions, 2**19, each_size=(VARIED,) * 2), takes_no_rows=True
-)
+@_contract("add", Space(_rowwise().dimensions, 2**19, each_size=(VARIED,) * 2), takes_no_rows=True)
 def _add(draw: Source, rows: int, columns: int) -> Arguments:
     is_bias = draw.choice(False, True)
     return draw.floats(rows, columns), draw.floats(columns) if is_bias else draw.floats(rows, columns)
 
 
-@_contract("rms_norm", "NORM-1", _rowwise(2**20, heads=Dimension(1, 2**7)), takes_no_rows=True)
+@_contract("rms_norm", _rowwise(2**20, heads=Dimension(1, 2**7)), takes_no_rows=True)
 def _rms_norm(draw: Source, rows: int, columns: int, heads: int) -> Arguments:
     return draw.floats(rows, heads * columns), draw.floats(columns), draw.choice(1e-5, 1e-6, 0.0)
 
 
-@_contract("layer_norm", "NORM-2", _rowwise(), takes_no_rows=True)
+@_contract("layer_norm", _rowwise(), takes_no_rows=True)
 def _layer_norm(draw: Source, rows: int, columns: int) -> Arguments:
     x = draw.floats(rows, columns)
     return x, draw.floats(columns), draw.floats(columns), draw.choice(1e-5, 1e-12, 0.0)
@@ -130,7 +133,6 @@ def _layer_norm(draw: Source, rows: int, columns: int) -> Arguments:
 
 @_contract(
     "rope",
-    "ROPE-4",
     Space({"rows": ROWS, "head_dim": Dimension(38, 2**10, (80,), 2), "heads": Dimension(3, 2**8)}, 2**19),
     large=(130, 128, 64),
     timed=((128, 128, 32),),
@@ -143,15 +145,42 @@ def _rope(draw: Source, rows: int, head_dim: int, heads: int) -> Arguments:
     return x, rope_table(rope_frequencies(head_dim, 1e4).tolist(), positions.tolist())
 
 
-@_contract("relu2_gate", "MLP-2", _rowwise())
-@_contract("silu_gate", "MLP-1", _rowwise())
-def _gate(draw: Source, rows: int, columns: int) -> Arguments:
-    return draw.floats(rows, columns, scale=4), draw.floats(rows, columns)
+@_contract(
+    "rope",
+    Space(
+        {"head_dim": Dimension(38, 2**9, (80, 96), 2), "unrotated": Dimension(10, 2**7, (32,))},
+        2**14,
+        thorough=False,
+    ),
+    large=(96, 32),
+    timed=((96, 32),),
+    variant="partial",
+    keywords=("unrotated",),
+)
+def _partial_rope(draw: Source, head_dim: int, unrotated: int) -> Arguments:
+    """`head_dim` counts only the rotated dimensions here."""
+    return draw.floats(5, 3 * (head_dim + unrotated)), draw.floats(5, 2, head_dim // 2), unrotated
 
 
-@_contract("hadamard", "HADAMARD-1", _rowwise(columns=COLUMNS._replace(usual=134)))
-@_contract("gelu", "MLP-3", _rowwise(), takes_no_rows=True)
-def _activations(draw: Source, rows: int, columns: int) -> Arguments:
+def _formula(arrays: int, settings: int, draw: Source, rows: int, columns: int) -> Arguments:
+    first = draw.floats(rows, columns, scale=4)
+    others = [draw.floats(rows, columns) for _ in range(1, arrays)]
+    return first, *others, *(draw.choice(0.263, 30.0, 0.0) for _ in range(settings))
+
+
+def _add_formula(formula: Callable[..., Any]) -> None:
+    settings = len(setting_names(formula))
+    arrays = len(inspect.signature(formula).parameters) - settings
+    register = _contract(formula.__name__, _rowwise(), takes_no_rows=arrays == 1)  # as a head may call it
+    register(partial(_formula, arrays, settings))
+
+
+for _declared in CLAUSES:
+    _add_formula(_declared)
+
+
+@_contract("hadamard", _rowwise(columns=COLUMNS._replace(usual=134)))
+def _hadamard(draw: Source, rows: int, columns: int) -> Arguments:
     return (draw.floats(rows, columns, scale=4),)
 
 
@@ -201,7 +230,7 @@ def _add_attention(head_dim: int, most_slots: int) -> None:
     }
     space = Space(dimensions, budget=2**23 // (head_dim + 32))
     large = (2, 2**22 // max(head_dim, 64) + 100, 2, 4)
-    register = _contract("attention", "ATTN-1", space, large, ((1, 1024), (128, 1024)), variant=str(head_dim))
+    register = _contract("attention", space, large, ((1, 1024), (128, 1024)), variant=str(head_dim))
     register(partial(_attention, head_dim=head_dim))
 
 
@@ -211,7 +240,6 @@ for _head_dim, _slots in {6: 2**16, 64: 2**13, 80: 2**12, 128: 2**13, 256: 2**12
 
 @_contract(
     "attention",
-    "ATTN-1",
     Space({"head_dim": Dimension(12, 2**9, (112, 576), every=4)}, 2**10, thorough=False),
     large=(576,),
     timed=((96,),),
@@ -219,6 +247,45 @@ for _head_dim, _slots in {6: 2**16, 64: 2**13, 80: 2**12, 128: 2**13, 256: 2**12
 )
 def _attention_heads(draw: Source, head_dim: int) -> Arguments:
     return _attention(draw, rows=5, slots=150, kv_heads=2, group_size=3, head_dim=head_dim)
+
+
+@_contract(
+    "attention",
+    Space(
+        {
+            "rows": Dimension(5, 2**7, overhead=2, every=3),
+            "slots": Dimension(150, 2**12, overhead=40, every=1),
+            "window": Dimension(70, 2**11, (2047,), overhead=2**11, every=5),
+            "group_size": Dimension(1, 3, overhead=4, every=3),
+        },
+        budget=2**29,
+        thorough=False,
+    ),
+    large=(3, 4200, 2047, 2),
+    timed=((1, 4096, 512), (128, 4096, 512)),
+    clause="ATTN-2",
+    variant="window",
+    keywords=("window",),
+)
+def _windowed_attention(draw: Source, rows: int, slots: int, window: int, group_size: int) -> Arguments:
+    queries, keys, values, views = _attention(draw, rows, slots, 2, group_size, head_dim=24)
+    unseen = np.ones(len(keys), bool)
+    for view in views:
+        unseen[view.slots()[-window:]] = False
+    keys[unseen] = values[unseen] = np.nan
+    return queries, keys, values, views, window
+
+
+@_contract(
+    "attention",
+    Space({"slots": Dimension(70, 2**8, every=1)}, 2**8, thorough=False),
+    large=(1030,),
+    timed=((1024,),),
+    variant="scale",
+    keywords=("scale",),
+)
+def _scaled_attention(draw: Source, slots: int) -> Arguments:
+    return *_attention(draw, 5, slots, 2, 2, head_dim=24), draw.choice(1 / 64, 1.0, 0.3, 0.0)
 
 
 def _logits(draw: Source, rows: int, columns: int, winners: int) -> Floats:
@@ -233,7 +300,6 @@ def _logits(draw: Source, rows: int, columns: int, winners: int) -> Floats:
 
 @_contract(
     "top_k",
-    "SAMPLE-1",
     Space(
         {"rows": ROWS._replace(most=2**8), "columns": LOGITS, "k": Dimension(8, 2**8, (40,), 1, 64)}, 2**24
     ),
@@ -251,7 +317,6 @@ def _top_k(draw: Source, rows: int, columns: int, k: int) -> Arguments:
 
 @_contract(
     "sample",
-    "SAMPLE-6",
     Space({"columns": LOGITS}, 2**19, HARD_MOODS * 2, each_size=(VARIED,) * 8 + ("ties", "small")),
     large=(262147,),
     timed=((131072,),),
@@ -293,19 +358,19 @@ _PACKING = Space(
 )
 
 
-@_contract("pack_base3", "PACK-2", _PACKING, takes_no_rows=True)
-@_contract("pack_trits", "PACK-1", _PACKING, takes_no_rows=True)
+@_contract("pack_base3", _PACKING, takes_no_rows=True)
+@_contract("pack_trits", _PACKING, takes_no_rows=True)
 def _pack(draw: Source, rows: int, columns: int) -> Arguments:
     return (_spoilt(draw, draw.integers(-1, 1, rows, columns), 2, -2, 3, 127, -128),)
 
 
-@_contract("unpack_trits", "PACK-1", _PACKING, takes_no_rows=True)
+@_contract("unpack_trits", _PACKING, takes_no_rows=True)
 def _unpack_trits(draw: Source, rows: int, columns: int) -> Arguments:
     words = pack_trits(draw.integers(-1, 1, rows, columns + draw.choice(0, 0, 7, 40)))
     return _spoilt(draw, words, 3, 3 << 14, 3 << 16, 3 << 30), columns
 
 
-@_contract("unpack_base3", "PACK-2", _PACKING, takes_no_rows=True)
+@_contract("unpack_base3", _PACKING, takes_no_rows=True)
 def _unpack_base3(draw: Source, rows: int, columns: int) -> Arguments:
     packed = pack_base3(draw.integers(-1, 1, rows, columns + draw.choice(0, 0, 3, 40)))
     return _spoilt(draw, packed, 243, 243, 250, 255), columns

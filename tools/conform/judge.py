@@ -99,6 +99,6 @@ def _relay(*arguments: Any, _target: Callable[..., Any], **options: Any) -> Any:
 
 
 def size_of(result: Any) -> int:
-    """The elements in a kernel's result. A token counts as one."""
+    """The elements in a kernel's result. A token counts as one, and a traced formula's symbol as none."""
     parts = result if isinstance(result, tuple) else (result,)
-    return sum(part.size if isinstance(part, np.ndarray) else 1 for part in parts)
+    return sum(part.size if isinstance(part, np.ndarray) else isinstance(part, int) for part in parts)

@@ -5,7 +5,6 @@ A stored vector pins the reference's bits, so it is never written again. Delete 
 
 import json
 import zlib
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +14,12 @@ from ...backends.contract import Backend
 from ...backends.files import replacing
 from ...backends.registry import load_models
 from ...refimpl.kv import Row, chain
-from ...refimpl.rope import rope_table
 from .contract import Contract
 from .contracts import CONTRACTS
 from .families import FAMILIES, Family
 from .guards import arrays_of
 from .large import LARGE_FILE, large_entry
-from .models import Step, run_steps, tiny_plan
+from .models import Step, config_values, run_steps, tiny_plan
 from .sizes import Case
 from .source import NOT_FINITE, PLAIN, Source
 from .vector_file import write_values
@@ -89,8 +87,8 @@ def _bytes(arguments: tuple[Any, ...]) -> int:
 def model_values(family: Family, draw: Source) -> dict[str, Any]:
     checkpoint = family.checkpoint(draw, context=32)
     config = checkpoint.config
-    values: dict[str, Any] = {"config": asdict(config), "steps": STEPS}
-    values["rope_table"] = rope_table(config.rope_frequencies, range(config.context))
+    values: dict[str, Any] = {"config": config_values(config), "steps": STEPS}
+    values["rope_table"] = config.rotation.table(range(config.context))
     values |= {name: tensor.read(0, tensor.shape[0]) for name, tensor in checkpoint.tensors.items()}
     [model] = load_models(Backend("numpy"), [tiny_plan(checkpoint)])
     for i, (logits, top, (hidden,)) in enumerate(run_steps(model, STEPS)):

@@ -1,18 +1,17 @@
 """A backend's model beside the reference's, given the same steps and the same transactions."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from ...backends.checkpoint import Checkpoint
 from ...backends.contract import Backend, Model, ModelPlan, Outputs
 from ...backends.registry import load_models
 from ...refimpl.arithmetic import Floats, Halves
-from ...refimpl.eager import REFERENCE
 from ...refimpl.errors import Error
 from ...refimpl.kv import KVCache, Row
+from ...refimpl.operations import REFERENCE
 from .judge import Judge, reference_work
-from .models import compare_outputs, stored_checkpoint
+from .models import compare_outputs, config_values, stored_checkpoint
 from .script import Pair, Script, recorded
 
 
@@ -26,7 +25,7 @@ def model_setup(
     """All that a `ModelPair` needs, as values that a file can hold."""
     weights = {name: tensor.read(0, tensor.shape[0]) for name, tensor in checkpoint.tensors.items()}
     plan = {"context": context, "sequences": sequences, "threads": threads}
-    return {"clause": clause, "config": asdict(checkpoint.config), **plan, **weights}
+    return {"clause": clause, "config": config_values(checkpoint.config), **plan, **weights}
 
 
 class ModelPair(Pair):

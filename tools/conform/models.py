@@ -1,16 +1,18 @@
 """Whole tiny models: stored weights, a few steps, and the outputs that the reference gave."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from ...backends.checkpoint import Checkpoint, StoredTensor
 from ...backends.contract import TOP_K, Backend, Model, ModelPlan, Outputs
+from ...backends.features import missing_features
 from ...backends.registry import load_models
 from ...refimpl.arithmetic import Halves
 from ...refimpl.decoder import DecoderConfig, weight_shapes
-from ...refimpl.eager import REFERENCE
 from ...refimpl.kv import Row
+from ...refimpl.models import CONFIGS
+from ...refimpl.operations import REFERENCE
 from ...refimpl.sampling import top_k
 from ...refimpl.weights import LowBit, Matrix
 from .judge import Judge, reference_work
@@ -41,10 +43,6 @@ def tiny_model_names() -> list[str]:
     return sorted(path.stem for path in FOLDER.glob("models/*.safetensors"))
 
 
-def tiny_model_clause(name: str) -> str:
-    return "ENCODER-1" if name == "roberta" else "DECODER-1"
-
-
 def tiny_model(name: str) -> TinyModel:
     values = read_values(FOLDER / "models" / f"{name}.safetensors")
     steps = [Step([Row(*row) for row in rows], paths) for rows, paths in values["steps"]]
@@ -60,7 +58,13 @@ def stored_checkpoint(values: Mapping[str, Any]) -> Checkpoint:
     fields: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value for name, value in values["config"].items()
     }
-    return checkpoint_of(DecoderConfig(**fields), values)
+    kind = CONFIGS.get(fields.pop("architecture", None), DecoderConfig)
+    return checkpoint_of(kind(**fields), values)
+
+
+def config_values(config: DecoderConfig) -> dict[str, Any]:
+    """Spell a config as a file holds it."""
+    return {"architecture": config.architecture.name, **asdict(config)}
 
 
 def checkpoint_of(config: DecoderConfig, weights: Mapping[str, Matrix]) -> Checkpoint:
@@ -100,8 +104,10 @@ def compare_outputs(got: object, expected: Outputs, where: str, judge: Judge) ->
 def check_model(backend: Backend, tiny: TinyModel, threads: int = 2, judge: Judge | None = None) -> None:
     """Raise an AssertionError at the first output that is not the stored one."""
     judge = judge or Judge()
+    if missing_features(backend, tiny.checkpoint):
+        return
     [model] = load_models(backend, [tiny.plan], threads)
-    clause = "ENCODER-1" if tiny.checkpoint.config.encoder else "DECODER-1"
+    clause = tiny.checkpoint.config.architecture.clause
     with reference_work(*REFERENCE.values()) as ours:
         for index, got in enumerate(run_steps(model, tiny.steps)):
             compare_outputs(got, tiny.expected[index], f"{clause}: step {index}", judge)

@@ -48,12 +48,12 @@ class Runner:
         self._timeout = timeout
         self._hung: set[tuple[str, ...]] = set()  # the `needs` of each check that has hung
         self._abandoned = False
-        name, self.features = self._start()
+        name, self.parts = self._start()
         self.name = backend or name
 
     def run(self, check: Check) -> Outcome:
         outcome = Outcome(check.name, check.clause, "unsupported")
-        if not self.features.isdisjoint(check.needs):
+        if not self.parts.isdisjoint(check.needs):
             outcome, evidence = self._ask(check)
             if outcome.failed and not self._abandoned:
                 outcome = self._with_replay(check, outcome, evidence)

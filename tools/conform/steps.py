@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ...backends.checkpoint import Format
 from ...backends.contract import MAX_ROWS, Backend
+from ...backends.features import model_features
 from ...refimpl.kv import COMMITTED, Row, chain
 from .families import FAMILIES, Family, random_snapshot
 from .judge import Judge
@@ -47,6 +48,12 @@ def _of_format(format: Format) -> Subject:
 
 
 def _of_family(family: Family) -> Subject:
+    if model_features(family.config(context=16)):  # its products are those of the other families
+        rows = _real(5, 37, 128, overhead=8)
+        slots = _real(30, 510, 2100, overhead=256)
+        return Subject(
+            family, _space(2**26, rows=rows, slots=slots, head_dim=_real(8, 128, step=8, overhead=128)), {}
+        )
     long_text = (130, 515) if family.options.get("bidirectional") else ()
     is_slow = is_complex(family.body) or family.options.get("encoder")  # in the reference
     space = _space(

@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ...backends.contract import Backend
-from ...refimpl.eager import REFERENCE
 from ...refimpl.errors import Error
+from ...refimpl.operations import REFERENCE
 from .calls import check_calls
 from .check import check_contract, check_vector
 from .contracts import CONTRACTS
+from .families import FAMILIES
 from .judge import Judge, Watch, unwatched
 from .kv import check_kv, sweep_kv
 from .large import check_large
 from .matrices import is_complex
-from .models import check_model, tiny_model, tiny_model_clause, tiny_model_names
+from .models import check_model, tiny_model, tiny_model_names
 from .ngram import check_ngram, check_thresholds, sweep_ngram
 from .replay import read_replay, run_replay
 from .script import Script
@@ -42,7 +43,8 @@ class Check(NamedTuple):
     stage: Stage
     subject: str
     clause: str
-    needs: tuple[str, ...]  # it is unsupported unless the backend has one of these `features`
+    needs: tuple[str, ...]  # it is unsupported unless the backend has one of these `parts`
+    features: frozenset[str] = frozenset()  # and supports all of these (spec BACKEND-8)
 
     @property
     def name(self) -> str:
@@ -56,7 +58,9 @@ class Check(NamedTuple):
 
 
 def _of_kernels(stage: Stage, clause: str = "") -> list[Check]:
-    return [Check(stage, each.name, clause or each.clause, (each.kernel,)) for each in CONTRACTS]
+    return [
+        Check(stage, each.name, clause or each.clause, (each.kernel,), each.features) for each in CONTRACTS
+    ]
 
 
 CHECKS = [
@@ -67,7 +71,7 @@ CHECKS = [
     Check("tree", "verify", "TREE-2", _ANY_PART_OF_A_STEP),
     *_of_kernels("vector"),
     *_of_kernels("large"),
-    *(Check("model", name, tiny_model_clause(name), _ANY_PART_OF_A_STEP) for name in tiny_model_names()),
+    *(Check("model", name, FAMILIES[name].clause, _ANY_PART_OF_A_STEP) for name in tiny_model_names()),
     *(
         Check("steps", name, "COMPLEX-4" if is_complex(family.body) else family.clause, ("loader",))
         for name, (family, _, _) in SUBJECTS.items()
@@ -75,7 +79,7 @@ CHECKS = [
 ]
 
 
-def features(backend: Backend) -> set[str]:
+def parts(backend: Backend) -> set[str]:
     """What the backend supplies itself. The reference fills in the rest, and passing that proves nothing."""
     return {*backend.kernels, *(field for field in ("loader", "ngram_caches") if getattr(backend, field))}
 
@@ -96,7 +100,7 @@ def replay_of(path: Path) -> Check:
     if not isinstance(replay.input, Script):
         contract = replay.input.contract
         clause = "BACKEND-2" if replay.conventions else contract.clause
-        return Check("replay", str(path), clause, (contract.kernel,))
+        return Check("replay", str(path), clause, (contract.kernel,), contract.features)
     if replay.input.state == "ngram":
         return Check("replay", str(path), NGRAM_CLAUSES, ("ngram_caches",))
     clause = str(replay.input.setup.get("clause"))
@@ -117,7 +121,7 @@ def run_check(
     if tolerance and check.needs == _ANY_PART_OF_A_STEP and not backend.loader:
         tolerance = math.inf  # each kernel has its own check, and in a model one bit grows without limit
     judge = Judge(tolerance, watch)
-    if features(backend).isdisjoint(check.needs):
+    if parts(backend).isdisjoint(check.needs) or not check.features <= set(backend.supports):
         return judge
     match check.stage, check.subject:
         case "contract", name:

@@ -27,7 +27,7 @@ class ConformanceSuite:
         cls._runner.close()
 
     def test_registers_something(self) -> None:
-        if not self._runner.features:
+        if not self._runner.parts:
             pytest.fail(f"backend {self.backend} registers nothing", pytrace=False)
 
     @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.name)

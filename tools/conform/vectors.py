@@ -57,7 +57,7 @@ class Recipe(NamedTuple):
 def reference_vector(contract: Contract, arguments: Arguments) -> Vector:
     try:
         with np.errstate(all="ignore"):
-            result = contract.reference(*arguments)
+            result = contract.call(contract.reference, arguments)
     except Error:
         if not contract.may_refuse:
             raise

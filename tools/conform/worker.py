@@ -19,7 +19,7 @@ from .model_pair import Declined
 from .report import Outcome
 from .sizes import Case
 from .source import PLAIN
-from .suite import Check, features, run_check
+from .suite import Check, parts, run_check
 from .vectors import BY_NAME, Recipe, Vector
 
 TIMED_CALLS = 3
@@ -35,7 +35,7 @@ class Options(NamedTuple):
 
 class Ready(NamedTuple):
     name: str
-    features: set[str]
+    parts: set[str]
 
 
 def serve(backend_name: str | None, options: Options, pipe: Connection) -> None:
@@ -47,7 +47,7 @@ def serve(backend_name: str | None, options: Options, pipe: Connection) -> None:
     except Exception as error:
         pipe.send(str(error) if isinstance(error, Error) else f"the backend did not load: {_summary(error)}")
         return
-    pipe.send(Ready(backend.name, features(backend)))
+    pipe.send(Ready(backend.name, parts(backend)))
     timings: dict[str, dict[str, Any]] = {}
     while True:
         try:
@@ -82,14 +82,15 @@ def _timing(backend: Backend, contract: Contract) -> dict[str, Any]:
     """The best of a few calls at the size of the contract's first benchmark, and the reference's time."""
     case = Case(contract.sizes(contract.timed[0]), PLAIN, seed=0)
     arguments = contract.arguments(case)
-    ours = partial(
-        backend.kernels[contract.kernel], *prepared_arguments(backend, Vector(contract, arguments, ()))
-    )
+    prepared = prepared_arguments(backend, Vector(contract, arguments, ()))
+    ours = partial(contract.call, backend.kernels[contract.kernel], prepared)
     with np.errstate(all="ignore"):
         return {
             "sizes": case.sizes,
             "seconds": min(timeit.repeat(ours, number=1, repeat=TIMED_CALLS)),
-            "reference_seconds": timeit.timeit(partial(contract.reference, *arguments), number=1),
+            "reference_seconds": timeit.timeit(
+                partial(contract.call, contract.reference, arguments), number=1
+            ),
         }
 
 

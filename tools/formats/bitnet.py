@@ -8,8 +8,8 @@ import numpy as np
 from ...backends.checkpoint import StoredTensor
 from ...refimpl.arithmetic import Bytes, split
 from ...refimpl.decoder import DecoderConfig
-from ...refimpl.eager import Kernels
 from ...refimpl.errors import Error
+from ...refimpl.operations import Kernels
 from ...refimpl.packing import Raw
 from ...refimpl.ternary import round_absmean
 from ...refimpl.weights import LowBit, one_scale, ternary_layout, whole_row

@@ -15,8 +15,8 @@ from ...backends.checkpoint import (
     no_progress,
 )
 from ...refimpl.decoder import DecoderConfig, weight_shapes
-from ...refimpl.eager import REFERENCE, Kernels
 from ...refimpl.errors import Error
+from ...refimpl.operations import REFERENCE, Kernels
 from .config import ATTENTION, MAX_VOCABULARY, MLP, Quantization
 from .containers.inventory import Inventory
 from .containers.tensors import FileTensor, content_digest

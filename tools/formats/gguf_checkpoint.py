@@ -11,8 +11,8 @@ import numpy as np
 
 from ...backends.checkpoint import Checkpoint, Progress, StoredTensor, no_progress
 from ...refimpl.decoder import DecoderConfig, weight_shapes
-from ...refimpl.eager import REFERENCE, Kernels
 from ...refimpl.errors import Error
+from ...refimpl.operations import REFERENCE, Kernels
 from ...refimpl.weights import Layout, LowBit, Matrix, dequantize
 from .bitnet import i2_s_matrix
 from .checkpoint import GGUF, file_name, identified, is_projection, stored_biases

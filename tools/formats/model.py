@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ...backends.checkpoint import Checkpoint, Progress, no_progress, weights_digest
 from ...refimpl.decoder import DecoderConfig
-from ...refimpl.eager import REFERENCE, Kernels
 from ...refimpl.errors import Error
+from ...refimpl.operations import REFERENCE, Kernels
 from ...refimpl.weights import QUANTIZERS
 from . import DEFAULT_MODEL, hub
 from .adapters import ADAPTER_WEIGHTS, adapter_error, refuse_adapter_folder, refuse_adapter_tensors

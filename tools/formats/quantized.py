@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from ...backends.checkpoint import StoredTensor
 from ...refimpl.decoder import DecoderConfig
-from ...refimpl.eager import REFERENCE, Kernels
 from ...refimpl.errors import Error
 from ...refimpl.hadamard import POINTS
+from ...refimpl.operations import REFERENCE, Kernels
 from ...refimpl.weights import Layout, LowBit, Plane, complex_layout, ternary_layout
 from ...refimpl.widely_linear import from_signs, to_signs
 from .containers.inventory import Inventory

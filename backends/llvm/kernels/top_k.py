@@ -10,9 +10,9 @@ from ...codegen.call import Call, FloatPointer, Int, IntPointer, Kernel
 from ...codegen.vector import I32, Value, Variable
 
 
-def top_k(logits: Floats, out: NDArray[np.int32]) -> Call:
+def top_k(logits: Floats, k: int, out: NDArray[np.int32]) -> Call:
     """One item for each row. `out` is [rows, k], with 1 <= k <= vocabulary."""
-    return Call(_emit_top_k, logits, logits.shape[1], out, out.shape[1])
+    return Call(_emit_top_k, logits, logits.shape[1], out, k)
 
 
 def _emit_top_k(k: Kernel, logits: FloatPointer, vocabulary: Int, best: IntPointer, size: Int) -> None:

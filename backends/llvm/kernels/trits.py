@@ -12,7 +12,7 @@ import numpy as np
 from ....refimpl import packing as reference
 from ....refimpl.arithmetic import Bytes, split
 from ....refimpl.domain import check_pack, check_unpack_base3, check_unpack_trits
-from ....refimpl.eager import Kernels
+from ....refimpl.operations import Kernels
 from ....refimpl.packing import Raw, Words, first_trits
 from ...codegen.call import Array, BytePointer, Call, Emitter, Int, Kernel
 from ...codegen.jit import bind

@@ -17,7 +17,7 @@ from ....refimpl.errors import Error
 from ....refimpl.kv import Ledger, Place, Row
 from ...codegen.arena import Buffer
 from ...codegen.arithmetic import to_half
-from ...codegen.call import Call, FloatPointer, HalfPointer, Int, IntPointer, Kernel
+from ...codegen.call import Call, FloatPointer, HalfPointer, Int, IntPointer, Kernel, ceil_div
 from ...codegen.vector import Pointer, Value
 
 PAGE = 64
@@ -29,7 +29,7 @@ PAGES, SLOT, PREFIX, LENGTH, REACH, BRANCH = range(ROW_WORDS := 6)
 
 
 def pages_for(slots: int) -> int:
-    return -(-slots // PAGE)
+    return ceil_div(slots, PAGE)
 
 
 def key_offset(slot: Slot, head_dim: int) -> Slot:

@@ -14,9 +14,9 @@ from ...codegen.targets import Target
 from ...contract import Model, ModelPlan
 from ..kernels.trits import packing_kernels
 from .kv import PAGE, pages_for
-from .model import NativeModel, Recording
+from .model import LoweredStep, NativeModel
+from .paging import Sites, Staging, WeightPager
 from .pool import Pool
-from .streaming import Sites, Slots, Stream
 from .weight_file import WeightFile
 
 
@@ -31,44 +31,45 @@ def load_within(
     needs = _Needs(target, plans, threads)
     # Repacking and compiling come first, while the whole budget is free for their temporary memory.
     files = [WeightFile(model.image, threads, budget, progress) for model in needs.models]
-    pool, slots, streams = Pool(target, threads), Slots(needs.frame), []
+    pool = Pool(target, threads)
+    staging = Staging(needs.frame)
+    pagers = []
     for model, file in zip(needs.models, files, strict=True):
         for offset, vector in model.vectors.items():
             file.read(offset, vector.view(np.uint8))
-        streams.append(Stream(target, model.sites(), file, slots, progress))
-    memory = _Memory(budget, needs, streams)
+        pagers.append(WeightPager(target, model.sites(), file, staging, progress))
+    memory = _Memory(budget, needs, pagers)
     memory.settle(progress)
     return [StreamedModel(memory, index, pool) for index in range(len(plans))]
 
 
 class _Outline:
-    """A model's graph, recorded before any weight is read."""
+    """A model's step, lowered before any weight is read."""
 
     def __init__(self, target: Target, plan: ModelPlan, threads: int, beside: Sequence[Checkpoint]) -> None:
         image = self.image = Image(plan.checkpoint, target.panel, beside, packing_kernels(target))
         weights = image.weights(reserve(image.size))  # never touched, so it costs nothing
-        self._matrices, self.vectors = {}, {}
+        self.vectors = {}  # the gains and biases, which stay in memory, by their offsets
         for name, weight in weights.items():
-            if isinstance(weight, Packed):
-                self._matrices[image.offsets[name]] = weight
-            else:
+            if not isinstance(weight, Packed):
                 weights[name] = self.vectors[image.offsets[name]] = np.empty_like(weight)
-        self.recording = Recording(target, plan, weights, threads)
+        self.step = LoweredStep(target, plan, weights, threads)
 
     # The rest exists once the buffers are allocated.
     def sites(self) -> Sites:
-        return Sites(self.recording.phases, self._matrices)
+        return Sites(self.step, self.image.offsets)
 
     @property
     def page_bytes(self) -> int:
         """A caller keeps the states that it taps, so they count as part of the cache."""
-        plan = self.recording.plan
+        plan = self.step.plan
         states = PAGE * len(plan.taps) * 4 * plan.checkpoint.config.width
-        return int(self.recording.inputs.storage.pages[0].nbytes) + states
+        return int(self.step.inputs.storage.pages[0].nbytes) + states
 
     @property
     def reserved_pages(self) -> int:
-        plan, pages = self.recording.plan, len(self.recording.inputs.storage.pages)
+        plan = self.step.plan
+        pages = len(self.step.inputs.storage.pages)
         most = min(pages, plan.sequences * pages_for(plan.context))
         return most if plan.reserved is None else min(most, pages_for(plan.reserved))
 
@@ -79,11 +80,12 @@ class _Needs:
     def __init__(self, target: Target, plans: Sequence[ModelPlan], threads: int) -> None:
         checkpoints = [plan.checkpoint for plan in plans]
         self.models = [_Outline(target, plan, threads, checkpoints) for plan in plans]
-        self._fixed = allocate(*(model.recording.buffers() for model in self.models))
+        self._fixed = allocate(*(model.step.buffers() for model in self.models))
         uses = []
         for model in self.models:
-            sites, vectors = model.sites(), sum(vector.nbytes for vector in model.vectors.values())
-            self._fixed += sites.lookup_bytes + vectors - model.recording.inputs.storage.pages.nbytes
+            sites = model.sites()
+            vectors = sum(vector.nbytes for vector in model.vectors.values())
+            self._fixed += sites.lookup_bytes + vectors - model.step.inputs.storage.pages.nbytes
             uses += sites.uses
         self.frame = frame_size(uses)
 
@@ -96,10 +98,13 @@ class _Needs:
 class _Memory:
     """Divides the budget between KV pages and resident weights."""
 
-    def __init__(self, budget: int, needs: _Needs, streams: Sequence[Stream]) -> None:
-        self.needs, self.streams, self._budget = needs, streams, budget
-        self._order = keeping_order([len(stream.chunks) for stream in streams])
-        self._touched, self._settled = [0] * len(streams), False
+    def __init__(self, budget: int, needs: _Needs, pagers: Sequence[WeightPager]) -> None:
+        self.needs = needs
+        self.pagers = pagers
+        self._budget = budget
+        self._order = keeping_order([len(pager.chunks) for pager in pagers])
+        self._touched = [0] * len(pagers)
+        self._settled = False
 
     def make_room(self, model: int, pages: int) -> None:
         """Before a model uses that many pages of its cache: drop weights for them, or take some back."""
@@ -107,18 +112,19 @@ class _Memory:
             wanted = [*self._touched[:model], pages, *self._touched[model + 1 :]]
             if self._room(wanted) < 0:
                 raise Error("the KV cache has filled the memory budget: raise it, or run less at once")
-            storage = self.needs.models[model].recording.inputs.storage
+            storage = self.needs.models[model].step.inputs.storage
             if pages > touched or release(storage.pages[pages:touched]):
-                self._settled, self._touched = False, wanted
+                self._settled = False
+                self._touched = wanted
         if not self._settled:
             self.settle()
 
     def settle(self, progress: Progress = no_progress) -> None:
         kept = min(self._room(self._touched), len(self._order))
         for model, chunk in self._order[kept:]:
-            self.streams[model].drop(chunk)
+            self.pagers[model].drop(chunk)
         for done, (model, chunk) in enumerate(self._order[:kept], 1):
-            self.streams[model].keep(chunk)
+            self.pagers[model].keep(chunk)
             progress("Loading weights", done, kept)
         self._settled = True
 
@@ -128,15 +134,17 @@ class _Memory:
 
 class StreamedModel(NativeModel):
     def __init__(self, memory: _Memory, index: int, pool: Pool) -> None:
-        self._memory, self._index, self.stream = memory, index, memory.streams[index]
-        super().__init__(memory.needs.models[index].recording, pool, self.stream.program)
+        self._memory = memory
+        self._index = index
+        self.pager = memory.pagers[index]
+        super().__init__(memory.needs.models[index].step, pool, self.pager.program)
 
     def _run(self, phases: range) -> None:
         self._memory.make_room(self._index, self._pages_in_use())
-        self.waited = self.stream.run(phases, super()._run)
+        self.waited = self.pager.run(phases, super()._run)
 
     def _pages_in_use(self) -> int:
         """Up to the highest. The cache hands out its lowest free page, so few below that are free."""
-        table = self._recording.inputs.storage.page_table
+        table = self._lowered.inputs.storage.page_table
         held = (table[s, : pages_for(used)] for s in range(len(table)) if (used := self.cache.used(s)))
         return max((int(pages.max()) + 1 for pages in held), default=0)

@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....refimpl.arithmetic import Floats
-from ....refimpl.decoder import decoder
 from ....refimpl.kv import Row
 from ...checkpoint import Progress
 from ...codegen.arena import Buffer, allocate
 from ...codegen.repack import Weights, load_weights
 from ...codegen.targets import Target
 from ...contract import Model, ModelPlan, Outputs
+from ...graph import StepInput, trace
 from ..kernels.trits import packing_kernels
-from ..lowering import Graph
+from ..lowering import Schedule, Task, phases_of
 from .kv import PagedCache
 from .pool import Pool
 from .program import Phase, Program
@@ -29,66 +29,76 @@ def load_native(target: Target, plans: Sequence[ModelPlan], threads: int, progre
     weights = [
         load_weights(one, target.panel, threads, progress, checkpoints, kernels) for one in checkpoints
     ]
-    recordings = [Recording(target, plan, its, threads) for plan, its in zip(plans, weights, strict=True)]
-    allocate(*(recording.buffers() for recording in recordings))
+    steps = [LoweredStep(target, plan, its, threads) for plan, its in zip(plans, weights, strict=True)]
+    allocate(*(step.buffers() for step in steps))
     pool = Pool(target, threads)
-    return [
-        NativeModel(recording, pool, Program(target, recording.phases, progress)) for recording in recordings
-    ]
+    return [NativeModel(step, pool, Program(target, step.phases, progress)) for step in steps]
 
 
-class Recording:
-    """A model's graph, and which of its results a step hands back."""
+class LoweredStep:
+    """A model's graph as tasks, with the part of them that each of the model's three calls runs."""
 
     def __init__(self, target: Target, plan: ModelPlan, weights: Weights, threads: int) -> None:
-        self.plan, self.inputs = plan, StepInputs(plan, threads)
-        self.graph = Graph(target, weights, self.inputs)
-        states, self.logits = decoder(self.graph, plan.checkpoint.config)
-        self.top = self.graph.top_k(self.logits)
-        self.taps = [states[layer] for layer in plan.taps]
+        graph = trace(plan.checkpoint.config)
+        self.plan = plan
+        self.inputs = StepInputs(plan, threads)
+        self.schedule = Schedule(graph.nodes, target, weights, self.inputs)
+
+        task_of = self.schedule.task_of
+        self.embedding = task_of[graph.embedding]
+        self.selected = task_of[graph.selected]
+        self.logits = task_of[graph.logits]
+        self.top = task_of[graph.top]
+        self.taps = [task_of[graph.states[layer]] for layer in plan.taps]
         for output in self.logits, self.top, *self.taps:  # these outlive the call, and any `embed` after it
-            output.result.first, output.result.last = -math.inf, math.inf
+            output.result.first = -math.inf
+            output.result.last = math.inf
+        self.groups = self.schedule.groups(range(self.top.stage + 1))
 
     def buffers(self) -> list[Buffer]:
-        return [*self.inputs.buffers(), *(node.result for node in self.graph.nodes)]
+        return [*self.inputs.buffers(), *(task.result for task in self.schedule.tasks)]
 
-    # These two exist once the buffers are allocated.
-    @cached_property
-    def body(self) -> Sequence[Phase]:
-        return self.graph.phases(range(self.graph.selected.wave + 1))
+    def phases_until(self, task: Task) -> range:
+        """The phases from the start of the step to the end of a task's stage."""
+        return range(sum(group[0].stage <= task.stage for group in self.groups))
 
     @cached_property
     def phases(self) -> Sequence[Phase]:
-        """The body's, and then the head's."""
-        return [*self.body, *self.graph.phases(range(self.graph.selected.wave + 1, self.top.wave + 1))]
+        """One for each group of tasks. They exist once the buffers are allocated."""
+        return phases_of(self.groups)
 
 
 class NativeModel(Model):
-    def __init__(self, recording: Recording, pool: Pool, program: Program) -> None:
-        super().__init__(recording.plan, PagedCache(recording.inputs.storage, recording.plan.context))
-        self._recording, self._pool, self._program = recording, pool, program
-        self._whole, self._body = range(len(recording.phases)), range(len(recording.body))
+    def __init__(self, lowered: LoweredStep, pool: Pool, program: Program) -> None:
+        super().__init__(lowered.plan, PagedCache(lowered.inputs.storage, lowered.plan.context))
+        self._lowered = lowered
+        self._pool = pool
+        self._program = program
+        self._embedding = lowered.phases_until(lowered.embedding)
+        self._body = lowered.phases_until(lowered.selected)
+        self._whole = lowered.phases_until(lowered.top)
 
     def _run(self, phases: range) -> None:
-        """Run some of the recording's phases."""
+        """Run some of the step's phases."""
         self._pool.run(self._program, phases)
 
     def _step(self, rows: Sequence[Row]) -> Outputs:
-        wanted = self._recording.inputs.describe(rows, self.cache.place(rows))
+        wanted = self._lowered.inputs.describe(rows, self.cache.place(rows))
         self._run(self._whole if wanted else self._body)
-        return self._outputs(wanted, tuple(tap.array[: len(rows)] for tap in self._recording.taps))
+        return self._outputs(wanted, tuple(tap.array[: len(rows)] for tap in self._lowered.taps))
 
     def _head(self, hidden: Floats) -> Outputs:
-        self._recording.graph.selected.array[: len(hidden)] = hidden
-        self._recording.inputs.wanted_count.array[0] = len(hidden)
+        self._lowered.selected.array[: len(hidden)] = hidden
+        self._lowered.inputs.wanted_count.array[0] = len(hidden)
         self._run(self._whole[len(self._body) :])
         return self._outputs(len(hidden))
 
     def _embed(self, tokens: NDArray[np.int32]) -> Floats:
-        inputs = self._recording.inputs
-        inputs.row_count.array[0], inputs.tokens.array[: len(tokens)] = len(tokens), tokens
-        self._run(range(1))
-        return self._recording.graph.nodes[0].array[: len(tokens)].copy()
+        inputs = self._lowered.inputs
+        inputs.row_count.array[0] = len(tokens)
+        inputs.buffer_for(StepInput.TOKENS).array[: len(tokens)] = tokens
+        self._run(self._embedding)
+        return self._lowered.embedding.array[: len(tokens)].copy()
 
     def _outputs(self, rows: int, hidden: tuple[Floats, ...] = ()) -> Outputs:
-        return Outputs(self._recording.logits.array[:rows], self._recording.top.array[:rows], hidden)
+        return Outputs(self._lowered.logits.array[:rows], self._lowered.top.array[:rows], hidden)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...checkpoint import Progress, no_progress
 from ...codegen.call import Call, Count, address
@@ -52,6 +51,7 @@ class Program:
     def __len__(self) -> int:
         return len(self.phases)
 
-    def words(self, phase: int, call: int = 0) -> NDArray[np.int64]:
-        """A call's arguments as native code reads them. They may be changed between runs."""
-        return self._arguments[int(self._first_calls[phase]) + call]
+    def point(self, phase: int, call: int, parameter: str, at: int) -> None:
+        """Give one of a call's pointers another address, between runs."""
+        words = self._arguments[int(self._first_calls[phase]) + call]
+        words[self.phases[phase].calls[call].position(parameter)] = at

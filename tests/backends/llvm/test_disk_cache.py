@@ -9,7 +9,8 @@ from tritspec.backends import cache
 from tritspec.backends.codegen import jit
 from tritspec.backends.codegen.arena import Buffer, allocate
 from tritspec.backends.codegen.repack import load_weights
-from tritspec.backends.llvm.kernels import rowwise
+from tritspec.backends.llvm.kernels.elementwise import elementwise
+from tritspec.refimpl.linear import add
 from tritspec.tools.formats.model import open_model
 
 DAMAGE = {
@@ -38,7 +39,7 @@ def compile_anew():
     """A target that this process has not loaded, so the disk is consulted."""
     jit._load.cache_clear()
     x, out = np.ones((1, 4), np.float32), np.zeros((1, 4), np.float32)
-    jit.bind(replace(jit.best_target(), name="cached"), rowwise.add(x, x, out))()
+    jit.bind(replace(jit.best_target(), name="cached"), elementwise(add, x, x, out=out))()
     return out.tolist()
 
 

@@ -68,7 +68,7 @@ def test_each_gguf_type_has_the_references_bits_at_about_its_size(tmp_path, kind
     assert_same_bits(logits_in_chunks(model, TOKENS[:9], 4), expected)
 
     block, size = tiny_models.gguf.GGML_QUANT_SIZES[tiny_models.gguf.GGMLQuantizationType[kind]]
-    packed = model._recording.graph.weights["0.down"]
+    packed = model._lowered.schedule.weights["0.down"]
     assert packed.panels.nbytes <= 1.03 * np.prod(packed.shape) / block * size
 
 

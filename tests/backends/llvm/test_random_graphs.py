@@ -1,6 +1,6 @@
 """Random forward functions give the reference's bits, with every buffer poisoned once it is free.
 
-The decoder and the encoder are only two orders of operations. These try the waves and the arena on others.
+The decoder and the encoder are only two orders of operations. These try the stages and the arena on others.
 """
 
 import math
@@ -14,7 +14,8 @@ from tritspec.backends.codegen.arena import allocate
 from tritspec.backends.codegen.jit import best_target
 from tritspec.backends.codegen.panels import pack
 from tritspec.backends.contract import ModelPlan
-from tritspec.backends.llvm.lowering import Graph
+from tritspec.backends.graph import Tracer
+from tritspec.backends.llvm.lowering import Schedule, phases_of
 from tritspec.backends.llvm.runtime.kv import PagedCache
 from tritspec.backends.llvm.runtime.pool import Pool
 from tritspec.backends.llvm.runtime.program import Program
@@ -22,6 +23,9 @@ from tritspec.backends.llvm.runtime.step import StepInputs
 from tritspec.refimpl.decoder import DecoderConfig
 from tritspec.refimpl.eager import EagerOps
 from tritspec.refimpl.kv import KVCache, Row
+from tritspec.refimpl.mlp import gelu_tanh_gate
+from tritspec.refimpl.rope import Rotation
+from tritspec.refimpl.scaling import soft_cap
 from tritspec.refimpl.weights import quantize_q4_0, quantize_q8_0
 from tritspec.tools.conform.compare import assert_same_bits
 
@@ -30,6 +34,8 @@ VOCABULARY = 50
 LAYERS = 3
 CONFIG = DecoderConfig(VOCABULARY, 32, LAYERS, 4, 2, 8, 80, 64, 1e-5, (1.0, 0.3, 0.1, 0.01))
 FORMATS = {"f32": np.asarray, "q8_0": quantize_q8_0, "q4_0": quantize_q4_0}
+OPTIONS = [{}, {"window": 2}, {"scale": 0.1}]
+ROTATIONS = [None, Rotation((0.5, 0.2), 1.1, unrotated=4), Rotation((0.5,), growth=(0.2, 2))]
 POISON = 0xFF  # a NaN as a float of any size
 
 
@@ -63,7 +69,7 @@ def forward(ops, seed):
         columns = choose.choice(WIDTHS)
         matrix = f"{choose.choice(list(FORMATS))} {width} {columns}"
         if width == 32 and layers and not after_select and choose.random() < 0.3:
-            return ops.attention(layers.pop(), pick(32), pick(16), pick(16))
+            return ops.attention(layers.pop(), pick(32), pick(16), pick(16), **choose.choice(OPTIONS))
         choices = [
             *[lambda: ops.linear(pick(columns), matrix)] * 4,
             lambda: ops.add(pick(width), pick(width)),
@@ -73,10 +79,12 @@ def forward(ops, seed):
             lambda: ops.silu_gate(pick(width), pick(width)),
             lambda: ops.relu2_gate(pick(width), pick(width)),
             lambda: ops.gelu(pick(width)),
+            lambda: ops.apply(gelu_tanh_gate, pick(width), pick(width)),
+            lambda: ops.apply(soft_cap, pick(width), 2.0),
             lambda: ops.hadamard(pick(width)),
         ]
         if not after_select:
-            choices.append(lambda: ops.rope(pick(width)))
+            choices.append(lambda: ops.rope(pick(width), rotation=choose.choice(ROTATIONS)))
         return choose.choice(choices)()
 
     outputs = []
@@ -97,31 +105,33 @@ class NativeGraph:
         packed = {name: pack(w, target.panel) if len(w.shape) == 2 else w for name, w in WEIGHTS.items()}
         self.pool = pool
         self.inputs = StepInputs(plan, pool.threads)
-        self.graph = Graph(target, packed, self.inputs)
-        self.outputs = forward(self.graph, seed)
+        tracer = Tracer(CONFIG, {name: weight.shape for name, weight in WEIGHTS.items()})
+        outputs = forward(tracer, seed)
+        self.schedule = Schedule(tracer.nodes, target, packed, self.inputs)
+        self.outputs = [self.schedule.task_of[node] for node in outputs]
         for output in self.outputs:
             output.result.last = math.inf
-        self.buffers = [node.result for node in self.graph.nodes]
+        self.buffers = [task.result for task in self.schedule.tasks]
         allocate([*self.inputs.buffers(), *self.buffers])
         self.cache = PagedCache(self.inputs.storage, plan.context)
-        self.waves = range(max(node.wave for node in self.graph.nodes) + 1)
+        self.stages = range(max(task.stage for task in self.schedule.tasks) + 1)
 
     def run_whole(self):
-        """Run every wave in one call, where only the barriers keep the threads in order."""
+        """Run every stage in one call, where only the barriers keep the threads in order."""
         for buffer in self.buffers:
             buffer.array.view(np.uint8)[...] = POISON
-        self._run(self.waves)
+        self._run(self.stages)
 
     def run_poisoned(self):
-        """Run a wave at a time, and overwrite each buffer as soon as the graph says that it is free."""
-        for wave in self.waves:
-            self._run(range(wave, wave + 1))
+        """Run a stage at a time, and overwrite each buffer as soon as the graph says that it is free."""
+        for stage in self.stages:
+            self._run(range(stage, stage + 1))
             for buffer in self.buffers:
-                if buffer.last == wave:
+                if buffer.last == stage:
                     buffer.array.view(np.uint8)[...] = POISON
 
-    def _run(self, waves):
-        self.pool.run(Program(self.pool.target, self.graph.phases(waves)))
+    def _run(self, stages):
+        self.pool.run(Program(self.pool.target, phases_of(self.schedule.groups(stages))))
 
 
 def random_rows(choose):
@@ -167,15 +177,16 @@ def test_a_random_graph_has_the_references_bits(seed, pool):
     assert len(set(starts)) < len(starts), "no buffer was used again, so the arena was not tested"
 
 
-def test_a_buffer_that_is_freed_a_wave_early_is_noticed(pool, monkeypatch):
-    record = Graph._record
+def test_a_buffer_that_is_freed_a_stage_early_is_noticed(pool, monkeypatch):
+    add = Schedule._add
 
-    def free_early(graph, node, *sources):
-        record(graph, node, *sources)
-        for source in sources:
-            source.result.last = max(source.wave, node.wave - 1)
-        return node
+    def free_early(schedule, task):
+        add(schedule, task)
+        for source in task.arguments:
+            if isinstance(source, type(task)):
+                source.result.last = max(source.stage, task.stage - 1)
+        return task
 
-    monkeypatch.setattr(Graph, "_record", free_early)
+    monkeypatch.setattr(Schedule, "_add", free_early)
     with pytest.raises(AssertionError, match="element"):
         check_graph(0, pool)

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from tritspec import Error
 from tritspec.backends.contract import MAX_ROWS, ModelPlan
-from tritspec.backends.llvm.runtime import streaming
+from tritspec.backends.llvm.runtime import paging
 from tritspec.backends.llvm.runtime.weight_file import WeightFile
 from tritspec.backends.registry import get_backend, load_models
 from tritspec.refimpl.kv import Row, chain
@@ -111,7 +111,9 @@ def test_transactions_leave_a_streamed_cache_as_the_references(plan):
 def test_a_step_reads_each_streamed_chunk_once(plan, reads):
     plan = replace(plan, reserved=1)
     [whole] = load_models(LLVM, [plan])
-    sizes = {name: w.panels.nbytes for name, w in whole._recording.graph.weights.items() if len(w.shape) == 2}
+    sizes = {
+        name: w.panels.nbytes for name, w in whole._lowered.schedule.weights.items() if len(w.shape) == 2
+    }
     total, frame = sum(sizes.values()) - sizes["embedding"], 4096
 
     [model] = within(plan)
@@ -126,18 +128,16 @@ def test_a_step_reads_each_streamed_chunk_once(plan, reads):
 def test_the_next_chunk_is_read_while_this_one_is_computed(plan, monkeypatch):
     [model] = within(replace(plan, reserved=1))
     assert_same_results(model)
-    arrived = [threading.Event() for _ in model.stream.chunks]
-    read, point = model.stream._read, model.stream._point
+    arrived = [threading.Event() for _ in model.pager.chunks]
+    read, point = model.pager._read, model.pager._point
 
     def use(chunk, frame):
         assert all(event.wait(30) for event in arrived[chunk : chunk + 2])
         assert not any(event.is_set() for event in arrived[chunk + 2 :])
         point(chunk, frame)
 
-    monkeypatch.setattr(
-        model.stream, "_read", lambda chunk, frame: read(chunk, frame) or arrived[chunk].set()
-    )
-    monkeypatch.setattr(model.stream, "_point", use)
+    monkeypatch.setattr(model.pager, "_read", lambda chunk, frame: read(chunk, frame) or arrived[chunk].set())
+    monkeypatch.setattr(model.pager, "_point", use)
     model.cache.truncate(0, 0)
     model.step([Row(0, logits=True)])
     assert arrived[-1].is_set()
@@ -151,7 +151,7 @@ def test_weights_make_way_for_the_cache_and_come_back(plan, reads):
     model.step(chain(TOKENS, logits=0))
     model.cache.commit(0, range(MAX_ROWS))
     assert streamed_bytes(model, reads) > short
-    pages = model._recording.inputs.storage.pages
+    pages = model._lowered.inputs.storage.pages
     assert pages[1].any()
 
     assert_same_bits(results(model)[0], first[0])
@@ -237,7 +237,7 @@ def test_an_interrupted_step_harms_no_later_one(plan, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(streaming.Stream, "_point", interrupt)  # with both reads under way
+        patch.setattr(paging.WeightPager, "_point", interrupt)  # with both reads under way
         model.head(np.zeros((1, model.config.width), np.float32))
     assert_same_results(model)
 

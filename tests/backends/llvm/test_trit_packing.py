@@ -14,7 +14,7 @@ from tritspec.backends.codegen.targets import TARGETS
 from tritspec.backends.llvm.backend import backend_for
 from tritspec.backends.llvm.kernels import trits
 from tritspec.backends.registry import get_backend
-from tritspec.refimpl.eager import REFERENCE
+from tritspec.refimpl.operations import REFERENCE
 
 PACKINGS = ["trits", "base3"]
 every_target = pytest.mark.parametrize("target", EVERY_TARGET, ids=target_name)

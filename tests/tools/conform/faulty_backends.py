@@ -9,8 +9,8 @@ import numpy as np
 from tritspec import Error
 from tritspec.backends.contract import Backend
 from tritspec.backends.eager import EagerModel
-from tritspec.refimpl.eager import REFERENCE
 from tritspec.refimpl.kv import KVCache, Ledger
+from tritspec.refimpl.operations import REFERENCE
 
 
 def mixed():

@@ -10,7 +10,7 @@ from safetensors import safe_open
 
 from tritspec import Error
 from tritspec.backends.contract import Backend
-from tritspec.refimpl.eager import REFERENCE
+from tritspec.refimpl.operations import REFERENCE
 from tritspec.refimpl.rope import rope_table
 from tritspec.tools.conform import make_vectors
 from tritspec.tools.conform.check import check_vector

@@ -100,7 +100,7 @@ def test_the_least_memory_budget_gives_the_same_text(family, folders, loaded):
     least = re.search(r"works is ([^,]+),", str(refusal.value))[1]
     diffuser, text = Diffuser(folders[family], memory_budget=least), "x" * 125 + GAPS
     assert outcome(diffuser.fill(text, **EVERYTHING)) == outcome(loaded[family].fill(text, **EVERYTHING))
-    assert len(diffuser._model.stream._kept) < len(diffuser._model.stream.chunks)
+    assert len(diffuser._model.pager._kept) < len(diffuser._model.pager.chunks)
 
 
 @pytest.mark.parametrize("family", WRITERS)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tritspec.backends.contract import Backend
-from tritspec.refimpl.eager import REFERENCE
+from tritspec.refimpl.operations import REFERENCE
 from tritspec.tools.conform.contracts import CONTRACTS
 from tritspec.tools.conform.guards import arrays_of
 from tritspec.tools.conform.matrices import FORMATS, steps_of

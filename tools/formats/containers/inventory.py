@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ....refimpl.eager import REFERENCE, Kernels
 from ....refimpl.errors import Error
+from ....refimpl.operations import REFERENCE, Kernels
 from .tensors import FileTensor, check_extents, read_bytes, read_floats
 
 # What torch.compile, DDP, FSDP, activation checkpointing, Lightning, PEFT and TRL add to a module's path.

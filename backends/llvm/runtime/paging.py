@@ -1,4 +1,4 @@
-"""A step whose matrices come a chunk at a time, from memory or through two slots (spec MEMORY-5).
+"""A step whose matrices come a chunk at a time, from memory or from the disk (spec MEMORY-5).
 
 Weight pointers are placeholders until their chunk is read. Each product is split by panels, and its
 calls are pointed at wherever their panels are. A panel's outputs depend on no other panel, so no bit changes.
@@ -7,7 +7,7 @@ calls are pointed at wherever their panels are. A panel's outputs depend on no o
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
@@ -19,17 +19,16 @@ from ....refimpl.memory import SLOTS, Piece, Use, cut
 from ...checkpoint import Progress
 from ...codegen.arena import reserve
 from ...codegen.call import address, count
-from ...codegen.embed import _emit_embed
 from ...codegen.panels import Packed
 from ...codegen.targets import Target
+from ...graph import Weight
 from ...threads import refusing_threads
-from ..kernels.linear import _emit_linear
+from ..lowering import Task
+from .model import LoweredStep
 from .program import Phase, Program
 from .weight_file import WeightFile
 
-Frame = NDArray[np.uint8]
-
-_PANELS, _TABLE, _TOKENS = 3, 0, 3  # which arguments these are, of `linear` and of `embed`
+Frame = NDArray[np.uint8]  # the memory of one chunk
 
 
 class Site(NamedTuple):
@@ -37,56 +36,66 @@ class Site(NamedTuple):
 
     phase: int
     call: int
+    task: Task
     matrix: Packed
     offset: int
 
+    @property
+    def ids(self) -> NDArray[np.int32]:
+        """Where a step lists the rows that it wants of a table."""
+        _, ids = self.task.arguments
+        return np.asarray(ids.array)
+
 
 class Sites:
-    """Where a step reads its matrices, in order."""
+    """Where a step's graph reads its matrices, in order."""
 
-    def __init__(self, phases: Sequence[Phase], matrices: Mapping[int, Packed]) -> None:
-        """`matrices` goes by offset."""
-        self.phases, self.products, self.lookups = phases, list[Site](), list[Site]()
-        offsets = {id(matrix.panels): offset for offset, matrix in matrices.items()}
-        kinds = {_emit_linear: self.products, _emit_embed: self.lookups}
-        for index, phase in enumerate(phases):
-            for position, call in enumerate(phase.calls):
-                for offset in (offsets[id(given)] for given in call.arguments if id(given) in offsets):
-                    kinds[call.emitter].append(Site(index, position, matrices[offset], offset))
+    def __init__(self, step: LoweredStep, offsets: Mapping[str, int]) -> None:
+        self.phases = step.phases
+        self.products: list[Site] = []
+        self.lookups: list[Site] = []
+        for phase, group in enumerate(step.groups):
+            for call, task in enumerate(group):
+                if task.node is None:
+                    continue
+                sites = self.products if task.node.operation.split == "outputs" else self.lookups
+                for name in (source.name for source in task.node.inputs if isinstance(source, Weight)):
+                    if isinstance(matrix := step.schedule.weights[name], Packed):
+                        sites.append(Site(phase, call, task, matrix, offsets[name]))
         self.uses = [Use(*site.matrix.panels.shape) for site in self.products]
 
     @property
     def lookup_bytes(self) -> int:
-        return sum(site.matrix.panels[: len(self.tokens(site))].nbytes for site in self.lookups)
-
-    def tokens(self, lookup: Site) -> NDArray[np.int32]:
-        """Where a step lists the rows that it wants of that table."""
-        return np.asarray(self.phases[lookup.phase].calls[lookup.call].arguments[_TOKENS])
+        return sum(site.matrix.panels[: len(site.ids)].nbytes for site in self.lookups)
 
 
-class Slots:
-    """Two frames, each with a thread that fills it. Models that are loaded together take turns with them."""
+class Staging:
+    """Two staging buffers, each with a thread that fills it. Models that are loaded together share them."""
 
     def __init__(self, frame: int) -> None:
         self.frames = [reserve(frame) for _ in range(SLOTS)]
-        self._process, self._readers = 0, list[ThreadPoolExecutor]()
+        self._process = 0
+        self._readers: list[ThreadPoolExecutor] = []
 
-    def fill(self, slot: int, read: Callable[[Frame], None]) -> Future[None]:
-        """A slot's reads run in order, so one that an interrupted step left behind harms nothing."""
+    def fill(self, buffer: int, read: Callable[[Frame], None]) -> Future[None]:
+        """A buffer's reads run in order, so one that an interrupted step left behind harms nothing."""
         if self._process != os.getpid():  # a fork keeps no threads
             self._readers = [ThreadPoolExecutor(1, "tritspec-reader") for _ in self.frames]
             self._process = os.getpid()
         with refusing_threads():
-            return self._readers[slot].submit(read, self.frames[slot])
+            return self._readers[buffer].submit(read, self.frames[buffer])
 
 
-class Stream:
-    """One model's program, and those of its chunks that are in memory."""
+class WeightPager:
+    """Runs one model's program, and reads whichever of its chunks are not in memory."""
 
     def __init__(
-        self, target: Target, sites: Sites, file: WeightFile, slots: Slots, progress: Progress
+        self, target: Target, sites: Sites, file: WeightFile, staging: Staging, progress: Progress
     ) -> None:
-        self.file, self._sites, self._slots, self._frame = file, sites, slots, len(slots.frames[0])
+        self.file = file
+        self._sites = sites
+        self._staging = staging
+        self._frame = len(staging.frames[0])
         self.chunks = cut(sites.uses, self._frame)
         self._kept: dict[int, Frame] = {}
 
@@ -94,12 +103,14 @@ class Stream:
         for piece in (piece for chunk in self.chunks for piece in chunk):
             parts[sites.products[piece.use].phase].append(piece)
         phases: list[Phase] = []
-        self._starts, self._phase_of = list[int](), dict[Piece, int]()  # in the program, after the splits
+        self._starts: list[int] = []  # of each of the step's phases, in the program that has them split
+        self._phase_of: dict[Piece, int] = {}
         for index, phase in enumerate(sites.phases):
             self._starts.append(len(phases))
             for piece in parts.get(index, ()):
                 self._phase_of[piece] = len(phases)
-                items, waits = count(piece.stop - piece.start), phase.waits and not piece.start
+                items = count(piece.stop - piece.start)
+                waits = phase.waits and not piece.start
                 phases.append(replace(phase, items=items, waits=waits, first_item=piece.start))
             if index not in parts:
                 phases.append(phase)
@@ -109,10 +120,7 @@ class Stream:
         ]
 
         self.program = Program(target, phases, progress)
-        self._lookups = [
-            _Lookup(sites, site, self.program.words(self._starts[site.phase], site.call))
-            for site in sites.lookups
-        ]
+        self._lookups = [_Lookup(site, self.program, self._starts[site.phase]) for site in sites.lookups]
 
     def keep(self, chunk: int) -> None:
         if chunk not in self._kept:
@@ -124,15 +132,16 @@ class Stream:
     def drop(self, chunk: int) -> None:
         self._kept.pop(chunk, None)
 
-    def run(self, recorded: range, compute: Callable[[range], None]) -> float:
-        """Have `compute` run the program's phases that stand for the recorded ones, as their weights come.
+    def run(self, wanted: range, compute: Callable[[range], None]) -> float:
+        """Have `compute` run the program's phases that stand for these of the step's, as their weights come.
 
         Returns the seconds spent waiting for them.
         """
         for lookup in self._lookups:
-            if lookup.site.phase in recorded:
+            if lookup.site.phase in wanted:
                 lookup.gather(self.file)
-        done, stop = self._starts[recorded.start], self._starts[recorded.stop]
+        done = self._starts[wanted.start]
+        stop = self._starts[wanted.stop]
         streamed = [
             chunk
             for chunk, span in enumerate(self._spans)
@@ -140,17 +149,19 @@ class Stream:
         ]
 
         def fetch(turn: int) -> Future[None]:
-            return self._slots.fill(turn % SLOTS, lambda frame: self._read(streamed[turn], frame))
+            return self._staging.fill(turn % SLOTS, lambda frame: self._read(streamed[turn], frame))
 
-        reads, waited = deque(map(fetch, range(min(SLOTS, len(streamed))))), 0.0
+        reads = deque(map(fetch, range(min(SLOTS, len(streamed)))))
+        waited = 0.0
         for turn, chunk in enumerate(streamed):
-            first, last = max(done, self._spans[chunk].start), min(stop, self._spans[chunk].stop)
+            first = max(done, self._spans[chunk].start)
+            last = min(stop, self._spans[chunk].stop)
             if done < first:
                 compute(range(done, first))
             start = time.perf_counter()
             reads.popleft().result()
             waited += time.perf_counter() - start
-            self._point(chunk, self._slots.frames[turn % SLOTS])
+            self._point(chunk, self._staging.frames[turn % SLOTS])
             compute(range(first, last))
             done = last
             if turn + SLOTS < len(streamed):
@@ -168,21 +179,23 @@ class Stream:
         """The kernel counts panels from the matrix's first, so it is told where that one would be."""
         for piece in self.chunks[chunk]:
             before = piece.start * self._sites.uses[piece.use].panel_bytes
-            self.program.words(self._phase_of[piece])[_PANELS] = address(frame) + piece.offset - before
+            self.program.point(self._phase_of[piece], 0, "panels", address(frame) + piece.offset - before)
 
 
 class _Lookup:
-    """Stands in for an embedding table: the few panels that hold a step's tokens."""
+    """Stands in for an embedding table: the few panels that hold a step's rows of it."""
 
-    def __init__(self, sites: Sites, site: Site, words: NDArray[np.int64]) -> None:
-        self.site, self._rows, self._tokens = site, sites.phases[site.phase].items, sites.tokens(site)
-        self._panels = np.empty_like(site.matrix.panels[: len(self._tokens)])
-        self._places = np.zeros_like(self._tokens)
-        words[_TABLE], words[_TOKENS] = address(self._panels), address(self._places)
+    def __init__(self, site: Site, program: Program, phase: int) -> None:
+        self.site = site
+        self._panels = np.empty_like(site.matrix.panels[: len(site.ids)])
+        self._places = np.zeros_like(site.ids)
+        program.point(phase, site.call, "panels", address(self._panels))
+        program.point(phase, site.call, "tokens", address(self._places))
 
     def gather(self, file: WeightFile) -> None:
-        tokens, width = self._tokens[: self._rows[0]].tolist(), self.site.matrix.panel
-        places = {panel: place for place, panel in enumerate({token // width for token in tokens})}
+        ids = self.site.ids[: self.site.task.rows.array[0]].tolist()
+        width = self.site.matrix.panel
+        places = {panel: place for place, panel in enumerate({row // width for row in ids})}
         for panel, place in places.items():
             file.read(self.site.offset + panel * self._panels.shape[1], self._panels[place])
-        self._places[: len(tokens)] = [places[token // width] * width + token % width for token in tokens]
+        self._places[: len(ids)] = [places[row // width] * width + row % width for row in ids]

@@ -1,0 +1,70 @@
+"""A backend is never given what it has not declared in `supports`."""
+
+from dataclasses import replace
+
+import pytest
+import released_backends
+
+from tritspec import Error
+from tritspec.backends.contract import Backend
+from tritspec.backends.features import model_features
+from tritspec.backends.registry import load_models
+from tritspec.refimpl.attention import attention
+from tritspec.refimpl.rope import rope
+from tritspec.tools.conform.models import check_model, tiny_model
+from tritspec.tools.conform.suite import matching, run_check
+
+NEEDS = {
+    "llama": "",
+    "roberta": "",
+    "gpt2": "gpt2",
+    "gemma3": "attention_scale, embedding_scale, gemma3, windows",
+    "granite": "attention_scale, embedding_scale, logit_divisor, nope_layers, residual_scale",
+    "ministral": "attention_factor, query_growth, windows",
+    "phi3": "attention_factor, unrotated",
+}
+
+
+@pytest.mark.parametrize("name", NEEDS)
+def test_a_loader_is_refused_a_model_with_a_feature_that_it_lacks(name):
+    tiny = tiny_model(name)
+    backend = released_backends.with_a_loader()
+    if NEEDS[name]:
+        with pytest.raises(Error, match=f"loader does not support {NEEDS[name]}, which"):
+            load_models(backend, [tiny.plan])
+    declared = replace(backend, supports=model_features(tiny.checkpoint.config))
+    assert load_models(declared, [tiny.plan])
+    check_model(declared, tiny)
+
+
+@pytest.mark.parametrize(
+    ("supports", "given"),
+    [
+        ((), [set()]),
+        ({"attention.window"}, [set(), {"window"}]),
+        ({"attention.scale", "rope.unrotated"}, [set(), {"scale"}, {"unrotated"}]),
+    ],
+)
+def test_the_reference_takes_the_calls_with_a_keyword_that_a_kernel_lacks(supports, given):
+    seen = set()
+
+    def watched(kernel):
+        return lambda *arguments, **options: seen.add(frozenset(options)) or kernel(*arguments, **options)
+
+    backend = Backend("some", {"attention": watched(attention), "rope": watched(rope)}, supports=supports)
+    for name in "gemma3", "ministral", "phi3":
+        check_model(backend, tiny_model(name))
+    assert seen == set(map(frozenset, given))
+
+
+def test_the_kit_holds_a_kernel_to_the_keywords_that_it_declares():
+    backend = Backend("forgetful", {"attention": lambda *arguments, window=0: attention(*arguments)})
+    [check] = matching("contract/attention-window")
+    assert run_check(backend, check).status == "unsupported"
+    with pytest.raises(AssertionError, match="ATTN-2"):
+        run_check(replace(backend, supports={"attention.window"}), check, shrink=False)
+
+
+def test_one_name_is_not_a_set_of_names():
+    with pytest.raises(Error, match="not as one string"):
+        Backend("careless", supports="windows")
