@@ -7,6 +7,7 @@ The tests try a few seeded inputs. With the `fuzz` extra, atheris searches for m
 An input's first byte picks one of the reader's samples, and the rest takes the place of that sample's data.
 """
 
+import importlib
 import json
 import random
 import shutil
@@ -40,8 +41,10 @@ with atheris.instrument_imports(include=["tritspec"]) if __name__ == "__main__" 
     from tritspec.tools.engine.loading import LoadOptions
     from tritspec.tools.engine.ngram.build import static_pairs, write_sum
     from tritspec.tools.engine.ngram.store import NgramStore
-    from tritspec.tools.formats import bitnet, config, quantized
+    from tritspec.tools.formats import bitnet, families, float8, quantized
+    from tritspec.tools.formats.configs import checks, dense, rope, sizes, windows
     from tritspec.tools.formats.containers import gguf
+    from tritspec.tools.formats.families import llada
     from tritspec.tools.formats.lines import read_lines
     from tritspec.tools.formats.model import open_tokenizer
     from tritspec.tools.formats.ngram.files import CacheFile
@@ -118,8 +121,8 @@ def gguf_samples(folder):
         :size
     ]
 
-    words = words_of(config, gguf, tokenizer_gguf, gguf_keys, chat)
-    words += [f"llama.{word.lstrip('.')}" for word in words_of(config)]
+    words = words_of(*config_readers(), gguf, tokenizer_gguf, gguf_keys, chat)
+    words += [f"llama.{word.lstrip('.')}" for word in words_of(*config_readers())]
     words += [f"tokenizer.{word}" for word in words if word.startswith("ggml.")]
     sample = partial(Sample, path, partial(_run_model, path), words)
     return [
@@ -171,20 +174,25 @@ def safetensors_samples(folder):
     ]
 
 
+def config_readers():
+    modules = [importlib.import_module(f".{name}", families.__name__) for name in families.MODULES]
+    return [families, checks, dense, rope, sizes, windows, *modules]
+
+
 def config_samples(folder):
     models = [tiny_models.write_folder(folder / name, name, **SMALL) for name in tiny_models.FAMILIES]
     models.append(tiny_ternary.write_bitnet(folder / "bitnet", **SMALL | tiny_ternary.BITNET))
-    words = words_of(config, bitnet, quantized)
+    words = words_of(*config_readers(), bitnet, float8, quantized)
     samples = [Sample(model / "config.json", partial(_run_model, model), words) for model in models]
 
     # These have no weights here, so only their settings are read.
     path, ours = folder / "config.json", quantized.Quantized("ternary2", True).settings()
-    llada = dict.fromkeys(config.LLADA_SIZES.values(), 8) | {"model_type": "llada"}
-    roberta = {keys[0]: 8 for keys in config.SIZES.values()} | {"model_type": "roberta"}
+    predictor = dict.fromkeys(llada.KEYS.values(), 8) | {"model_type": "llada"}
+    roberta = dict.fromkeys(sizes.JSON_KEYS.values(), 8) | {"model_type": "roberta"}
     roberta |= {"head_dim": None, "num_key_value_heads": None, "num_attention_heads": 2}
-    for values in llada, roberta, tiny_models.make_config(quantization_config=ours):
+    for values in predictor, roberta, tiny_models.make_config(quantization_config=ours):
         path.write_text(json.dumps(values))
-        samples.append(Sample(path, lambda: config.config_from_json(path, read_json(path)), words))
+        samples.append(Sample(path, lambda: families.config_from_json(path, read_json(path)), words))
     return samples
 
 

@@ -27,9 +27,10 @@ from ...refimpl.decoder import weight_shapes
 from ...refimpl.weights import Layout, complex_layout, ternary_layout
 from ...refimpl.widely_linear import PARTS
 from ..engine.loading import LoadOptions, load
-from ..formats.checkpoint import SAFETENSORS, file_name, is_projection
-from ..formats.config import config_from_json
+from ..formats.checkpoint import is_projection
 from ..formats.containers.safetensors import SINGLE, write_safetensors
+from ..formats.families import config_from_json
+from ..formats.families.family import LLAMA_TENSORS, file_name
 from ..formats.model import open_model
 from .figures.script import run_script
 from .harness.peer import LlamaCpp
@@ -112,7 +113,7 @@ def bitnet(folder: Path, tokenizer_from: str = "HuggingFaceTB/SmolLM2-135M-Instr
         return np.asarray(codes @ np.array([1, 4, 16, 64], np.uint8))
 
     for name, shape in weight_shapes(config_from_json(folder, BITNET_2B)).items():
-        stored = file_name(name, SAFETENSORS)
+        stored = file_name(LLAMA_TENSORS, name)
         if is_projection(name):
             arrays |= {stored: random_bands(*shape), f"{stored}_scale": np.full(1, 0.02, np.float32)}
         else:

@@ -43,11 +43,12 @@ def load_predictor(options: LoadOptions, sparse_backend: str | None, progress: P
         mask_predictor=True,
         revision=options.revision,
         pre_tokenizer=options.pre_tokenizer,
+        context=options.context,
         kernels=dense.all_kernels,
     )
     config = files.checkpoint.config
     context = options.context or min(config.context, DEFAULT_CONTEXT)
-    if config.encoder and context > config.context:
+    if config.learns_positions and context > config.context:
         raise Error(f"{options.model} has learned only {config.context} positions: ask for a shorter context")
 
     plans = [ModelPlan(files.checkpoint, context, SEQUENCES, taps=(config.layers - 1,))]

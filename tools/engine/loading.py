@@ -108,7 +108,11 @@ def load(options: LoadOptions, progress: Progress = no_progress) -> Loaded:
         budget = streamer_of(backend), budget_bytes(options.memory_budget)
 
     open_files = partial(
-        open_model, progress=progress, pre_tokenizer=options.pre_tokenizer, kernels=backend.all_kernels
+        open_model,
+        progress=progress,
+        pre_tokenizer=options.pre_tokenizer,
+        context=options.context,
+        kernels=backend.all_kernels,
     )
     files = open_files(options.model, options.quant, inputs=options.inputs, revision=options.revision)
     settings = settings_for(options.draft, has_draft_model, files.checkpoint.weight_count)
@@ -153,6 +157,8 @@ def _target_plan(checkpoint: Checkpoint, context: int | None, settings: DraftSet
     """Plan a KV cache that all requests share, with one more sequence for scoring texts."""
     config = checkpoint.config
     context = context or min(config.context, MAX_CONTEXT)
+    if config.learns_positions and context > config.context:
+        raise Error(f"the model has learned only {config.context} positions: give a context of at most that")
     # The cache costs only what is used. Requests that could fill a quarter of memory wait for each other.
     affordable = psutil.virtual_memory().total // 4 // kv_bytes(config)
     shared = max(context, min(SEQUENCES * context, affordable))

@@ -37,10 +37,15 @@ def converted(
     dense = {
         name: tensor
         for name, tensor in tensors.items()
-        if len(tensor.shape) == 2 and tensor.encoding.is_dense
+        if is_converted(name, tensor) and tensor.encoding.is_dense
     }
     choices = _cached_choices(dense, quant, default, progress) if dense and quant != "none" else {}
     return {name: _convert(tensor, choices.get(name, Choice())) for name, tensor in tensors.items()}
+
+
+def is_converted(name: str, tensor: FileTensor) -> bool:
+    """Say whether `quant` is about a weight. A table of positions is only looked up, so it stays as it is."""
+    return len(tensor.shape) == 2 and name != "positions"
 
 
 def can_hold(quant: str, matrix: FileTensor) -> bool:
@@ -52,7 +57,7 @@ def can_hold(quant: str, matrix: FileTensor) -> bool:
     lost = 0
     nonzero = 0
     outputs, columns = matrix.shape
-    step = max(1, PIECE // columns)
+    step = outputs if matrix.whole else max(1, PIECE // columns)
     for start in range(0, outputs, step):
         magnitudes = read_magnitudes(matrix, start, min(start + step, outputs))
         largest = split(magnitudes, LAYOUTS[quant].group).max(axis=-1)  # [rows, groups]

@@ -1,4 +1,4 @@
-"""Match a GGUF file's tensors to the weights that the decoder names, as llama.cpp does."""
+"""Match a GGUF file's tensors to the weights that its model names, as llama.cpp does."""
 
 import math
 from collections import Counter
@@ -10,19 +10,23 @@ from typing import Any
 import numpy as np
 
 from ...backends.checkpoint import Checkpoint, Progress, StoredTensor, no_progress
-from ...refimpl.decoder import DecoderConfig, weight_shapes
+from ...refimpl.decoder import LLAMA, DecoderConfig, weight_shapes
 from ...refimpl.errors import Error
 from ...refimpl.operations import REFERENCE, Kernels
 from ...refimpl.weights import Layout, LowBit, Matrix, dequantize
 from .bitnet import i2_s_matrix
-from .checkpoint import GGUF, file_name, identified, is_projection, stored_biases
-from .config import config_from_gguf
+from .checkpoint import identified, is_projection, stored_biases
+from .configs.rope import GGUF_ORIGINAL_CONTEXT, takes_long_factors
+from .configs.sizes import MAX_CONTEXT
 from .containers.inventory import Inventory
 from .containers.tensors import FileTensor, damaged, read_floats
-from .conversion import converted
+from .conversion import converted, is_converted
+from .families import config_from_gguf, gguf_family
+from .families.family import file_name, source_of
+from .settings import ModelSettings
 
-INTERLEAVING = ("llama", "llada")  # the architectures whose converter puts each RoPE pair side by side
 ROTATED = (".query", ".key", ".query_bias", ".key_bias")
+LONGROPE_FACTORS = ("rope_factors_short.weight", "rope_factors_long.weight")
 
 
 def checkpoint_from_gguf(
@@ -31,32 +35,35 @@ def checkpoint_from_gguf(
     tensors: list[FileTensor],
     quant: str | None,
     *,
+    context: int | None = None,
     progress: Progress = no_progress,
     kernels: Kernels = REFERENCE,
 ) -> Checkpoint:
     """Match the tensors. Matrices stay as they are stored, unless `quant` converts the dense ones."""
-    embeddings = (tensor for tensor in tensors if tensor.name == file_name("embedding", GGUF))
+    family, settings = gguf_family(path, metadata, context)
+    sources = family.gguf_tensors
+    embeddings = (tensor for tensor in tensors if tensor.name == file_name(sources, "embedding"))
     rows = next((math.prod(tensor.shape[:-1]) for tensor in embeddings), 1)  # if absent, `take` says so
-    config = config_from_gguf(path, metadata, rows)
+    config = config_from_gguf(path, metadata, rows, context)
     files = Inventory(path, tensors, kernels)
     _split_fused(files, config)
-    head_bias = ("head",) if files.find(file_name("head_bias", GGUF)) else ()
-    config = replace(
-        config,
-        tied_head=not files.find(file_name("head", GGUF)),
-        biases=stored_biases(files, config.layers, GGUF) + head_bias,
-    )
-    if files.find("rope_freqs.weight"):
-        config = _slow_rope(config, files.take("rope_freqs.weight", (config.head_dim // 2,)))
+    biases = stored_biases(files, config.layers, sources)
+    if config.architecture is LLAMA and files.find(file_name(sources, "head_bias")):
+        biases += ("head",)
+    config = replace(config, tied_head=not files.find(file_name(sources, "head")), biases=biases)
+    if divisors := _rope_divisors(files, settings, config):
+        config = _slow_rope(config, divisors)
 
-    interleaved_head = config.head_dim if metadata["general.architecture"] in INTERLEAVING else 0
+    interleaved_head = config.head_dim if family.interleaved else 0
+    shapes = weight_shapes(config)
     matched: dict[str, FileTensor] = {}
     weights: dict[str, StoredTensor] = {}
-    for name, shape in weight_shapes(config).items():
-        if name.endswith("_bias") and not files.find(file_name(name, GGUF)):  # each layer's is optional
+    for name, shape in shapes.items():
+        is_optional = name.endswith("_bias") and is_projection(name.removesuffix("_bias"))
+        if is_optional and not files.find(file_name(sources, name)):
             weights[name] = _zeros(shape)
             continue
-        matched[name] = files.take(file_name(name, GGUF), shape)
+        matched[name] = source_of(sources, name).take(files, name, shapes)
         if interleaved_head and name.endswith(ROTATED):
             matched[name] = replace(matched[name], interleaved_head=interleaved_head)
     scales = _take_scales(files, matched)
@@ -78,14 +85,25 @@ def _split_fused(files: Inventory, config: DecoderConfig) -> None:
             if not files.find(name := f"blk.{layer}.attn_qkv.{suffix}"):
                 continue
             fused = files.take(name, shape)
-            if fused.kind == "I2_S":  # its blocks run across the rows
-                raise Error(f"{fused} is fused and I2_S: convert the model with separate projections")
             for part, (start, stop) in bounds.items():
                 files.add(f"blk.{layer}.attn_{part}.{suffix}", fused.rows(start, stop))
 
 
+def _rope_divisors(files: Inventory, settings: ModelSettings, config: DecoderConfig) -> FileTensor | None:
+    """Find the tensor in which GGUF holds Llama 3's scaling or LongRoPE's: a divisor for each frequency."""
+    shape = (len(config.rope_frequencies),)
+    if config.learns_positions:
+        return None
+    if files.find("rope_freqs.weight"):
+        return files.take("rope_freqs.weight", shape)
+    if settings.get("rope.scaling.type") != "longrope" and not any(map(files.find, LONGROPE_FACTORS)):
+        return None
+    short, long = (files.take(name, shape) for name in LONGROPE_FACTORS)
+    original = settings.size(GGUF_ORIGINAL_CONTEXT, MAX_CONTEXT, config.context)
+    return long if takes_long_factors(settings, config.context, original) else short
+
+
 def _slow_rope(config: DecoderConfig, tensor: FileTensor) -> DecoderConfig:
-    """GGUF holds Llama 3's scaling as a divisor for each frequency."""
     divisors = read_floats(tensor)
     if divisors.min() <= 0:
         raise damaged(tensor.path, f"{tensor.name!r:.100} is not positive")
@@ -105,7 +123,7 @@ def _take_scales(files: Inventory, matched: Mapping[str, FileTensor]) -> dict[st
 def _decoded(
     files: Inventory, matched: Mapping[str, FileTensor], quant: str | None, progress: Progress
 ) -> dict[str, StoredTensor]:
-    matrices = {name: tensor for name, tensor in matched.items() if len(tensor.shape) == 2}
+    matrices = {name: tensor for name, tensor in matched.items() if is_converted(name, tensor)}
     [(kind, _)] = Counter(tensor.kind for tensor in matrices.values()).most_common(1)
     has_dense = any(tensor.encoding.is_dense for tensor in matrices.values())
     if quant not in (None, "none", kind.lower()) and not has_dense:

@@ -14,16 +14,17 @@ from ...refimpl.operations import REFERENCE, Kernels
 from ...refimpl.weights import QUANTIZERS
 from . import DEFAULT_MODEL, hub
 from .adapters import ADAPTER_WEIGHTS, adapter_error, refuse_adapter_folder, refuse_adapter_tensors
-from .checkpoint import LLADA, SAFETENSORS, checkpoint_from_safetensors
-from .config import config_from_json, quantization_from_json, require_kind
+from .checkpoint import checkpoint_from_safetensors
+from .configs.checks import require_kind
 from .containers.gguf import part_names, read_gguf
 from .containers.safetensors import read_safetensors
 from .digest import hash_json, tokenizer_content
+from .families import config_from_json, json_family
 from .generation import GenerationSettings, folder_generation, generation_from_gguf, known_tokens
 from .gguf_checkpoint import checkpoint_from_gguf
 from .hub.names import parse_name
 from .masking import Masking, masking_from_gguf, masking_from_json
-from .roberta import roberta_checkpoint
+from .quantization import quantization_from_json
 from .settings import Settings
 from .stated_weights import stated_weights
 from .templates.chat import ChatTemplate, template_from_folder, template_from_gguf
@@ -71,6 +72,7 @@ def open_model(
     mask_predictor: bool = False,
     revision: str | None = None,
     pre_tokenizer: str | None = None,
+    context: int | None = None,
     kernels: Kernels = REFERENCE,
 ) -> ModelFiles:
     """Open a model of the kind that `mask_predictor` says, and download it first if need be.
@@ -78,6 +80,7 @@ def open_model(
     `quant` converts dense matrices. By default exactly ternary ones are packed, other safetensors become
     q8_0, and GGUF stays as it is. `kernels` unpack stored trits. `pre_tokenizer` is for a GGUF file:
     a folder takes it and needs none, since one choice serves a model and its draft model.
+    `context` is the one that the user asked for, which decides LongRoPE's factors.
     """
     if quant is not None and quant not in QUANTS:
         raise Error(f"unknown quant {quant!r}: choose from {', '.join(QUANTS)}")
@@ -87,9 +90,9 @@ def open_model(
     with _reading(model):
         path, template_missing = _locate(model, revision, pre_tokenizer, progress, check)
         if folder := _folder(path):
-            files = _open_folder(folder, path, quant, progress, kernels)
+            files = _open_folder(folder, path, quant, context, progress, kernels)
         else:
-            files = _open_gguf(path, quant, pre_tokenizer, progress, kernels)
+            files = _open_gguf(path, quant, context, pre_tokenizer, progress, kernels)
     check(files.checkpoint.config)
     if template_missing:
         files = replace(files, chat_template=MissingTemplate("", {}, model=str(model)))
@@ -154,7 +157,7 @@ def _folder(path: Path) -> Path | None:
 
 
 def _open_folder(
-    folder: Path, path: Path, quant: str | None, progress: Progress, kernels: Kernels
+    folder: Path, path: Path, quant: str | None, context: int | None, progress: Progress, kernels: Kernels
 ) -> ModelFiles:
     """`path` is the folder itself, or the file of weights in it that the user named."""
     if path == folder:
@@ -166,21 +169,20 @@ def _open_folder(
         remedy = min(folder.glob("*.gguf"), default="a model's folder or a .gguf file")
         raise Error(f"{folder} has no config.json: give {remedy}")
     values = read_json(config_path)
-    settings = Settings(config_path, values)
-    config = config_from_json(config_path, values)
+    family, text_settings = json_family(config_path, values)
+    settings = Settings(config_path, values).with_defaults(
+        {"eos_token_id": text_settings.get("eos_token_id")}
+    )
+    config = config_from_json(config_path, values, context)
 
     if path == folder:
         path = stated_weights(folder, settings)
     tensors = read_safetensors(path)
     refuse_adapter_tensors(path, folder, (tensor.name for tensor in tensors))
-    if config.encoder:
-        checkpoint = roberta_checkpoint(path, config, tensors, quant, progress=progress)
-    else:
-        quantization = quantization_from_json(config_path, values)
-        naming = LLADA if values["model_type"] == "llada" else SAFETENSORS
-        checkpoint = checkpoint_from_safetensors(
-            path, config, tensors, quant, quantization, naming, progress=progress, kernels=kernels
-        )
+    quantization = quantization_from_json(config_path, values)
+    checkpoint = checkpoint_from_safetensors(
+        path, family, config, tensors, quant, quantization, progress=progress, kernels=kernels
+    )
 
     config = checkpoint.config  # its vocabulary follows the stored embedding
     tokenizer = tokenizer_from_folder(folder)
@@ -190,11 +192,18 @@ def _open_folder(
 
 
 def _open_gguf(
-    path: Path, quant: str | None, pre_tokenizer: str | None, progress: Progress, kernels: Kernels
+    path: Path,
+    quant: str | None,
+    context: int | None,
+    pre_tokenizer: str | None,
+    progress: Progress,
+    kernels: Kernels,
 ) -> ModelFiles:
     first = path.with_name(part_names(path.name)[0])
     metadata, tensors = read_gguf(first)
-    checkpoint = checkpoint_from_gguf(first, metadata, tensors, quant, progress=progress, kernels=kernels)
+    checkpoint = checkpoint_from_gguf(
+        first, metadata, tensors, quant, context=context, progress=progress, kernels=kernels
+    )
     config = checkpoint.config
     tokenizer = tokenizer_from_gguf(metadata, pre_tokenizer)
     template = template_from_gguf(metadata)

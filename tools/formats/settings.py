@@ -1,9 +1,9 @@
 """Checked access to the keys of config.json or of a GGUF file."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ...refimpl.errors import Error
 
@@ -14,13 +14,23 @@ class Settings:
 
     path: Path
     values: Mapping[str, Any]
+    prefix: str = ""  # which the keys have in the file, and so in messages
 
     def get(self, key: str, default: Any = None) -> Any:
         return default if self.values.get(key) is None else self.values[key]
 
-    def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         given = {key: value for key, value in self.values.items() if value is not None}
-        return Settings(self.path, {**defaults, **given})
+        return replace(self, values={**defaults, **given})
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        return replace(self, values={**self.values, **values})
+
+    def section(self, key: str) -> dict[str, Any]:
+        section = self.get(key) or {}
+        if not isinstance(section, dict):
+            raise self.invalid(key, section, "an object")
+        return section
 
     def size(self, key: str, limit: int, default: int | None = None) -> int:
         value = self.get(key, default)
@@ -51,6 +61,18 @@ class Settings:
             raise self.invalid(key, value, "a positive number")
         return float(value)
 
+    def numbers(self, key: str, count: int) -> list[float]:
+        values = self.get(key)
+        if not isinstance(values, list) or len(values) != count:
+            raise self.invalid(key, values, f"a list of {count} numbers")
+        return [self.with_values({key: value}).number(key) for value in values]
+
+    def flags(self, key: str, count: int) -> list[bool]:
+        values = self.get(key)
+        if not isinstance(values, list) or len(values) < count or any(each not in (0, 1) for each in values):
+            raise self.invalid(key, values, f"a list of {count} ones and zeros")
+        return [bool(value) for value in values[:count]]
+
     def choice(self, key: str, supported: tuple[Any, ...], default: Any = None) -> Any:
         value = self.get(key, default)
         if value not in supported:
@@ -64,7 +86,14 @@ class Settings:
 
     def invalid(self, key: str, value: Any, wanted: str) -> Error:
         found = "missing" if value is None else f"{value!r:.60}"
-        return Error(f"{self.path}: {key} is {found}, and must be {wanted}")
+        return Error(f"{self.path}: {self.prefix}{key} is {found}, and must be {wanted}")
 
     def unsupported(self, key: str, value: Any, remedy: str) -> Error:
-        return Error(f"{self.path}: {key} = {value!r:.60} is not supported; {remedy}")
+        return Error(f"{self.path}: {self.prefix}{key} = {value!r:.60} is not supported; {remedy}")
+
+
+@dataclass(frozen=True)
+class ModelSettings(Settings):
+    """The keys that describe a text model, and the context that the user asked for, if any."""
+
+    user_context: int | None = None

@@ -16,9 +16,13 @@ from ...refimpl.arithmetic import Floats
 from ...refimpl.decoder import decoder
 from ...refimpl.errors import Error
 from ...refimpl.weights import Layout, LowBit, dequantize
-from ..formats.checkpoint import SAFETENSORS, file_name, is_projection
+from ..formats.checkpoint import is_projection
 from ..formats.containers.safetensors import SINGLE, write_safetensors
+from ..formats.families import json_family
+from ..formats.families.family import Sources, file_name
+from ..formats.float8 import Float8
 from ..formats.model import ModelFiles, open_model
+from ..formats.quantization import quantization_from_json
 from ..formats.quantized import QUANTS, Quantized, plane_shape, stored_arrays
 from ..formats.templates.uncached import MissingTemplate
 from ..formats.text import read_json
@@ -46,14 +50,22 @@ def open_source(model: str, quant: str, progress: Progress = no_progress) -> Mod
     files = open_model(model, "none", progress)
     if files.path.is_file() and files.path.suffix != ".safetensors":
         raise Error(f"{model} is a GGUF file: give the original's safetensors")
-    if read_json(source_folder(files) / CONFIG).get("quantization_config"):
+    config_path = source_folder(files) / CONFIG
+    if not isinstance(quantization_from_json(config_path, read_json(config_path)), Float8 | None):
         raise Error(f"{model} is quantised already: give the original's safetensors")
     if isinstance(files.chat_template, MissingTemplate):  # the copy would pass for a model that has none
         raise Error(f"the cached copy of {model} may lack its chat template: run this once with a network")
+    names = _stored_names(files)
     for name, tensor in files.checkpoint.tensors.items():
         if is_projection(name):
-            plane_shape(QUANTS[quant], file_name(name, SAFETENSORS), tensor.shape)
+            plane_shape(QUANTS[quant], file_name(names, name), tensor.shape)
     return files
+
+
+def _stored_names(files: ModelFiles) -> Sources:
+    path = source_folder(files) / CONFIG
+    family, _ = json_family(path, read_json(path))
+    return family.quantized_tensors
 
 
 def calibration_windows(files: ModelFiles, text: str, tokens: int) -> list[list[int]]:
@@ -100,7 +112,9 @@ def write_quantized(
     source = source_folder(files)
     carried = companion_files(source)
     weight_paths = source_weights(files)
-    layout, tensors = QUANTS[quant], files.checkpoint.tensors
+    names = _stored_names(files)
+    layout = QUANTS[quant]
+    tensors = files.checkpoint.tensors
     projections = {name: tensor for name, tensor in tensors.items() if is_projection(name)}
     kept = {name: tensor for name, tensor in tensors.items() if name not in projections}
     arrays: dict[str, NDArray[Any]] = {}
@@ -110,10 +124,8 @@ def write_quantized(
         weights = dequantize(projections[name].read(0, projections[name].shape[0]))
         matrix = round_matrix(rotate(weights) if stored.rotated else weights, layout, feedback)
         if not all(np.isfinite(plane.scales).all() for plane in matrix.planes):
-            raise Error(
-                f"{file_name(name, SAFETENSORS)} or its inputs are too large for {quant}: keep it dense"
-            )
-        arrays.update(stored_arrays(file_name(name, SAFETENSORS), matrix, kernels=kernels))
+            raise Error(f"{file_name(names, name)} or its inputs are too large for {quant}: keep it dense")
+        arrays.update(stored_arrays(file_name(names, name), matrix, kernels=kernels))
         progress(f"Rounding to {quant}", len(arrays) // 2, len(projections))
         return matrix
 
@@ -130,7 +142,7 @@ def write_quantized(
         bits = 8 * sum(array.nbytes for array in arrays.values())
 
         for name, tensor in kept.items():
-            arrays[file_name(name, SAFETENSORS)] = np.asarray(tensor.read(0, tensor.shape[0]))
+            arrays[file_name(names, name)] = np.asarray(tensor.read(0, tensor.shape[0]))
         write_safetensors(folder / SINGLE, arrays)
         arrays.clear()  # `approve` loads the model
         write_config(source, folder, stored)

@@ -6,7 +6,7 @@ from tiny_models import FAMILIES, LLAMA3_SCALING, make_config, write_gguf
 
 from tritspec import Error
 from tritspec.refimpl.decoder import DecoderConfig
-from tritspec.tools.formats.config import config_from_gguf, config_from_json
+from tritspec.tools.formats.families import config_from_gguf, config_from_json
 from tritspec.tools.formats.model import open_model
 
 
@@ -133,15 +133,18 @@ def test_a_window_that_never_acts_is_accepted(idle):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"model_type": "gemma3"}, "model_type = 'gemma3' is not supported"),
+        ({"model_type": "falcon"}, "model_type = 'falcon' is not supported; use one of .*llama, .*qwen3"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config = .*awq"),
         ({"num_local_experts": 8}, "num_local_experts = 8"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type = 'yarn'"),
-        ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type = 'dynamic'"),
+        ({"rope_scaling": {"type": "yarn"}, "rope_theta": 1}, "rope_theta is 1.0, and must be above 1"),
+        ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "must be a list of 8 numbers"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type = 'dynamic' .* 'yarn' or 'longrope'"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor = 0.5"),
         ({"partial_rotary_factor": 0.75}, "partial_rotary_factor = 0.75"),
-        ({"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, "sliding_window = 8"),
+        ({"model_type": "llama", "sliding_window": 8}, "sliding_window = 8"),
+        ({"use_sliding_window": True, "sliding_window": -8, "max_window_layers": 1}, "sliding_window is -8"),
+        ({"use_sliding_window": True, "layer_types": ["sliding_attention"]}, "one for each layer"),
         ({"rope_scaling": "linear"}, "rope_scaling is 'linear', and must be an object"),
         ({"rope_scaling": LLAMA3_SCALING | {"factor": None}}, "factor is missing"),
         ({"rope_scaling": LLAMA3_SCALING | {"high_freq_factor": 1}}, "above low_freq_factor"),
@@ -185,8 +188,9 @@ def test_gguf_gives_the_same_config(tmp_path, family, overrides):
 @pytest.mark.parametrize(
     ("kind", "key", "value"),
     [
-        ("string", "general.architecture", "gemma3"),
-        ("string", "llama.rope.scaling.type", "yarn"),
+        ("string", "general.architecture", "falcon"),
+        ("string", "llama.rope.scaling.type", "dynamic"),
+        ("float32", "llama.attention.temperature_scale", 0.5),
         ("uint32", "llama.expert_count", 8),
         ("uint32", "llama.rope.dimension_count", 8),
         ("uint32", "llama.attention.value_length", 8),

@@ -11,8 +11,9 @@ from tiny_ternary import edit_quantization, edit_weights
 from tritspec import Error
 from tritspec.refimpl.weights import LowBit, Plane
 from tritspec.tools.formats.checkpoint import checkpoint_from_safetensors
-from tritspec.tools.formats.config import config_from_json, quantization_from_json
 from tritspec.tools.formats.containers.safetensors import read_safetensors
+from tritspec.tools.formats.families import config_from_json, llama
+from tritspec.tools.formats.quantization import quantization_from_json
 from tritspec.tools.formats.quantized import QUANTS, stored_arrays
 from tritspec.tools.formats.text import read_json
 
@@ -28,7 +29,9 @@ SCALES = np.float16([0.75, 0.375, 0.25, 0.125])
 def read_key(folder):
     settings = read_json(folder / "config.json")
     config, quantization = config_from_json(folder, settings), quantization_from_json(folder, settings)
-    checkpoint = checkpoint_from_safetensors(folder, config, read_safetensors(folder), None, quantization)
+    checkpoint = checkpoint_from_safetensors(
+        folder, llama.FAMILY, config, read_safetensors(folder), None, quantization
+    )
     assert checkpoint.config.rotated
     return checkpoint.tensors["0.key"].read(0, 2)
 

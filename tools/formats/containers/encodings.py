@@ -167,5 +167,6 @@ ENCODINGS = {
     "PQ2_0": _blocks("q2_0_g128", _q2, scale="f2", low="32u1"),
     # These two mean something only as a whole, with their scales: see bitnet.py and quantized.py.
     "I2_S": Encoding("uint8", 4, 1, np.asarray, trailer=32),
+    "F8_E4M3": Encoding("uint8", 1, 1, np.asarray),  # it needs the scales that `float8.py` finds
     "U8": Encoding("uint8", 1, 1, np.asarray),
 }

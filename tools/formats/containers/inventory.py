@@ -18,13 +18,15 @@ WRAPPERS = re.compile(
     r"|base_model|base_layer|pretrained_model)\."
 )
 # transformers adds or removes the base model's prefix as it loads.
-BASE_PREFIX = re.compile(r"^((model|roberta)\.)+")
+BASE_PREFIX = re.compile(r"^((model|roberta|transformer|language_model)\.)+")
 TENSORFLOW_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 # Tensors that play no part in the logits, in transformers and in llama.cpp.
 UNUSED = re.compile(
     # Buffers that are computed from the configuration, and Transformer Engine's training state.
     r"(rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)|position_ids|token_type_ids"
     r"|\._extra_state)$"
+    # GPT-2's stored masks, and the parts of a multimodal model that read images.
+    r"|^h\.\d+\.attn\.(masked_)?bias$|^(vision_tower|multi_modal_projector)\."
     # The heads of other tasks: rewards, values, classes, spans, embeddings and multi-token prediction.
     r"|^(score|v_head|value_head|classifier|qa_outputs|pooler|cls|dense_2|mtp)\."
 )
@@ -65,6 +67,13 @@ class Inventory:
         first = self._found.setdefault(key, tensor)
         if first is not tensor and not _are_equal(first, tensor):
             raise Error(f"{first} appears twice with different values, also as {tensor}: keep one of them")
+
+    def of_kind(self, kind: str) -> list[FileTensor]:
+        return [tensor for tensor in self._found.values() if tensor.kind == kind]
+
+    def substitute(self, tensor: FileTensor) -> None:
+        """List a tensor in the place of the one that has its name."""
+        self._found[plain_name(tensor.name)] = tensor
 
     def find(self, name: str) -> FileTensor | None:
         """Look a tensor up without giving it a place."""

@@ -31,6 +31,7 @@ class FileTensor:
     shape: tuple[int, ...]  # outermost first
     kind: str  # a key of ENCODINGS, if we can read it
     interleaved_head: int = 0  # the size of a head whose RoPE pairs are stored side by side, or 0
+    whole: bool = False  # any of its rows take as long to read as all of them
 
     def __str__(self) -> str:
         return f"tensor {self.name!r:.100} of {self.path}"
@@ -59,8 +60,15 @@ class FileTensor:
     def end(self) -> int:
         return self.offset + math.prod(self.shape[:1]) * self.row_bytes + self.encoding.trailer
 
+    def read_rows(self, start: int, stop: int) -> Raw:
+        """Read some of the rows as they are stored: [rows, bytes in a row]."""
+        size = self.row_bytes
+        return self.file.read(self.offset + start * size, (stop - start) * size).reshape(stop - start, size)
+
     def rows(self, start: int, stop: int) -> "FileTensor":
         """Return some of the rows as a tensor of their own."""
+        if self.encoding.trailer:  # its blocks run across the rows, and its scale follows them all
+            raise Error(f"{self} is fused and {self.kind}: convert the model with separate projections")
         return replace(
             self, offset=self.offset + start * self.row_bytes, shape=(stop - start, *self.shape[1:])
         )
@@ -123,7 +131,11 @@ def stored_tensor(tensor: FileTensor, quant: str | None = None) -> StoredTensor:
 
     def read(start: int, stop: int) -> Matrix:
         stop = min(stop, tensor.shape[0])
-        raw = (_read_half_split if tensor.interleaved_head else _read_rows)(tensor, start, stop)
+        raw = (
+            _read_half_split(tensor, start, stop)
+            if tensor.interleaved_head
+            else tensor.read_rows(start, stop)
+        )
         with naming(tensor):
             rows = encoding.decode(raw)
         if not _is_finite(rows):
@@ -136,7 +148,7 @@ def stored_tensor(tensor: FileTensor, quant: str | None = None) -> StoredTensor:
 
     if is_vector:
         return StoredTensor(tensor.shape, np.dtype(np.float32), read)
-    return StoredTensor(tensor.shape, LAYOUTS[quant] if quant else encoding.format, read)
+    return StoredTensor(tensor.shape, LAYOUTS[quant] if quant else encoding.format, read, tensor.whole)
 
 
 def read_floats(tensor: FileTensor) -> Floats:
@@ -150,7 +162,7 @@ def read_bytes(tensor: FileTensor) -> Raw:
 def read_magnitudes(dense: FileTensor, start: int, stop: int) -> NDArray[np.unsignedinteger[Any]]:
     """Read a dense matrix's rows as bits without the sign, which sort as the magnitudes do."""
     width = dense.encoding.block_bytes
-    bits: NDArray[np.unsignedinteger[Any]] = _read_rows(dense, start, stop).view(f"u{width}")
+    bits: NDArray[np.unsignedinteger[Any]] = dense.read_rows(start, stop).view(f"u{width}")
     return bits & bits.dtype.type(2 ** (8 * width - 1) - 1)
 
 
@@ -165,16 +177,11 @@ def half_split(rows: NDArray[Element], head_dim: int) -> NDArray[Element]:
     return rows.reshape(-1, head_dim // 2, 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
 
 
-def _read_rows(tensor: FileTensor, start: int, stop: int) -> Raw:
-    size = tensor.row_bytes
-    return tensor.file.read(tensor.offset + start * size, (stop - start) * size).reshape(stop - start, size)
-
-
 def _read_half_split(tensor: FileTensor, start: int, stop: int) -> Raw:
     head_dim = tensor.interleaved_head
     first = start - start % head_dim
     last = stop + -stop % head_dim
-    return half_split(_read_rows(tensor, first, last), head_dim)[start - first : stop - first]
+    return half_split(tensor.read_rows(first, last), head_dim)[start - first : stop - first]
 
 
 def _is_finite(matrix: Matrix) -> bool:

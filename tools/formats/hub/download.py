@@ -9,9 +9,9 @@ from ....backends.checkpoint import no_progress
 from ....refimpl.decoder import DecoderConfig
 from ....refimpl.errors import Error
 from ..adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_error
-from ..config import config_from_json
 from ..containers.gguf import part_names
 from ..containers.safetensors import INDEX, SINGLE
+from ..families import config_from_json
 from ..generation import folder_generation
 from ..settings import Settings
 from ..stated_weights import INDEX_SUFFIX, stated_name

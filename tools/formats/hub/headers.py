@@ -8,12 +8,12 @@ import numpy as np
 from ....refimpl.decoder import DecoderConfig
 from ....refimpl.errors import Error
 from ....refimpl.packing import Raw
-from ..config import config_from_gguf
 from ..containers.encodings import ENCODINGS
 from ..containers.gguf import read_header
 from ..containers.inventory import Inventory
 from ..containers.pinned import PinnedFile
 from ..containers.safetensors import MAX_HEADER_BYTES, read_tensor_list
+from ..families import config_from_gguf
 from ..tokenizers.tokenizer import tokenizer_from_gguf
 from .client import Client, UnreachableError
 from .names import unsupported_type

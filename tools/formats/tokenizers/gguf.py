@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from ....refimpl.errors import Error
-from ..config import BITNET_2B
+from ..families.bitnet import BITNET_2B
 from .bpe import encode_by_scores, merge_list_encoder
 from .gguf_keys import CODE_ENDS, array, damaged, named_tokens, value
 from .splitters import PRE_TOKENIZERS, WANT_BOS, WHOLE_WORDS, byte_level_splitter

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ....refimpl.errors import Error
-from ..config import MAX_VOCABULARY
+from ..configs.sizes import MAX_VOCABULARY
 from .bpe import merge_list_encoder
 from .vocabulary import SPACE, SpacePrefix, byte_level_gaps, sentencepiece_gaps
 

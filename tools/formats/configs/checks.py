@@ -1,15 +1,19 @@
-"""Refuse by name the keys that ask for arithmetic which the decoder does not do."""
+"""Refuse by name the keys that ask for arithmetic which the model's family does not do."""
 
 import math
 import re
+from collections.abc import Collection
+from pathlib import Path
 
-from .settings import Settings
+from ....refimpl.decoder import DecoderConfig
+from ....refimpl.errors import Error
+from ..settings import ModelSettings, Settings
+from .windows import GGUF_KEY, refuse_window
 
 OTHER_HEADS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
 AUTO_CLASSES = ("AutoConfig", "AutoModel", "AutoModelForCausalLM", "AutoModelForMaskedLM")
-FULL_ATTENTION = ("full_attention", "attention")  # a layer type, and its older name
 
-# GGUF keys that belong to other architectures, with the values at which they do nothing.
+# GGUF keys that belong to some architectures only, with the values at which they do nothing.
 IDLE_GGUF_VALUES = {
     "expert_count": (0,),
     "nextn_predict_layers": (0,),
@@ -20,7 +24,8 @@ IDLE_GGUF_VALUES = {
     "final_logit_softcapping": (0,),
     "attention.clamp_kqv": (0,),
     "attention.max_alibi_bias": (0,),
-    "rope.scaling.attn_factor": (1,),
+    "attention.temperature_scale": (0,),
+    "rope.scaling.alpha": (0,),
 }
 
 
@@ -58,38 +63,28 @@ def require_causal_lm(settings: Settings) -> None:
             )
 
 
-def refuse_json_window(settings: Settings, family: str, layers: int, context: int) -> None:
-    kinds = settings.get("layer_types", [])
-    if not isinstance(kinds, list) or any(
-        kind not in (*FULL_ATTENTION, "sliding_attention") for kind in kinds
-    ):
-        raise settings.unsupported("layer_types", kinds, "use a model whose layers all have full attention")
-    if family == "llama":
-        _refuse_window(settings, "sliding_window", context, None)
-    elif settings.get("use_sliding_window"):  # Qwen lists a window that is usually switched off
-        first_sliding = settings.get("max_window_layers", 28)
-        none_slide = isinstance(first_sliding, int) and first_sliding >= layers
-        if "sliding_attention" in kinds or not (kinds or none_slide):
-            _refuse_window(settings, "sliding_window", context, 4096)
-
-
-def refuse_other_gguf_models(settings: Settings, family: str, head_dim: int, context: int) -> None:
-    for key, value in settings.values.items():
-        if key.startswith("prism.hadamard."):
-            raise settings.unsupported(key, value, "use a file that needs no such Hadamard transform")
-    for name, idle in IDLE_GGUF_VALUES.items():
-        key = f"{family}.{name}"
-        if settings.get(key, idle[0]) not in idle:
+def refuse_other_gguf_keys(settings: ModelSettings, config: DecoderConfig, read: Collection[str]) -> None:
+    """Refuse a key that would change the result, unless it is among those that the family has `read`."""
+    for key, idle in IDLE_GGUF_VALUES.items():
+        if key not in read and settings.get(key, idle[0]) not in idle:
             raise settings.unsupported(key, settings.get(key), "use a model without it")
-    for name in "attention.value_length", "rope.dimension_count":
-        settings.choice(f"{family}.{name}", (head_dim,), head_dim)
-    key = f"{family}.attention.scale"
-    if settings.get(key) and not math.isclose(settings.number(key), head_dim**-0.5, rel_tol=1e-6):
+    settings.choice("attention.value_length", (config.head_dim,), config.head_dim)
+    settings.choice("attention.causal", (not config.bidirectional,), not config.bidirectional)
+    key = "attention.scale"
+    is_usual = not settings.get(key) or math.isclose(
+        settings.number(key), config.head_dim**-0.5, rel_tol=1e-6
+    )
+    if key not in read and not is_usual:
         raise settings.unsupported(key, settings.get(key), "use a model without it")
-    _refuse_window(settings, f"{family}.attention.sliding_window", context, None)
+    if GGUF_KEY not in read:
+        refuse_window(settings, config, GGUF_KEY)
 
 
-def _refuse_window(settings: Settings, key: str, context: int, default: int | None) -> None:
-    window = settings.values.get(key, default)  # here, null is not the default but "no window"
-    if window and not (isinstance(window, int | float) and window >= context):
-        raise settings.unsupported(key, window, "use a model that attends to its whole context")
+def require_kind(path: Path, config: DecoderConfig, mask_predictor: bool) -> None:
+    if config.bidirectional and not mask_predictor:
+        raise Error(f"{path} is a mask predictor, which does not write left to right: use `tritspec diffuse`")
+    if mask_predictor and not config.bidirectional:
+        raise Error(
+            f"{path} writes left to right, and cannot fill masks: use `tritspec generate`,"
+            " or a RoBERTa, LLaDA or Dream model"
+        )

@@ -1,0 +1,46 @@
+"""A model's sizes. Native code trusts them, so each is checked here."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..settings import Settings
+
+MAX_VOCABULARY = 2**20
+MAX_CONTEXT = 2**24
+
+# Each size's key in config.json, its key in GGUF, and its largest value.
+_SIZES = {
+    "vocabulary": ("vocab_size", "vocab_size", MAX_VOCABULARY),
+    "width": ("hidden_size", "embedding_length", 2**15),
+    "layers": ("num_hidden_layers", "block_count", 2**9),
+    "heads": ("num_attention_heads", "attention.head_count", 2**9),
+    "kv_heads": ("num_key_value_heads", "attention.head_count_kv", 2**9),
+    "head_dim": ("head_dim", "attention.key_length", 2**9),
+    "mlp_width": ("intermediate_size", "feed_forward_length", 2**17),
+    "context": ("max_position_embeddings", "context_length", MAX_CONTEXT),
+}
+JSON_KEYS = {name: keys[0] for name, keys in _SIZES.items()}
+GGUF_KEYS = {name: keys[1] for name, keys in _SIZES.items()}
+
+
+def read_sizes(settings: Settings, keys: Mapping[str, str] = JSON_KEYS) -> dict[str, Any]:
+    """Read the sizes, as fields of a `DecoderConfig`."""
+
+    def size(name: str, default: int | None = None) -> int:
+        return settings.size(keys[name], _SIZES[name][2], default)
+
+    defaults = {"kv_heads": size("heads"), "head_dim": size("width") // size("heads")}
+    sizes = {name: size(name, defaults.get(name)) for name in _SIZES}
+    if sizes["heads"] % sizes["kv_heads"]:
+        raise settings.invalid(keys["kv_heads"], sizes["kv_heads"], f"a divisor of {sizes['heads']} heads")
+    if sizes["head_dim"] % 2:
+        raise settings.invalid(keys["head_dim"], sizes["head_dim"], "even")
+    return sizes
+
+
+def read_square_sizes(settings: Settings, keys: Mapping[str, str] = JSON_KEYS) -> dict[str, Any]:
+    """Read the sizes of a model whose heads always fill its width, and each have a KV head."""
+    sizes = read_sizes(settings.with_values({keys["head_dim"]: None, keys["kv_heads"]: None}), keys)
+    if sizes["width"] % sizes["heads"]:
+        raise settings.invalid(keys["heads"], sizes["heads"], f"a divisor of {sizes['width']}")
+    return sizes
