@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ..refimpl.arithmetic import Floats
+from ..refimpl.attention import attention_options
 from ..refimpl.decoder import DecoderConfig, Ops, Shapes, decoder, weight_shapes
 from ..refimpl.operations import OPERATIONS, Operation
 from ..refimpl.rope import Rotation
@@ -121,7 +122,10 @@ class Tracer(Ops[Node]):
         assert isinstance(x, Node), "a formula's first argument is an array"
         return self._same_shape(formula.__name__, x, *others)
 
-    def attention(self, layer: int, query: Node, key: Node, value: Node, **options: Any) -> Node:
+    def attention(
+        self, layer: int, query: Node, key: Node, value: Node, *, window: int = 0, scale: float | None = None
+    ) -> Node:
+        options = attention_options(window, scale)
         node = Node(OPERATIONS["attention"], (query, key, value), options, query.width, kv_layer=layer)
         return self._record(node)
 

@@ -1,7 +1,7 @@
 """Scaled dot-product attention, for rows that each see their own list of cached positions."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,12 @@ class View(NamedTuple):
 def score_scale(head_dim: int, scale: float | None = None) -> np.float32:
     """The model's own scale if it has one, and else 1 / sqrt(head_dim)."""
     return np.float32(1 / np.sqrt(np.float32(head_dim)) if scale is None else scale)
+
+
+def attention_options(window: int, scale: float | None) -> dict[str, Any]:
+    """The keywords of `attention` that are not at their defaults. Most models need none."""
+    options: dict[str, Any] = {"window": window} if window else {}
+    return options if scale is None else options | {"scale": scale}
 
 
 @checked(check_attention)

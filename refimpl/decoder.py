@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from . import linear, mlp
+from .attention import attention_options
 from .encoder import encoder, encoder_head, encoder_shapes
 from .rope import Rotation
 from .scaling import divide, multiply
@@ -75,13 +76,8 @@ class DecoderConfig:
         return Rotation(self.rope_frequencies, self.attention_factor, self.unrotated)
 
     def attention_options(self, layer: int) -> dict[str, Any]:
-        """The keywords that a layer's attention needs. Most models need none."""
-        options: dict[str, Any] = {}
-        if self.windows and self.windows[layer]:
-            options["window"] = self.windows[layer]
-        if self.attention_scale is not None:
-            options["scale"] = self.attention_scale
-        return options
+        """The keywords that a layer's attention needs."""
+        return attention_options(self.windows[layer] if self.windows else 0, self.attention_scale)
 
 
 class Ops(Protocol[Tensor]):
@@ -101,7 +97,16 @@ class Ops(Protocol[Tensor]):
     def rope(self, x: Tensor, *, rotation: Rotation | None = None) -> Tensor:
         """Rotate each row by its position, by default with the config's own rotation."""
 
-    def attention(self, layer: int, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    def attention(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        window: int = 0,
+        scale: float | None = None,
+    ) -> Tensor:
         """Store the rows' keys and values in the cache, then let each row attend to what it may see."""
 
     def select(self, x: Tensor) -> Tensor:

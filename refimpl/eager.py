@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from .arithmetic import Floats
+from .attention import attention_options
 from .decoder import DecoderConfig, Ops
 from .encoder import learned_positions
 from .kv import KVCache, Row
@@ -67,7 +68,17 @@ class EagerOps(Ops[Floats]):
     def hadamard(self, x: Floats) -> Floats:
         return self._run("hadamard", x)
 
-    def attention(self, layer: int, query: Floats, key: Floats, value: Floats, **options: Any) -> Floats:
+    def attention(
+        self,
+        layer: int,
+        query: Floats,
+        key: Floats,
+        value: Floats,
+        *,
+        window: int = 0,
+        scale: float | None = None,
+    ) -> Floats:
+        options = attention_options(window, scale)
         mixed = np.empty_like(query)
         by_head = (-1, self.config.kv_heads, self.config.head_dim)
         for sequence in {row.sequence for row in self.rows}:

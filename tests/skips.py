@@ -2,8 +2,8 @@
 
 import pytest
 
-# The only reasons for which CI lets a test skip: what its CPU may lack, and data that is not in the project.
-ALLOWED_SKIPS = ("this CPU ", "../shared/data")
+# The only reasons for which CI lets a test skip: what its CPU or its llama.cpp may lack, and outside data.
+ALLOWED_SKIPS = ("this CPU ", "this llama.cpp predates ", "../shared/data")
 PASSED = "tritspec/passed"
 
 

@@ -137,8 +137,8 @@ def write_gguf(path, family="llama", kind="Q8_0", seed=0, *, part_tensors=0, edi
     config = make_config(family, **wide | overrides)
     architecture = config["model_type"]
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=part_tensors)
-    _add_settings(writer, config)
-    _add_tokenizer(writer, config["vocab_size"])
+    add_settings(writer, config)
+    add_tokenizer(writer, config["vocab_size"])
 
     architectures = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}
     names = gguf.get_tensor_name_map(architectures[architecture], config["num_hidden_layers"])
@@ -189,7 +189,7 @@ def _bitnet_name(name):
     return "output.weight" if name == "lm_head.weight" else f"blk.{parts[2]}.{parts[4]}.weight"
 
 
-def _add_settings(writer, config):
+def add_settings(writer, config):
     head_dim = _head_dim(config)
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -213,7 +213,7 @@ def _add_settings(writer, config):
         writer.add_tensor("rope_freqs.weight", (1 / speeds).astype(np.float32))
 
 
-def _add_tokenizer(writer, size):
+def add_tokenizer(writer, size):
     padding = [f"[PAD{index}]" for index in range(len(TOKENS), size)]
     types = [gguf.TokenType.CONTROL if token in CONTROLS else gguf.TokenType.NORMAL for token in TOKENS]
     writer.add_tokenizer_model("gpt2")

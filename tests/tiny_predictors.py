@@ -82,8 +82,8 @@ def write_gguf(path, family):
     """As llama.cpp's converter would: only LLaDA has interleaved heads, and a key for the shift."""
     config = tiny_models.make_config(TWINS[family], vocab_size=VOCABULARY)
     writer = gguf.GGUFWriter(path, family)
-    tiny_models._add_settings(writer, config)
-    tiny_models._add_tokenizer(writer, VOCABULARY)
+    tiny_models.add_settings(writer, config)
+    tiny_models.add_tokenizer(writer, VOCABULARY)
     writer.add_causal_attention(False)
     writer.add_mask_token_id(MASK)
     if family == "llada":

@@ -84,14 +84,20 @@ class DeviceOps(EagerOps):
         return self._tables[rotation]
 
     def attention(
-        self, layer: int, query: DeviceArray, key: DeviceArray, value: DeviceArray, **options: Any
+        self,
+        layer: int,
+        query: DeviceArray,
+        key: DeviceArray,
+        value: DeviceArray,
+        *,
+        window: int = 0,
+        scale: float | None = None,
     ) -> DeviceArray:
-        window = options.get("window", 0)
         if window not in self._slots:
             self._slots[window] = self._cache.describe(self.places, window)
         own, seen = self._slots[window]
         keys, values = self._cache.store(layer, own, key, value)
-        return attention(self._device, query, keys, values, seen, options.get("scale"))
+        return attention(self._device, query, keys, values, seen, scale)
 
     def select(self, x: DeviceArray) -> DeviceArray:
         wanted = np.array([i for i, row in enumerate(self.rows) if row.logits], np.int32)

@@ -1,5 +1,6 @@
 """Arguments outside a kernel's domain get one Error, from the reference and from every built-in backend."""
 
+import inspect
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ from cupy_stand_in import StandIn, needs_halves
 from tritspec import Error
 from tritspec.backends.registry import get_backend
 from tritspec.refimpl.attention import View
+from tritspec.refimpl.elementwise import CLAUSES
 from tritspec.refimpl.operations import REFERENCE
 from tritspec.refimpl.weights import LAYOUTS, Layout, LowBit, Plane, complex_layout, ternary_layout
 
@@ -41,6 +43,11 @@ def phases(real, imaginary):
 def attending(*views, keys=None, width=4):
     keys = halves(3, 1, 4) if keys is None else keys
     return ones(len(views), width), keys, halves(3, 1, 4), list(views)
+
+
+def outside_of(formula):
+    arguments = [ones(2, 4, dtype=np.float64) for _ in inspect.signature(formula).parameters]
+    return formula.__name__, arguments, "not float64"
 
 
 BAD_MATRICES = [
@@ -132,7 +139,9 @@ OUTSIDE = [
     ("rope", (ones(2, 4), ones(2, 2, 0)), "multiple of the head size, 0"),
     ("silu_gate", (ones(2, 4), ones(1, 4)), r"up must be float32 \[2, 4\]"),
     ("relu2_gate", (ones(2, 4), ones(4)), r"up must be float32 \[2, 4\]"),
-    ("gelu", (ones(2, 4, dtype=np.float64),), "not float64"),
+    *(outside_of(formula) for formula in CLAUSES),
+    ("multiply", (ones(2, 4), np.inf), "factor must be a finite float32"),
+    ("divide", (ones(2, 4), ones(2, 4)), "divisor must be a finite float32"),
     ("hadamard", (ones(64),), "x must be float32"),
     ("attention", attending(View(4)), "prefix must be an integer from 1 to 3, not 4"),
     ("attention", attending(View(2**60)), "prefix must be"),
@@ -212,6 +221,22 @@ def test_a_backend_refuses_in_the_references_words(kernels, kernel, arguments, m
         kernels[kernel](*arguments)
     assert str(got.value) == str(expected.value)
     assert "\n" not in str(got.value)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "arguments", "keyword", "value"),
+    [
+        ("attention", attending(View(2)), "window", -1),
+        ("attention", attending(View(2)), "window", 2**40),
+        ("attention", attending(View(2)), "scale", np.nan),
+        ("rope", (ones(2, 4), ones(2, 2, 3)), "unrotated", -2),
+        ("rope", (ones(2, 4), ones(2, 2, 0)), "unrotated", 4),
+    ],
+)
+@pytest.mark.parametrize("backend", ["numpy", "llvm"])
+def test_a_keyword_is_checked_too(backend, kernel, arguments, keyword, value):
+    with pytest.raises(Error, match=f"{keyword} must be"):
+        get_backend(backend).all_kernels[kernel](*arguments, **{keyword: value})
 
 
 @pytest.mark.parametrize(("kernel", "arguments"), AT_THE_EDGE)

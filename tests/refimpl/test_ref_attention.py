@@ -78,3 +78,14 @@ def test_a_nan_spoils_a_head_from_a_key_and_a_dimension_from_a_value():
 def test_an_infinite_query_is_clamped_and_picks_one_value():
     keys, values = np.float16([[[65504]], [[-65504]]]), np.float16([[[3]], [[5]]])
     assert attention(np.float32([[np.inf], [-np.inf]]), keys, values, [View(2)] * 2).tolist() == [[3], [5]]
+
+
+@pytest.mark.parametrize("window", [1, 2, 5, 40, 99])
+def test_a_window_keeps_the_last_places_of_each_view_and_a_scale_replaces_the_usual_one(window):
+    def textbook(query, keys, values):
+        weights = np.exp(keys[-window:] @ query.astype(np.float64) * 0.3)
+        return weights @ values[-window:] / weights.sum()
+
+    case = random_case()
+    got = attention(*case, VIEWS, window=window, scale=0.3)
+    assert np.abs(got - head_by_head(textbook, *case)).max() <= 2 * 2**-11

@@ -1,9 +1,11 @@
 import math
 
 import numpy as np
+import pytest
 
 from tritspec.refimpl.arithmetic import exp
-from tritspec.refimpl.mlp import gelu, silu_gate
+from tritspec.refimpl.mlp import gelu, gelu_tanh, gelu_tanh_gate, silu_gate
+from tritspec.refimpl.scaling import divide, multiply, soft_cap
 from tritspec.tools.conform.compare import assert_same_bits
 
 GATE = np.linspace(-80, 80, 10_000, dtype=np.float32).reshape(10, -1)
@@ -39,3 +41,22 @@ def test_gelu_of_extreme_values():
     with np.errstate(all="ignore"):
         y = gelu(np.float32([[-0.0, 3e38, np.inf, -np.inf, np.nan]]))
     assert_same_bits(y, np.float32([[-0.0, 3e38, np.inf, np.nan, np.nan]]))
+
+
+def tanh_gelu(x):
+    return x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+
+
+@pytest.mark.parametrize(
+    ("formula", "others", "textbook", "atol"),
+    [
+        (gelu_tanh, (), tanh_gelu, 1e-7),
+        (gelu_tanh_gate, (UP,), lambda gate, up: tanh_gelu(gate) * up, 2e-7),
+        (multiply, (0.263,), np.multiply, 0),
+        (divide, (6.0,), np.divide, 0),
+        (soft_cap, (30.0,), lambda x, cap: cap * np.tanh(x / cap), 30 * 2**-22),
+    ],
+)
+def test_a_formula_is_near_its_textbook_form_in_float64(formula, others, textbook, atol):
+    expected = textbook(GATE.astype(np.float64), *others)
+    np.testing.assert_allclose(formula(GATE, *others), expected, rtol=3e-7, atol=atol)

@@ -67,7 +67,8 @@ def checkpoint_from_safetensors(
         elif name != "embedding":
             plain[name] = source_of(sources, name).take(files, name, shapes)
     files.refuse_leftovers()
-    weights = packed | converted(plain, quant, "q8_0", progress)
+    spared = {name: plain.pop(name) for name in family.dense_by_default if name in plain and quant is None}
+    weights = packed | converted(plain, quant, "q8_0", progress) | converted(spared, "none", None, progress)
     return identified(config, weights, tensors, progress, astuple(quantization) if quantization else ())
 
 

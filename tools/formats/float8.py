@@ -52,9 +52,9 @@ class Float8:
 
         def read(start: int, stop: int) -> Floats:
             by_row = read_floats(scales)[np.arange(start, stop) // height]  # [rows, blocks in a row]
-            by_weight: Floats = by_row[:, np.arange(columns) // width]
+            unscaled: Floats = _values()[tensor.read_rows(start, stop)]
             with np.errstate(over="ignore"):  # the reader refuses an infinity
-                return _values()[tensor.read_rows(start, stop)] * by_weight
+                return np.multiply(unscaled, by_row[:, np.arange(columns) // width], out=unscaled)
 
         return derived.as_floats(tensor, read)
 

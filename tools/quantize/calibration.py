@@ -4,7 +4,6 @@ Each matrix then sees the inputs that the matrices before it give after their ow
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -36,11 +35,11 @@ class CalibrationOps(EagerOps):
     ) -> None:
         weights = {name: tensor.read(0, tensor.shape[0]) for name, tensor in kept.items() if name != "head"}
         rows = [row for sequence, window in enumerate(windows) for row in chain(window, sequence, logits=0)]
-        self._window = len(windows[0])
+        self._length = len(windows[0])
         self._layout = layout
         self._rounder = rounder
         self._last: tuple[Floats, Floats] | None = None  # shared inputs, and their feedback
-        super().__init__(config, weights, KVCache(self._window), rows)
+        super().__init__(config, weights, KVCache(self._length), rows)
 
     def linear(self, x: Floats, matrix: str) -> Floats:
         if not len(x):  # the head, whose logits no row wants
@@ -55,22 +54,30 @@ class CalibrationOps(EagerOps):
     def silu_gate(self, gate: Floats, up: Floats) -> Floats:
         return np.asarray(gate / (1 + np.exp(-gate)) * up)
 
-    def attention(self, layer: int, query: Floats, key: Floats, value: Floats, **options: Any) -> Floats:
+    def attention(
+        self,
+        layer: int,
+        query: Floats,
+        key: Floats,
+        value: Floats,
+        *,
+        window: int = 0,
+        scale: float | None = None,
+    ) -> Floats:
         config = self.config
-        window = self._window
-        distances = np.subtract.outer(np.arange(window), np.arange(window))  # [query, key]
-        is_seen = (distances >= 0) & (distances < options.get("window", window))
+        length = self._length
+        distances = np.subtract.outer(np.arange(length), np.arange(length))  # [query, key]
+        is_seen = (distances >= 0) & (distances < (window or length))
         mask = np.where(is_seen, np.float32(0), np.float32(-np.inf))
-        scale = score_scale(config.head_dim, options.get("scale"))
         mixed = []
-        for first in range(0, len(query), window):
-            q, k, v = (  # [kv_heads, group or 1, window, head_dim]
-                part[first : first + window]
-                .reshape(window, config.kv_heads, -1, config.head_dim)
+        for first in range(0, len(query), length):
+            q, k, v = (  # [kv_heads, group or 1, length, head_dim]
+                part[first : first + length]
+                .reshape(length, config.kv_heads, -1, config.head_dim)
                 .transpose(1, 2, 0, 3)
                 for part in (query, key, value)
             )
-            scores = (q * scale) @ k.swapaxes(2, 3) + mask
+            scores = (q * score_scale(config.head_dim, scale)) @ k.swapaxes(2, 3) + mask
             weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
             mixed.append((weights @ v / weights.sum(axis=-1, keepdims=True)).transpose(2, 0, 1, 3))
         return np.concatenate(mixed).reshape(query.shape)

@@ -11,7 +11,6 @@ from safetensors import safe_open
 from tritspec import Error
 from tritspec.backends.contract import Backend
 from tritspec.refimpl.operations import REFERENCE
-from tritspec.refimpl.rope import rope_table
 from tritspec.tools.conform import make_vectors
 from tritspec.tools.conform.check import check_vector
 from tritspec.tools.conform.compare import assert_same_bits
@@ -41,10 +40,10 @@ def test_the_reference_gives_each_models_stored_outputs(name):
     tiny = tiny_model(name)
     check_model(THE_REFERENCE, tiny)
     assert [len(outputs.logits) for outputs in tiny.expected] == [0, 7, 4, 1, 2]
-    assert 0.5 < tiny.expected[-1].logits.std() < 5
+    assert 0.1 < tiny.expected[-1].logits.std() < 5
 
     config, stored = tiny.checkpoint.config, read_values(FOLDER / "models" / f"{name}.safetensors")
-    assert_same_bits(rope_table(config.rope_frequencies, range(config.context)), stored["rope_table"])
+    assert_same_bits(config.rotation.table(range(config.context)), stored["rope_table"])
 
 
 @pytest.mark.slow

@@ -101,6 +101,7 @@ class Family:
     model_types: tuple[str, ...]  # in config.json
     from_json: ReadConfig
     tensors: Sources = field(default_factory=LLAMA_TENSORS.copy)
+    dense_by_default: tuple[str, ...] = ()  # weights that the default q8_0 would harm, so it leaves them
     wrapper: str = ""  # the `model_type` of a multimodal model whose `text_config` may be of this family
 
     architectures: tuple[str, ...] = ()  # GGUF's `general.architecture`
