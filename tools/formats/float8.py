@@ -52,9 +52,10 @@ class Float8:
 
         def read(start: int, stop: int) -> Floats:
             by_row = read_floats(scales)[np.arange(start, stop) // height]  # [rows, blocks in a row]
-            unscaled: Floats = _values()[tensor.read_rows(start, stop)]
+            weights: Floats = _values()[tensor.read_rows(start, stop)]
             with np.errstate(over="ignore"):  # the reader refuses an infinity
-                return np.multiply(unscaled, by_row[:, np.arange(columns) // width], out=unscaled)
+                weights *= by_row[:, np.arange(columns) // width]
+            return weights
 
         return derived.as_floats(tensor, read)
 

@@ -65,7 +65,7 @@ def test_neither_drafts_nor_batching_change_a_token(folder, name):
         speculator.settings = replace(speculator.settings, fixed_size=12)  # trees that cross a window's edge
         completions = llm.generate_many(prompts, PARAMS)
     assert [completion.tokens for completion in completions] == expected
-    assert sum(completion.stats.accepted_tokens for completion in completions) > 10
+    assert sum(completion.stats.accepted for completion in completions) > 10
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma3", "phi4-mini"])
@@ -91,8 +91,8 @@ def test_a_window_acts_once_the_users_context_passes_it(tmp_path):
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma3-multimodal", "phi3", "granite4", "ministral3"])
 def test_a_quantised_copy_is_near_its_source(folder, name, tmp_path):
-    write_quantized(open_source(str(folder(name)), "complex8"), "complex8", tmp_path / "copy", [PROMPT])
-    assert worst_error(logits(tmp_path / "copy"), logits(folder(name), quant="none")) < 0.25
+    write_quantized(open_source(str(folder(name)), "ternary3"), "ternary3", tmp_path / "copy", [PROMPT])
+    assert worst_error(logits(tmp_path / "copy"), logits(folder(name), quant="none")) < 0.3
 
 
 def test_float8_counts_as_dense(folder):

@@ -265,7 +265,7 @@ def test_a_repository_of_gguf_files_gives_q4_k_m_whatever_is_cached(hub, config)
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"model_type": "gemma3"}, "owner/repo: model_type = 'gemma3' is not supported"),
+        ({"model_type": "falcon"}, "owner/repo: model_type = 'falcon' is not supported"),
         ({"quantization": {"bits": 4}}, "quantization = "),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures = "),
         ({"num_beams": 4}, "num_beams = 4"),
@@ -317,7 +317,7 @@ def add_lattice_tensor(writer):
     [
         ("m-IQ3_M.gguf", None, r"unsupported type IQ3_M: choose from m-Q8_0\.gguf$"),
         ("m-Q4_K_XL.gguf", add_lattice_tensor, r"unsupported type IQ2_XS: choose from m-Q8_0\.gguf$"),
-        ("m.gguf", lambda writer: writer.add_string("general.architecture", "gemma3"), "'gemma3' is not"),
+        ("m.gguf", lambda writer: writer.add_string("general.architecture", "falcon"), "'falcon' is not"),
         ("m.gguf", lambda writer: writer.add_type("adapter"), "is an adapter for"),
         ("m.gguf", lambda writer: writer.add_tokenizer_model("t5"), "tokenizer 't5'"),
     ],
