@@ -96,6 +96,7 @@ MISTAKES = [
     ("ministral3", {"query_growth": None}),
     ("ministral3", {"attention_factor": 1.2}),
     ("qwen2-yarn", {"attention_factor": 1.0}),
+    ("smollm3", {"nope_layers": ()}),
     ("granite", {"embedding_scale": 1.0}),
     ("granite", {"attention_scale": None}),
     ("granite", {"residual_scale": 1.0}),

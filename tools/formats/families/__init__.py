@@ -17,6 +17,7 @@ MODULES = (
     "llama",
     "qwen2",
     "qwen3",
+    "smollm3",
     "mistral",
     "ministral3",
     "granite",
