@@ -52,10 +52,8 @@ class Float8:
 
         def read(start: int, stop: int) -> Floats:
             by_row = read_floats(scales)[np.arange(start, stop) // height]  # [rows, blocks in a row]
-            weights: Floats = _values()[tensor.read_rows(start, stop)]
             with np.errstate(over="ignore"):  # the reader refuses an infinity
-                weights *= by_row[:, np.arange(columns) // width]
-            return weights
+                return _values()[tensor.read_rows(start, stop)] * by_row[:, np.arange(columns) // width]
 
         return derived.as_floats(tensor, read)
 
@@ -65,4 +63,4 @@ def _values() -> Floats:
     """The number that each byte stands for."""
     import ml_dtypes  # it takes most of a second: too long for a start from cached weights
 
-    return np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    return np.asarray(np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn), np.float32)

@@ -1,7 +1,6 @@
 """No drafter, tree or option changes anything about a completion but its speed."""
 
 import json
-import random
 from collections import Counter
 from dataclasses import replace
 
@@ -10,11 +9,10 @@ import pytest
 import tiny_models
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scripted_drafts import Scripted
 
 from tritspec import LLM, Error, SamplingParams
-from tritspec.refimpl.acceptance import Guess
 from tritspec.tools.bench.replay import FixedCosts
-from tritspec.tools.engine.drafting.drafter import Drafter
 from tritspec.tools.engine.drafting.settings import MODES
 from tritspec.tools.engine.llm import engine_of
 
@@ -38,25 +36,6 @@ every_option = st.builds(
     logit_bias=st.sampled_from([None, {tiny_models.END: 4.0, 30: -np.inf}]),
     logprobs=st.sampled_from([None, 2]),
 )
-
-
-class Scripted(Drafter):
-    """It knows the plain answer, and guesses it, avoids it, or scatters guesses around it."""
-
-    def __init__(self, request, answer, kind):
-        self.request, self.answer, self.kind, self.random = request, answer, kind, random.Random(0)
-
-    def guesses(self, path):
-        position = len(self.request.tokens) - len(self.request.prompt) + len(path)
-        truth = [*self.answer, tiny_models.END, *[7] * 99][position]
-        wrong = [(truth + self.random.randrange(1, VOCABULARY)) % VOCABULARY for _ in range(2)]
-        tokens = {"perfect": [truth], "wrong": wrong, "random": self.random.sample([truth, *wrong], 2)}[
-            self.kind
-        ]
-        return [Guess(token, "model scripted") for token in tokens]
-
-    def observe(self, step):
-        pass
 
 
 @pytest.fixture(scope="module")

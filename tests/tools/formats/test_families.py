@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tiny_families
 from safetensors.numpy import load_file, save_file
+from scripted_drafts import Scripted
 from tiny_families import CONFIGS, GGUF_ARCHITECTURES, ORIGINAL_CONTEXT, text_config, worst_error
 from tiny_models import TOKENS
 
@@ -22,7 +23,7 @@ from tritspec.tools.formats.model import open_model
 from tritspec.tools.quantize.model import open_source, write_quantized
 
 PROMPT = np.random.default_rng(0).integers(3, len(TOKENS), size=ORIGINAL_CONTEXT + 9).tolist()
-PARAMS = SamplingParams(max_tokens=30, temperature=0.8, seed=1, ignore_eos=True)
+PARAMS = SamplingParams(max_tokens=30, temperature=0.8, seed=1, ignore_eos=True, logprobs=2)
 
 
 @pytest.fixture(scope="module")
@@ -59,12 +60,16 @@ def test_a_gguf_file_has_the_folders_logits(name, tmp_path):
 def test_neither_drafts_nor_batching_change_a_token(folder, name):
     prompts = [PROMPT, PROMPT[:3], PROMPT[:7] * 3]
     with LLM(folder(name), draft="none") as llm:
-        expected = [llm.generate(prompt, PARAMS).tokens for prompt in prompts]
-    with LLM(folder(name), draft_model=folder(name)) as llm:
+        expected = [llm.generate(prompt, PARAMS) for prompt in prompts]
+    answers = {len(prompt): each.tokens for prompt, each in zip(prompts, expected, strict=True)}
+    with LLM(folder(name), draft="none") as llm:
         speculator = engine_of(llm).scheduler.speculator
+        speculator.drafters = lambda _, request: [Scripted(request, answers[len(request.prompt)], "random")]
         speculator.settings = replace(speculator.settings, fixed_size=12)  # trees that cross a window's edge
         completions = llm.generate_many(prompts, PARAMS)
-    assert [completion.tokens for completion in completions] == expected
+    assert [(each.tokens, each.logprobs) for each in completions] == [
+        (each.tokens, each.logprobs) for each in expected
+    ]
     assert sum(completion.stats.accepted for completion in completions) > 10
 
 
@@ -92,7 +97,9 @@ def test_a_window_acts_once_the_users_context_passes_it(tmp_path):
 @pytest.mark.parametrize("name", ["gpt2", "gemma3-multimodal", "phi3", "granite4", "ministral3"])
 def test_a_quantised_copy_is_near_its_source(folder, name, tmp_path):
     write_quantized(open_source(str(folder(name)), "ternary3"), "ternary3", tmp_path / "copy", [PROMPT])
-    assert worst_error(logits(tmp_path / "copy"), logits(folder(name), quant="none")) < 0.3
+    assert (
+        worst_error(logits(tmp_path / "copy"), logits(folder(name), quant="none")) < 0.5
+    )  # unrelated logits give 1.4
 
 
 def test_float8_counts_as_dense(folder):

@@ -150,6 +150,7 @@ def test_the_published_gpt2_has_the_logits_and_the_perplexity_of_transformers():
     assert np.array_equal(ours.argmax(axis=1), theirs.argmax(axis=1))
 
     def perplexity(logits):
-        return torch.nn.functional.cross_entropy(torch.tensor(logits[:-1]), torch.tensor(tokens[1:])).exp()
+        loss = torch.nn.functional.cross_entropy(torch.tensor(logits[:-1]), torch.tensor(tokens[1:]))
+        return float(loss.exp())
 
     assert perplexity(ours) == pytest.approx(perplexity(theirs), rel=1e-3)
