@@ -9,7 +9,7 @@ from .domain import check_add, checked
 from .inputs import quantize_inputs
 from .ternary import add_subtract
 from .weight_domain import check_linear
-from .weights import Dense, LowBit, Matrix
+from .weights import Dense, LowBit, Matrix, look_up
 from .widely_linear import PARTS
 
 
@@ -40,9 +40,11 @@ def _column_terms(x: Floats, matrix: Dense) -> Iterator[Floats]:
 def _group_terms(x: Floats, matrix: LowBit) -> Iterator[Floats]:
     """(weight scale * input scale) * integer dot for each group, each followed by its offset's term."""
     layout = matrix.layout
-    width = layout.sub_group or layout.group  # only the K-quants have more than one sub-group
+    width = layout.sub_group or layout.group  # without sub-scales, a group is its own one sub-group
     all_codes, input_scales = quantize_inputs(x, layout.group)
-    weight_codes = [split(plane.codes, layout.group) for plane in matrix.planes]  # [outputs, groups, group]
+    weight_codes = [  # [outputs, groups, group]
+        split(look_up(layout, plane.codes), layout.group) for plane in matrix.planes
+    ]
 
     for group in range(input_scales.shape[1]):
         input_scale = input_scales[:, group, None]  # [rows, 1]

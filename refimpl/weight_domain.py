@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # `weights` imports this module, for `embed`
     from .weights import Layout, LowBit, Plane
 
 GROUP_UNIT = 32
+MAX_TABLE_BITS = 4
 DENSE_TYPES = ("float32", "float16", "bfloat16")
 
 
@@ -81,6 +82,8 @@ def check_layout(layout: Layout) -> None:
         raise Error(
             f"a layout's sub_group must divide its group of {layout.group}, unlike {layout.sub_group}"
         )
+    if layout.table is not None:
+        _check_code_table(layout)
 
     if layout.kind == "integer":
         if layout.inputs == "float":
@@ -91,6 +94,17 @@ def check_layout(layout: Layout) -> None:
         raise Error(f"a {layout.kind} layout must have bits={bits}, zero=1, no sub-groups and no offset")
     if layout.kind == "complex" and layout.planes % PARTS:
         raise Error(f"a complex layout must have {PARTS} planes for each stage, not {layout.planes} in all")
+
+
+def _check_code_table(layout: Layout) -> None:
+    if layout.kind != "integer" or layout.zero or layout.bits > MAX_TABLE_BITS:
+        raise Error(
+            f"a layout with a table must have integer codes of at most {MAX_TABLE_BITS} bits, and zero=0"
+        )
+    if not isinstance(layout.table, tuple) or len(layout.table) != 2**layout.bits:
+        raise Error(f"a layout's table must be a tuple of {2**layout.bits} values, not {layout.table!r:.80}")
+    for value in layout.table:
+        check_integer("a value of a layout's table", value, -128, 127)
 
 
 def _check_sizes(outputs: int, columns: int) -> None:

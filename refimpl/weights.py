@@ -1,7 +1,8 @@
 """Weight matrices: dense floats, or planes of small integers with a scale for each group of columns."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -15,7 +16,7 @@ from .widely_linear import PARTS, to_real
 
 @dataclass(frozen=True)
 class Layout:
-    """The shape of a low-bit matrix's numbers (spec WEIGHT-1). Each file format is one of these."""
+    """Describes the codes and scales of a low-bit matrix (spec WEIGHT-1). Each file format has one."""
 
     bits: int  # of one code
     zero: int  # codes run from -zero to 2**bits - 1 - zero
@@ -27,6 +28,19 @@ class Layout:
     kind: Literal["integer", "trit", "sign", "complex"] = "integer"
     scale_type: Literal["float16", "float32"] = "float16"
     inputs: Literal["int8", "float"] = "int8"  # float inputs are only added and subtracted (spec TERNARY-2)
+    _: KW_ONLY
+    table: tuple[int, ...] | None = None  # the int8 value that each code stands for (spec WEIGHT-8)
+
+    @property
+    def levels(self) -> Sequence[int]:
+        """The integers that the codes can stand for.
+
+        >>> list(LAYOUTS["q3_k"].levels)
+        [-4, -3, -2, -1, 0, 1, 2, 3]
+        """
+        if self.kind == "integer":
+            return self.table or range(-self.zero, 2**self.bits - self.zero)
+        return (-1, 1) if self.kind == "sign" else (-1, 0, 1)
 
     @property
     def parts(self) -> int:
@@ -50,10 +64,22 @@ def complex_layout(group: int, stages: int, **others: Any) -> Layout:
     return Layout(bits=2, zero=1, group=group, planes=PARTS * stages, kind="complex", **others)
 
 
+def table_layout(table: tuple[int, ...], group: int, **others: Any) -> Layout:
+    return Layout(bits=(len(table) - 1).bit_length(), zero=0, group=group, table=table, **others)
+
+
 def whole_row(columns: int) -> int:
     """The group of a matrix that has one scale for each row, or one for all."""
     return 32 * math.ceil(columns / 32)
 
+
+# The values are ggml's (MIT licence). In all but the first table, a code's top bit is a sign.
+_IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice the E2M1 floats
+_IQ3_S = (1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15)
+_IQ3_XXS = (4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62)
+_IQ2 = (8, 25, 43, 0, -8, -25, -43, 0)  # no file holds the codes 3 and 7
+_IQ1 = (-7, 1, 9, 0, -9, -1, 7, 0)  # 8 * trit + 1, and then 8 * trit - 1
 
 LAYOUTS = {
     "q4_0": Layout(bits=4, zero=8, group=32),
@@ -61,6 +87,8 @@ LAYOUTS = {
     "q5_0": Layout(bits=5, zero=16, group=32),
     "q5_1": Layout(bits=5, zero=0, group=32, offset=True),
     "q8_0": Layout(bits=8, zero=128, group=32),
+    "q2_k": Layout(bits=2, zero=0, group=256, sub_group=16, offset=True),
+    "q3_k": Layout(bits=3, zero=4, group=256, sub_group=16),
     "q4_k": Layout(bits=4, zero=0, group=256, sub_group=32, offset=True),
     "q5_k": Layout(bits=5, zero=0, group=256, sub_group=32, offset=True),
     "q6_k": Layout(bits=6, zero=32, group=256, sub_group=16),
@@ -68,6 +96,15 @@ LAYOUTS = {
     "q2_0": Layout(bits=2, zero=1, group=64),
     "q2_0_g128": Layout(bits=2, zero=1, group=128),
     "q1_0": Layout(bits=1, zero=1, group=128, kind="sign"),
+    "iq4_nl": table_layout(_IQ4, group=32),
+    "iq4_xs": table_layout(_IQ4, group=256, sub_group=32),
+    "mxfp4": table_layout(_FP4, group=32, scale_type="float32"),
+    "iq3_s": table_layout(_IQ3_S, group=256, sub_group=32),
+    "iq3_xxs": table_layout(_IQ3_XXS, group=256, sub_group=32, scale_type="float32"),
+    "iq2_xs": table_layout(_IQ2, group=256, sub_group=16, scale_type="float32"),
+    "iq2_xxs": table_layout(_IQ2, group=256, sub_group=32, scale_type="float32"),
+    "iq1_m": table_layout(_IQ1, group=256, sub_group=16, scale_type="float32"),
+    "iq1_s": table_layout(_IQ1, group=256, sub_group=32, scale_type="float32"),
 }
 
 
@@ -112,6 +149,15 @@ def one_scale(layout: Layout, codes: Bytes, scale: Any) -> Plane:
     return Plane(codes, np.full((len(codes), 1), scale, layout.scale_type))
 
 
+def look_up(layout: Layout, codes: Bytes) -> Bytes:
+    """Return table[code] for each code, or the codes themselves if there is no table (spec WEIGHT-8).
+
+    >>> look_up(LAYOUTS["mxfp4"], np.int8([[0, 5, 7, 15]])).tolist()
+    [[0, 6, 12, -12]]
+    """
+    return np.array(layout.table, np.int8)[codes] if layout.table else codes
+
+
 def dequantize(matrix: Matrix) -> Floats:
     """The float32 values that a matrix stands for (spec WEIGHT-3).
 
@@ -131,7 +177,7 @@ def dequantize(matrix: Matrix) -> Floats:
     def values(plane: Plane) -> Floats:
         scale = for_each_column(plane.scales, layout.group)
         sub_scale = for_each_column(plane.sub_scales, layout.sub_group)
-        weight: Floats = scale * sub_scale * plane.codes.astype(np.float32)
+        weight: Floats = scale * sub_scale * look_up(layout, plane.codes).astype(np.float32)
         if not layout.offset:
             return weight
         offset_scale = for_each_column(plane.offset_scales, layout.group)

@@ -63,6 +63,10 @@ def test_everything_that_a_page_names_exists(page):
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_the_table_of_layouts_is_the_references(name):
     layout = LAYOUTS[name]
+    if layout.table:
+        cells = f"`{name}`", layout.bits, layout.group, layout.sub_group or "none", layout.scale_type
+        assert " | ".join(map(str, [*cells, " ".join(map(str, layout.table))])) in CLAUSES["WEIGHT-8"]
+        return
     codes = f"{-layout.zero} to {2**layout.bits - 1 - layout.zero}"
     codes = {"trit": "-1 to 1", "sign": "-1 or 1"}.get(layout.kind, codes)
     cells = f"`{name}`", layout.bits, layout.zero, codes, layout.group, layout.sub_group or "none"

@@ -9,7 +9,9 @@ import numpy as np
 from safetensors.numpy import save_file
 
 FAMILIES = ("llama", "llama3", "qwen2", "qwen3")
-KINDS = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K")
+LATTICE_KINDS = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
+KINDS = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
+KINDS += ("IQ4_NL", "IQ4_XS", "MXFP4", *LATTICE_KINDS)
 
 CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 MERGES = ["Ġ t", "h e", "Ġt he", "Ġ a", "i n", "e r", "o n", "r e", "Ġ s", "a t", "i s", "Ġ is", "l l"]
@@ -130,10 +132,14 @@ def write_folder(path, family="llama", seed=0, *, shards=1, **overrides):
 def write_gguf(path, family="llama", kind="Q8_0", seed=0, *, part_tensors=0, edit=None, **overrides):
     """Write the model of `write_folder` as llama.cpp's converter would, and return the first file.
 
-    K-quants are the exception: the model is 256 wide, and its matrices are random blocks.
+    K-quants and IQ types are the exception: the model is 256 wide, and its matrices are random blocks.
     `part_tensors` splits the file, and `edit(writer)` may change it just before it is written.
     """
-    wide = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64} if kind.endswith("_K") else {}
+    wide = (
+        {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
+        if kind.endswith("_K") or kind.startswith("IQ")
+        else {}
+    )
     config = make_config(family, **wide | overrides)
     architecture = config["model_type"]
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=part_tensors)
@@ -228,14 +234,30 @@ def add_tokenizer(writer, size):
 
 
 def _random_blocks(rng, kind, weight):
-    """Random K-quant blocks whose values have a mean near 0 and about the spread of `weight`."""
-    size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]
-    blocks = rng.integers(0, 256, (len(weight), weight.shape[1] // 256, size), np.uint8)
+    """Random blocks whose values have a mean near 0 and about the spread of `weight`."""
+    matrix_type = gguf.GGMLQuantizationType[kind]
+    block_weights, size = gguf.GGML_QUANT_SIZES[matrix_type]
+    blocks = rng.integers(0, 256, (len(weight), weight.shape[1] // block_weights, size), np.uint8)
     halves = blocks.view(np.float16)
     scales = weight.std() * rng.uniform(0.5, 1.5, blocks.shape[:2])
     if kind == "Q6_K":
         halves[..., -1] = scales / 1400
-    else:
+    elif kind == "Q3_K":
+        halves[..., -1] = scales / 43
+    elif kind == "Q2_K":
+        halves[..., -2], halves[..., -1] = scales / 14, scales / 14 * 1.5
+    elif kind in ("Q4_K", "Q5_K"):
         mean_code = 7.5 if kind == "Q4_K" else 15.5
         halves[..., 0], halves[..., 1] = scales / 35 / mean_code, scales / 35
+    else:
+        _set_iq_scales(blocks, kind, np.ones_like(scales))
+        _set_iq_scales(blocks, kind, scales / gguf.dequantize(blocks[0], matrix_type).std())
     return blocks.reshape(len(weight), -1)
+
+
+def _set_iq_scales(blocks, kind, scales):
+    words, bits = blocks.view(np.uint16), scales.astype(np.float16).view(np.uint16)
+    if kind == "IQ1_M":  # each of its last four words has a nibble of the scale
+        words[..., -4:] = words[..., -4:] & 0x0FFF | bits[..., None] >> np.uint16([0, 4, 8, 12]) << 12
+    else:
+        words[..., 0] = bits

@@ -9,8 +9,9 @@ from ...refimpl.arithmetic import Floats
 from ...refimpl.weights import Layout
 from .call import BytePointer, Call, FloatPointer, Int, IntPointer, Kernel
 from .panels import CHUNK, Block, Packed, line_reader, load_floats, unpack_quad
+from .targets import select_from
 from .ternary_panels import MaskBlock
-from .vector import F32, I32, Pointer, Value
+from .vector import F32, Pointer, Value
 
 
 def embed(table: Packed, tokens: NDArray[np.int32], out: Floats) -> Call:
@@ -65,11 +66,11 @@ def _masked_weight(k: Kernel, block: MaskBlock, panel: Pointer, lane: Value, col
 
 
 def _four_weights(k: Kernel, block: Block, at: Pointer, lane: Value, column: Value, quad: int) -> Value:
-    layout, column = block.layout, column % block.layout.group
+    layout = block.layout
+    column %= layout.group
     chunk = at + column // CHUNK * (layout.bits * block.line) + lane * 4
-    codes = (unpack_quad(block, line_reader(block, chunk, 1), quad).to(I32, signed=False) - layout.zero).to(
-        F32
-    )
+    stored = unpack_quad(block, line_reader(block, chunk, 1), quad)
+    codes = (select_from(layout.table, stored) if layout.table else stored - layout.zero).to(F32)
     sub_group = column // (layout.sub_group or layout.group)
 
     scale = load_floats(k, at + block.scales + lane * layout.scale_bytes, 1, layout.scale_type).lane(0)

@@ -2,14 +2,15 @@
 
 A low-bit panel is one block for each group and plane. In a block, each 32 columns are `bits` lines. A line
 has four bytes for each output row, and a byte holds one column of each of several quads (runs of four
-columns). Codes of 3, 5 or 6 bits are cut into fields of 4, 2 and 1 bits, each with lines of its own.
+columns). Each line holds as many whole quads as fit. With codes of 3, 5, 6 or 7 bits some bits of each line
+are then spare, and the remaining quads are cut into fields that fill them.
 A dense panel is simply transposed: [columns, outputs].
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,12 +26,14 @@ from .ternary_panels import MaskBlock, as_sign_planes, in_panels, pack_masks, si
 from .vector import F32, I8, I16, I32, Pointer, Value
 
 CHUNK = 32  # columns: eight quads, which fill a whole number of lines at any bit width
+QUADS = CHUNK // 4
+EACH_BYTE = 0x01010101
 MAX_INTEGER_GROUP = 1024  # columns, whose dot product fits 32 bits even with the largest sub-scales
 
 
 @dataclass(frozen=True)
 class Block:
-    """Where the parts of one block are, in bytes."""
+    """Gives the offset in bytes of each part of one block."""
 
     layout: Layout
     panel: int
@@ -70,13 +73,35 @@ class Block:
     def size(self) -> int:
         return self.offset_scales + self.layout.offset * 2 * self.panel
 
-    def fields(self) -> Iterator[tuple[int, int]]:
-        """The (lowest bit, width) of each field of a code. The lowest bit is also the field's first line."""
-        lowest = 0
-        for width in 8, 4, 2, 1:
-            if self.layout.bits & width:
-                yield lowest, width
-                lowest += width
+
+class Field(NamedTuple):
+    """Some adjacent bits of a quad's codes, and where each byte of a line holds them."""
+
+    line: int
+    shift: int  # of the field's lowest bit in the byte
+    width: int
+    place: int  # of that bit in the code
+
+
+@cache
+def quad_fields(bits: int) -> list[list[Field]]:
+    """Lay out the quads of a chunk. Each field costs up to three instructions, so few quads are cut.
+
+    >>> [[field.width for field in fields] for fields in quad_fields(3)]
+    [[3], [3], [3], [3], [3], [3], [2, 1], [1, 2]]
+    """
+    whole = 8 // bits  # quads in each line
+    quads = [[Field(line, bits * i, bits, 0)] for line in range(bits) for i in range(whole)]
+    spare = [(line, shift) for line in range(bits) for shift in range(bits * whole, 8)]
+    for first in range(0, len(spare), bits):
+        fields: list[Field] = []
+        for place, (line, shift) in enumerate(spare[first : first + bits]):
+            if fields and fields[-1].line == line:
+                fields[-1] = fields[-1]._replace(width=fields[-1].width + 1)
+            else:
+                fields.append(Field(line, shift, 1, place))
+        quads.append(fields)
+    return quads
 
 
 @dataclass(frozen=True)
@@ -137,13 +162,12 @@ def _pack_plane(plane: Plane, block: Block) -> NDArray[np.uint8]:
     if layout.kind == "sign":
         codes >>= 1
     outputs, groups, _ = codes.shape
-    quads = codes.view(np.uint32).reshape(outputs, groups, -1, CHUNK // 4)
+    quads = codes.view(np.uint32).reshape(outputs, groups, -1, QUADS)
 
     lines = np.zeros((*quads.shape[:-1], layout.bits), np.uint32)
-    for lowest, width in block.fields():
-        for quad in range(CHUNK // 4):
-            line, shift = divmod(quad * width, 8)
-            lines[..., lowest + line] |= (quads[..., quad] >> lowest & (2**width - 1) * 0x01010101) << shift
+    for quad, fields in enumerate(quad_fields(layout.bits)):
+        for line, shift, width, place in fields:
+            lines[..., line] |= (quads[..., quad] >> place & (2**width - 1) * EACH_BYTE) << shift
 
     # Each part is [outputs, groups, units], and the units of a panel's outputs are then interleaved.
     parts: list[NDArray[Any]] = [lines.reshape(outputs, groups, -1)]
@@ -159,7 +183,10 @@ def _pack_plane(plane: Plane, block: Block) -> NDArray[np.uint8]:
 
 
 def line_reader(block: Block, chunk: Pointer, lanes: int) -> Callable[[int], Value]:
-    """What loads a line of the chunk for `lanes` outputs. One of four or more quads is worth a register."""
+    """Return a function that loads a line of the chunk for `lanes` outputs.
+
+    Only a line that holds four or more quads is worth keeping in a register.
+    """
 
     def read(line: int) -> Value:
         return (chunk + line * block.line).cast(I32).load(lanes)
@@ -168,12 +195,12 @@ def line_reader(block: Block, chunk: Pointer, lanes: int) -> Callable[[int], Val
 
 
 def unpack_quad(block: Block, read_line: Callable[[int], Value], quad: int) -> Value:
-    """One quad of a chunk, as bytes that are code + zero."""
+    """Return one quad of a chunk, as bytes that are code + zero."""
     codes: Value | None = None
-    for lowest, width in block.fields():
-        line, shift = divmod(quad * width, 8)
-        words = read_line(lowest + line)
-        place = lowest + (block.layout.kind == "sign")  # a sign's bit is worth 2
+    for line, shift, width, place in quad_fields(block.layout.bits)[quad]:
+        words = read_line(line)
+        if block.layout.kind == "sign":
+            place += 1  # a sign's bit is worth 2
         words = words.shift_down(shift - place) if shift >= place else words << place - shift
         field = words.view(I8) & (2**width - 1) << place
         codes = field if codes is None else codes | field
@@ -182,7 +209,7 @@ def unpack_quad(block: Block, read_line: Callable[[int], Value], quad: int) -> V
 
 
 def load_floats(k: Kernel, at: Pointer, lanes: int, dtype: str = "float16") -> Value:
-    """Dense weights or scales, as float32."""
+    """Load dense weights or scales, and widen them to float32."""
     if dtype == "float32":
         return at.cast(F32).load(lanes)
     bits = at.cast(I16).load(lanes)

@@ -1,5 +1,6 @@
-"""Instruction sets. Each supplies a few leaves, and every leaf has a portable definition."""
+"""Instruction sets. Each supplies a few intrinsics, and every intrinsic has a portable definition."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -10,7 +11,7 @@ from .vector import BOOL, F16, F32, I8, I16, I32, VOID, Builder, Pointer, Type, 
 
 @dataclass(frozen=True)
 class Target:
-    """Portable leaves, in plain integer and float operations that LLVM can lower for any CPU."""
+    """Defines each intrinsic in plain integer and float operations, which LLVM can lower for any CPU."""
 
     name: str
     lanes: int  # 32-bit lanes of one vector
@@ -23,7 +24,7 @@ class Target:
     has_signed_dot: ClassVar[bool] = False  # whether `dot_bytes` takes both its factors as signed
 
     def emulated(self) -> "Target":
-        """The same widths and tiles on portable leaves, so that any CPU can test this target's kernels."""
+        """Keep the widths and tiles but use portable intrinsics, so that any CPU can test the kernels."""
         return replace(Target(**vars(self)), name=f"{self.name}-emulated", features=())
 
     @property
@@ -52,6 +53,10 @@ class Target:
         for shift in 0, 8, 16, 24:
             total = total + (u >> shift & 0xFF) * (s << 24 - shift >> 24)
         return total
+
+    def look_up(self, table: Sequence[int], codes: Value) -> Value:
+        """table[code] in each byte of one vector. The table has at most 16 bytes, and covers every code."""
+        return select_from(table, codes)
 
     def masks(self, codes: Pointer) -> tuple[Value, Value]:
         """The high and the low bit of a two-bit code for each lane. It reads a whole word.
@@ -136,6 +141,9 @@ class X86(Hardware):
         name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"  # the 256-bit form serves AVX-VNNI too
         return total.k.call(name, vector(I32, self.lanes), total, unsigned.view(I8), signed.view(I8))
 
+    def look_up(self, table: Sequence[int], codes: Value) -> Value:
+        return self._call("pshuf.b", "pshuf.b", I8, _repeated(table, codes), codes)
+
     def masks(self, codes: Pointer) -> tuple[Value, Value]:
         k, word = codes.k, codes.cast(I32)[0]
         if self.has_mask_registers:
@@ -178,8 +186,27 @@ class Neon(Hardware):
         pairs = self._multiply_pairs(codes, inputs, I16)  # they fit, because no input is -128
         return self.settle(total + k.call("llvm.aarch64.neon.saddlp.v4i32.v8i16", vector(I32, 4), pairs))
 
+    def look_up(self, table: Sequence[int], codes: Value) -> Value:
+        return _repeated(table, codes).apply("aarch64.neon.tbl1", codes)
+
     def pause(self, k: Builder) -> None:
         k.call("llvm.aarch64.isb", VOID, k.constant(I32, 15))  # most cores take `yield` as no instruction
+
+
+def select_from(table: Sequence[int], codes: Value) -> Value:
+    """table[code] in each byte, for any number of lanes. Each bit of a code halves the candidates."""
+    candidates = [codes.like(value) for value in table]
+    for bit in range((len(table) - 1).bit_length()):
+        is_clear = (codes & 1 << bit).equals(0)
+        pairs = zip(candidates[0::2], candidates[1::2], strict=True)
+        candidates = [is_clear.select(even, odd) for even, odd in pairs]
+    return candidates[0]
+
+
+def _repeated(table: Sequence[int], codes: Value) -> Value:
+    """Fill a vector with copies of the table, because a byte shuffle reads only within each 16 bytes."""
+    assert codes.lanes
+    return codes.k.constant(I8, list(table) * (codes.lanes // len(table)), codes.lanes)
 
 
 _AVX2 = ("avx2", "fma", "f16c")

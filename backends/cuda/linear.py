@@ -1,6 +1,6 @@
 """Matrix products. A thread makes one output of one row, so it is one lane of the CPU kernel's vectors.
 
-The packing is the CPU's (`llvm.weights`, `llvm.packing`). A complex output is two lanes, a warp apart.
+The packing is the CPU's (`codegen.panels`). A complex output is two lanes, a warp apart.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,15 +14,13 @@ import numpy as np
 from ...refimpl.arithmetic import STRIDES
 from ...refimpl.weights import Layout
 from ..codegen.call import BytePointer, Call, FloatPointer, Int
-from ..codegen.panels import CHUNK, Block, Packed, line_reader, load_floats, unpack_quad
+from ..codegen.panels import CHUNK, EACH_BYTE, Block, Packed, line_reader, load_floats, unpack_quad
 from ..codegen.ternary_panels import MaskBlock, sign_layout
 from ..codegen.vector import F32, I32, Pointer, Value, Variable
 from ..codegen.widely_linear import add_complex_product
 from .device import Device, DeviceArray
 from .inputs import quantize_inputs
 from .thread import GPU, Thread
-
-EACH_BYTE = 0x01010101
 
 
 def linear(device: Device, x: DeviceArray, matrix: Packed) -> DeviceArray:

@@ -17,7 +17,7 @@ def random_case(layout, rows=2, outputs=3, groups=3):
     columns = groups * layout.group - (0 if layout.sub_group else 5)
 
     def scales():
-        return rng.standard_normal((outputs, groups)).astype(np.float16)
+        return rng.standard_normal((outputs, groups)).astype(layout.scale_type)
 
     def small():
         if layout.sub_group:
@@ -41,10 +41,13 @@ def by_the_spec(codes, input_scales, matrix, o):
     def sub(part, c):
         return 1 if part is None else int(part[o, c // layout.sub_group])
 
+    def level(code):
+        return layout.table[code] if layout.table else int(code)
+
     for g, input_scale in enumerate(input_scales):
         columns = range(g * layout.group, min((g + 1) * layout.group, matrix.shape[1]))
         for plane in matrix.planes:
-            dot = sum(sub(plane.sub_scales, c) * int(plane.codes[o, c]) * codes[c] for c in columns)
+            dot = sum(sub(plane.sub_scales, c) * level(plane.codes[o, c]) * codes[c] for c in columns)
             y = y + (np.float32(plane.scales[o, g]) * input_scale) * np.float32(dot)
             if layout.offset:
                 total = sum(sub(plane.sub_offsets, c) * codes[c] for c in columns)

@@ -20,7 +20,7 @@ from ...refimpl.rope import rope_frequencies, rope_table
 from ...refimpl.sampling import WORD, candidates, token_weights
 from ...refimpl.weights import Layout
 from .contract import Arguments, Contract, Shape
-from .matrices import FORMATS, is_complex, random_matrix, steps_of
+from .matrices import FORMATS, brief_space, is_complex, is_swept_briefly, random_matrix, steps_of
 from .sizes import Dimension, Space
 from .source import HARD_MOODS, NOT_FINITE, PLAIN, VARIED, Source
 
@@ -69,6 +69,8 @@ def _adds_floats(format: Format) -> bool:
 
 def _matrix_space(format: Format, rows: Dimension, budget: int) -> Space:
     """Usually two groups of columns, the second ragged, and outputs that end within a second vector."""
+    if is_swept_briefly(format):
+        return brief_space(format)
     output_step, column_step = steps_of(format)
     group = min(format.group * format.parts, 256) if isinstance(format, Layout) else 32
     usual = 2 * group if column_step == group else group + 38

@@ -20,6 +20,7 @@ from ...refimpl.weights import (
     whole_row,
 )
 from ...refimpl.widely_linear import PARTS, from_signs
+from .sizes import Dimension, Space
 from .source import Source
 
 FORMATS: dict[str, Format] = {
@@ -41,6 +42,23 @@ def is_complex(format: Format) -> bool:
     return isinstance(format, Layout) and format.kind == "complex"
 
 
+def is_swept_briefly(format: Format) -> bool:
+    """Say whether the format differs from one with a full sweep only in how its codes are unpacked."""
+    return isinstance(format, Layout) and (bool(format.table) or format in (LAYOUTS["q2_k"], LAYOUTS["q3_k"]))
+
+
+def brief_space(format: Format) -> Space:
+    """Sweep every height of a tile, the edges of a group and of a panel, and one real size of each kind."""
+    _, step = steps_of(format)
+    usual, *columns = (70, 31, 32, 33) if step == 1 else (2 * step, 3 * step)
+    dimensions = {  # with `most` at 0, each takes only its least size and those listed
+        "rows": Dimension(5, 0, (*range(2, 8), 35), overhead=24),
+        "columns": Dimension(usual, 0, (*columns, 14336), step, overhead=32),
+        "outputs": Dimension(18, 0, (15, 16, 17, 32, 33, 576), overhead=24),
+    }
+    return Space(dimensions, budget=2**22, thorough=False)
+
+
 def steps_of(format: Format) -> tuple[int, int]:
     """What a matrix's outputs and its columns must be multiples of."""
     if not isinstance(format, Layout):
@@ -57,7 +75,8 @@ def random_matrix(draw: Source, format: Format, outputs: int, columns: int) -> M
     if width < 1024 < format.group and rows > 512:  # padding each row to its group could take gigabytes
         format = replace(format, group=whole_row(width))
     groups = format.groups(columns)
-    scale = _inverse_root(columns) / 2 ** (format.bits - 1) / (64 if format.sub_group else 1)
+    size_bits = max(map(abs, format.table)).bit_length() if format.table else format.bits - 1
+    scale = _inverse_root(columns) / 2**size_bits / (64 if format.sub_group else 1)
 
     def plane(codes: Bytes) -> Plane:
         parts = {"scales": _stored(draw.floats(rows, groups, scale=scale), format.scale_type)}

@@ -9,7 +9,7 @@ from ...backends.features import model_features
 from ...refimpl.kv import COMMITTED, Row, chain
 from .families import FAMILIES, Family, random_snapshot
 from .judge import Judge
-from .matrices import FORMATS, is_complex, steps_of
+from .matrices import FORMATS, is_complex, is_swept_briefly, steps_of
 from .model_pair import Declined, ModelPair, model_setup
 from .search import search
 from .sizes import Case, Dimension, Sizes, Space
@@ -43,6 +43,8 @@ def _of_format(format: Format) -> Subject:
     space = _space(
         2**35, rows=rows, width=width(70, 574, 4134), mlp_width=width(134, 4134), vocabulary=vocabulary
     )
+    if is_swept_briefly(format):
+        space = _space(2**35, rows=_real(5), width=_real(256, step=256), mlp_width=_real(512, step=256))
     family = Family(format, FORMATS["q8_0"] if is_complex(format) else format, {})
     return Subject(family, space, {"layers": 1, "head_dim": 64} if step > 2 else {"layers": 1})
 

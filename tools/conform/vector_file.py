@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,9 @@ def flattened(values: Mapping[str, Any]) -> tuple[dict[str, NDArray[Any]], dict[
         if isinstance(value, np.ndarray):
             tensors[name] = value
         elif isinstance(value, LowBit):
-            others[name + _LAYOUT] = asdict(value.layout)
+            others[name + _LAYOUT] = {
+                key: field for key, field in asdict(value.layout).items() if field is not None
+            }
             for index, plane in enumerate(value.planes):
                 parts = {key: part for key, part in vars(plane).items() if part is not None}
                 tensors |= {f"{name}.{index}.{key}": part for key, part in parts.items()}
@@ -63,6 +65,8 @@ def read_values(path: Path) -> dict[str, Any]:
 
     for name in [name.removesuffix(_LAYOUT) for name in values if name.endswith(_LAYOUT)]:
         layout = Layout(**values.pop(name + _LAYOUT))
+        if layout.table is not None:  # JSON has no tuples
+            layout = replace(layout, table=tuple(layout.table))
         planes = (
             Plane(*(values.pop(f"{name}.{index}.{part.name}", None) for part in fields(Plane)))
             for index in range(layout.planes)

@@ -74,7 +74,7 @@ def as_fairy2i(masters: StoredTensor) -> StoredTensor:
 
 
 def takes_float_inputs(tensor: StoredTensor) -> bool:
-    return isinstance(tensor.format, Layout) and tensor.format.bits <= 2
+    return isinstance(tensor.format, Layout) and tensor.format.bits <= 2 and not tensor.format.offset
 
 
 def with_float_inputs(checkpoint: Checkpoint) -> Checkpoint:

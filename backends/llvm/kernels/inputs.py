@@ -19,9 +19,9 @@ from .add_subtract import sign_inputs, signed_row_bytes
 
 @dataclass(frozen=True)
 class InputBlock:
-    """One group of one row: its codes, its scale, a correction for each run, and sums for the offsets.
+    """Describes one group of one row: its codes, its scale, a correction for each run, and sums for offsets.
 
-    Weights are stored as code + zero, since the hardware multiplies unsigned by signed bytes. A run's sum
+    A weight is multiplied as its level + `zero`, since x86 multiplies unsigned by signed bytes. A run's sum
     therefore starts at its correction, -zero * (the sum of the run's inputs).
     """
 
@@ -29,28 +29,32 @@ class InputBlock:
     target: Target
 
     @property
+    def zero(self) -> int:
+        """What is added to a level before it is multiplied. A signed dot takes a wide level as it is."""
+        lowest = min(self.layout.levels)
+        if self.target.has_signed_dot and (self.layout.table or lowest == -128):
+            return 0
+        return -lowest
+
+    @property
     def multiply(self) -> Literal["dot", "bytes", "words"]:
         """How a quad is multiplied: by one dot product, as bytes into 16-bit sums, or as 16-bit words.
 
-        Two products of whole bytes overflow 16 bits. Words are then faster than moving signs about.
+        Bytes serve only if a pair of products fits 16 bits, since the instruction saturates that sum.
         """
-        return "dot" if self.target.has_byte_dot else "words" if self.layout.bits == 8 else "bytes"
-
-    @property
-    def zero(self) -> int:
-        """What a correction removes. For a signed dot, whole bytes have their top bit flipped instead."""
-        return 0 if self.target.has_signed_dot and self.layout.bits == 8 else self.layout.zero
+        if self.target.has_byte_dot:
+            return "dot"
+        return "bytes" if _fits_int16(2, max(self.layout.levels) + self.zero) else "words"
 
     @property
     def run(self) -> int:
         """Columns that are summed before widening. 16-bit sums may wrap, so long as the true sum fits."""
-        layout = self.layout
-        run = layout.sub_group or layout.group
-        largest = max(layout.zero, 2**layout.bits - 1 - layout.zero) if layout.kind == "integer" else 1
+        run = self.layout.sub_group or self.layout.group
         if self.multiply != "bytes":
             return run
+        largest = max(map(abs, self.layout.levels))
         lengths = 4, 8, 16, *range(CHUNK, run + 1, CHUNK)
-        return max(n for n in lengths if run % n == 0 and n // 2 * largest * 127 < 2**15)
+        return max(n for n in lengths if run % n == 0 and _fits_int16(n // 2, largest))
 
     @property
     def scale(self) -> int:  # float32; the codes before it are int8, or for words int16 as (0, 2, 1, 3)
@@ -62,7 +66,7 @@ class InputBlock:
 
     @property
     def sums(self) -> int:  # int16 [sub-groups], or one float32 for the group
-        return self.corrections + (4 * self.layout.group // self.run if self.layout.zero else 0)
+        return self.corrections + (4 * self.layout.group // self.run if self.zero else 0)
 
     @property
     def size(self) -> int:
@@ -72,6 +76,11 @@ class InputBlock:
     def row_bytes(self, columns: int) -> int:
         """A complex row is two rows of half the columns."""
         return self.layout.parts * self.layout.groups(columns) * self.size
+
+
+def _fits_int16(products: int, largest: int) -> bool:
+    """Say whether 16 bits hold the sum of so many products of an input and a weight of this size."""
+    return products * largest * 127 < 2**15
 
 
 def prepared_bytes(layout: Layout, target: Target, columns: int) -> int:
@@ -136,7 +145,7 @@ def _quantize_row(
 def _add_sums(k: Kernel, block: InputBlock, codes: Pointer) -> None:
     layout = block.layout
     typed = codes.cast(I16) if block.multiply == "words" else codes
-    if layout.zero:
+    if block.zero:
         with k.loop(layout.group // block.run) as run:
             width = min(block.run, CHUNK)
             inputs = k.zeros(I16 if block.multiply == "bytes" else I32, width)
@@ -145,7 +154,7 @@ def _add_sums(k: Kernel, block: InputBlock, codes: Pointer) -> None:
             if block.multiply != "bytes":
                 correction = inputs.reduce("add") * -block.zero
             else:
-                correction = (_sums_of_halves(inputs) * -layout.zero).view(I32).lane(0)
+                correction = (_sums_of_halves(inputs) * -block.zero).view(I32).lane(0)
             (codes + block.corrections).cast(I32)[run] = correction
     if layout.offset and layout.sub_group:
         with k.loop(layout.group // layout.sub_group) as sub_group:

@@ -199,7 +199,7 @@ def _corrections(k: Kernel, block: Block, xs: list[Pointer], column: Value) -> T
     lanes, inputs = k.target.lanes, InputBlock(block.layout, k.target)
 
     def start(row: int) -> Value:
-        if not block.layout.zero:
+        if not inputs.zero:
             return k.constant(I32, 0, lanes)
         return (xs[row] + inputs.corrections).cast(I32)[column // inputs.run].splat(lanes)
 
@@ -228,7 +228,9 @@ def _add_quads(
     readers = [line_reader(block, lines + half * lanes * 4, lanes) for half in HALVES]
     for step, quad in enumerate(quads):
         codes = [unpack_quad(block, reader, quad) for reader in readers]
-        if inputs.zero != block.layout.zero:
+        if table := block.layout.table:
+            codes = [target.look_up([level + inputs.zero for level in table], code) for code in codes]
+        elif inputs.zero != block.layout.zero:
             codes = [code ^ -128 for code in codes]
         if inputs.multiply == "words":
             accumulate([code.view(I16) & 0xFF for code in codes], column // 2 + 2 * step)

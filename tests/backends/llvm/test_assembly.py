@@ -48,6 +48,13 @@ def test_products_use_the_intended_instruction_and_fuse_nothing(target, layout, 
     assert ("zmm" in text) == (target == "avx512")
 
 
+@pytest.mark.parametrize(("target", "register"), [("avx2", "ymm"), ("avxvnni", "ymm"), ("avx512", "zmm")])
+def test_a_table_takes_one_byte_shuffle_for_each_vector_of_codes(target, register):
+    text = matmul(target, LAYOUTS["mxfp4"])
+    tiles = TARGETS[target].tile_rows
+    assert len(re.findall(rf"vpshufb.*{register}", text)) == 8 * 2 * tiles  # 8 quads of 2 vectors
+
+
 @pytest.mark.parametrize("target", X86)
 def test_dense_products_multiply_and_then_add(target):
     text = matmul(target, np.dtype(np.float16))

@@ -62,14 +62,15 @@ def test_each_family_has_the_references_bits(tmp_path, family, target):
 
 
 @pytest.mark.parametrize("kind", tiny_models.KINDS)
-def test_each_gguf_type_has_the_references_bits_at_about_its_size(tmp_path, kind):
+def test_each_gguf_type_has_the_references_bits_with_or_without_a_budget(tmp_path, kind):
     path = tiny_models.write_gguf(tmp_path / "model.gguf", kind=kind)
-    model, expected = load(path), logits_in_chunks(load(path, get_backend("numpy")), TOKENS[:9], 9)
-    assert_same_bits(logits_in_chunks(model, TOKENS[:9], 4), expected)
+    expected = logits_in_chunks(load(path, get_backend("numpy")), TOKENS[:9], 9)
+    assert 0.1 < expected.std() < 20
+    assert_same_bits(logits_in_chunks(load(path), TOKENS[:9], 4), expected)
 
-    block, size = tiny_models.gguf.GGML_QUANT_SIZES[tiny_models.gguf.GGMLQuantizationType[kind]]
-    packed = model._lowered.schedule.weights["0.down"]
-    assert packed.panels.nbytes <= 1.03 * np.prod(packed.shape) / block * size
+    backend, plans = get_backend("llvm"), [ModelPlan(open_model(path).checkpoint, context=16)]
+    [streamed] = load_models(backend, plans, 2, memory_budget=backend.streamer.least(plans, 2))
+    assert_same_bits(logits_in_chunks(streamed, TOKENS[:9], 4), expected)
 
 
 def test_odd_widths_are_padded_inside(tmp_path):

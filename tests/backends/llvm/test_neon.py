@@ -5,6 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 from arm_cpu import ArmCpu, needs_arm_tools
+from unusual_layouts import UNUSUAL, check_kernels
 
 from tritspec.refimpl.weights import LAYOUTS, LowBit, Plane
 from tritspec.tools.conform.check import check_contract, check_vector
@@ -34,6 +35,11 @@ def backend(machine, monkeypatch):
 def test_kernel(backend, contract):
     check_vector(backend, golden_vector(contract))
     check_contract(backend, contract, examples=10)
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_a_layout_that_no_file_has(backend, name):
+    check_kernels(backend, UNUSUAL[name])
 
 
 def test_the_largest_products_of_whole_bytes(backend):

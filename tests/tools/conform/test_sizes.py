@@ -4,6 +4,7 @@ import pytest
 
 from tritspec.tools.conform.contracts import CONTRACTS
 from tritspec.tools.conform.guards import arrays_of
+from tritspec.tools.conform.matrices import FORMATS, is_swept_briefly
 from tritspec.tools.conform.search import random_cases
 from tritspec.tools.conform.source import HARD_MOODS
 from tritspec.tools.conform.vectors import BY_NAME
@@ -13,7 +14,19 @@ def swept(name, dimension):
     return {case.sizes[dimension] for case in BY_NAME[name].space.sweep(seed=0)}
 
 
-@pytest.mark.parametrize("name", [name for name in BY_NAME if name.startswith("linear")])
+BRIEF = [f"linear-{name}" for name, format in FORMATS.items() if is_swept_briefly(format)]
+
+
+@pytest.mark.parametrize("name", BRIEF)
+def test_a_brief_sweep_meets_every_tile_and_every_kind_of_value(name):
+    assert {*range(1, 8), 35} <= swept(name, "rows")
+    assert 14336 in swept(name, "columns")
+    assert {case.mood for case in BY_NAME[name].space.sweep(seed=0)} >= set(HARD_MOODS)
+
+
+@pytest.mark.parametrize(
+    "name", [each for each in BY_NAME if each.startswith("linear") and each not in BRIEF]
+)
 def test_a_product_meets_real_sizes(name):
     assert {1, 2, 3, 15, 16, 17, 127, 128, 129, 513} <= swept(name, "rows")
     assert {1536, 14336, 28672} <= swept(name, "columns")

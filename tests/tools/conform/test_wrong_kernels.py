@@ -19,7 +19,7 @@ from tritspec.refimpl.linear import _group_terms, linear
 from tritspec.refimpl.norm import rms_norm
 from tritspec.refimpl.packing import pack_trits, unpack_trits
 from tritspec.refimpl.sampling import top_k
-from tritspec.refimpl.weights import LowBit, dequantize
+from tritspec.refimpl.weights import LowBit, dequantize, look_up
 from tritspec.tools.conform.suite import matching, run_check
 
 DIFFERS = r"element \["
@@ -44,6 +44,17 @@ def saturates_at_int16(x, matrix, limit=2**15):
     pairs = np.clip(split(products, 2).sum(axis=-1), -limit, limit - 1)
     dots = pairs.sum(axis=-1) - 128 * codes.sum(axis=-1)[:, None]  # [rows, outputs, groups]
     return sum_in_order(np.moveaxis((plane.scales * scales[:, None]) * dots.astype(np.float32), -1, 0))
+
+
+def saturates_a_table(x, matrix, limit=2**15):
+    """The same, on the table's values."""
+    [plane] = matrix.planes
+    levels = replace(plane, codes=look_up(matrix.layout, plane.codes))
+    return saturates_at_int16(x, LowBit(matrix.layout, (levels,)), limit)
+
+
+def ignores_the_table(x, matrix):
+    return linear(x, LowBit(replace(matrix.layout, table=None), matrix.planes))
 
 
 def swaps_a_trit_code(x, matrix):
@@ -155,6 +166,8 @@ def needs_a_row(x, gain, epsilon):
     [
         ("linear-q4_0", drops_the_tail, f"LINEAR-1: {DIFFERS}"),
         ("linear-q8_0", saturates_at_int16, f"LINEAR-1: {DIFFERS}"),
+        ("linear-iq4_nl", saturates_a_table, f"LINEAR-1: {DIFFERS}"),
+        ("linear-iq2_xs", ignores_the_table, f"LINEAR-1: {DIFFERS}"),
         ("linear-tq2_0", swaps_a_trit_code, f"LINEAR-1: {DIFFERS}"),
         ("linear-complex", misses_the_conjugate, f"COMPLEX-4: {DIFFERS}"),
         ("linear-f32", sums_backwards, f"LINEAR-2: {DIFFERS}"),
@@ -185,6 +198,7 @@ def test_a_wrong_kernel_is_rejected(contract, kernel, complaint):
     ("contract", "kernel"),
     [
         ("linear-q8_0", lambda x, matrix: saturates_at_int16(x, matrix, limit=2**31)),
+        ("linear-iq4_nl", lambda x, matrix: saturates_a_table(x, matrix, limit=2**31)),
         ("linear-complex", lambda x, matrix: misses_the_conjugate(x, matrix, sign=-1)),
     ],
 )

@@ -1,11 +1,18 @@
+from pathlib import Path
+
 import gguf
 import numpy as np
 import pytest
-from tiny_models import KINDS
+from tiny_models import KINDS, LATTICE_KINDS
 
-from tritspec.refimpl.weights import LAYOUTS, dequantize
+from tritspec.backends.codegen.panels import packed_shape
+from tritspec.refimpl.weight_domain import check_matrix
+from tritspec.refimpl.weights import LAYOUTS, dequantize, look_up
+from tritspec.tools.conform.compare import assert_same_bits
 from tritspec.tools.formats.containers.encodings import ENCODINGS
 from tritspec.tools.formats.containers.gguf import TENSOR_TYPES
+
+BLOCK_KINDS = [kind for kind in KINDS if not ENCODINGS[kind].is_dense]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -14,29 +21,46 @@ def test_random_bytes_decode_as_in_the_gguf_package(kind, rows, blocks):
     encoding, oracle_type = ENCODINGS[kind], gguf.GGMLQuantizationType[kind]
     assert (encoding.block_weights, encoding.block_bytes) == gguf.GGML_QUANT_SIZES[oracle_type]
     raw = np.random.default_rng(rows).integers(0, 256, (rows, blocks * encoding.block_bytes), np.uint8)
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         np.testing.assert_array_equal(
             dequantize(encoding.decode(raw)), gguf.dequantize(raw, oracle_type), strict=True
         )
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind.startswith("Q")])
-def test_planes_have_the_parts_and_the_range_of_their_layout(kind):
-    encoding, layout = ENCODINGS[kind], LAYOUTS[kind.lower()]
-    matrix = encoding.decode(np.random.default_rng(0).integers(0, 256, (99, 2 * encoding.block_bytes), "u1"))
-    (plane,) = matrix.planes
-    assert matrix.layout == encoding.format == layout
-    assert (plane.codes.min(), plane.codes.max()) == (-layout.zero, 2**layout.bits - 1 - layout.zero)
+@pytest.mark.parametrize("kind", LATTICE_KINDS)
+def test_every_point_of_a_grid_is_the_gguf_packages(kind):
+    """Each of at most 2,048 points is drawn 32 times on average, so none is missed."""
+    encoding, oracle_type = ENCODINGS[kind], gguf.GGMLQuantizationType[kind]
+    raw = np.random.default_rng(0).integers(0, 256, (2048, encoding.block_bytes), np.uint8)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(dequantize(encoding.decode(raw)), gguf.dequantize(raw, oracle_type))
 
-    expected = {"codes": ("int8", 2 * layout.group), "scales": ("float16", 2)}
-    if layout.offset:
-        expected["offset_scales"] = expected["scales"]
-    if layout.sub_group:
-        expected["sub_scales"] = ("int8", 2 * layout.group // layout.sub_group)
-    if layout.sub_group and layout.offset:
-        expected["sub_offsets"] = expected["sub_scales"]
-    parts = {name: part for name, part in vars(plane).items() if part is not None}
-    assert {name: (part.dtype.name, part.shape[1]) for name, part in parts.items()} == expected
+
+def test_every_mxfp4_exponent_scales_as_in_the_gguf_package():
+    raw = np.full((256, 17), 0x91, np.uint8)  # the values 1 and -1
+    raw[:, 0] = np.arange(256)
+    expected = gguf.dequantize(raw, gguf.GGMLQuantizationType.MXFP4)
+    assert_same_bits(dequantize(ENCODINGS["MXFP4"].decode(raw)), expected)
+
+
+@pytest.mark.parametrize("kind", BLOCK_KINDS)
+def test_planes_have_the_parts_and_the_range_of_their_layout(kind):
+    encoding, layout = ENCODINGS[kind], LAYOUTS[kind.lower().replace("iq2_s", "iq2_xs")]
+    matrix = encoding.decode(np.random.default_rng(0).integers(0, 256, (99, 2 * encoding.block_bytes), "u1"))
+    assert matrix.layout == encoding.format == layout
+    check_matrix(matrix)
+    levels = look_up(layout, matrix.planes[0].codes)
+    assert (levels.min(), levels.max()) == (min(layout.levels), max(layout.levels))
+
+
+@pytest.mark.parametrize("kind", BLOCK_KINDS)
+def test_the_docs_give_each_types_size_in_memory(kind):
+    encoding = ENCODINGS[kind]
+    _, packed = packed_shape(encoding.format, (1, encoding.block_weights), panel=1)
+    in_file, in_memory = (8 * size / encoding.block_weights for size in (encoding.block_bytes, packed))
+    page = (Path(__file__).parents[3] / "docs" / "weights.md").read_text("utf-8")
+    assert f"| {kind} | {in_file:.2f} | {in_memory:.2f} | {in_memory / in_file:.2f}x |" in page
+    assert kind in LATTICE_KINDS or in_memory <= 1.2 * in_file
 
 
 def test_type_numbers_are_the_gguf_packages():

@@ -305,9 +305,9 @@ def test_an_adapter_is_refused_with_its_base(hub, with_base):
     assert not [file for file in hub.downloads() if file.endswith(".safetensors")]
 
 
-def add_lattice_tensor(writer):
+def add_nvfp4_tensor(writer):
     writer.add_tensor(
-        "blk.0.x.weight", np.zeros((1, 74), np.uint8), raw_dtype=gguf.GGMLQuantizationType.IQ2_XS
+        "blk.0.x.weight", np.zeros((1, 36), np.uint8), raw_dtype=gguf.GGMLQuantizationType.NVFP4
     )
 
 
@@ -315,8 +315,8 @@ def add_lattice_tensor(writer):
 @pytest.mark.parametrize(
     ("file", "edit", "message"),
     [
-        ("m-IQ3_M.gguf", None, r"unsupported type IQ3_M: choose from m-Q8_0\.gguf$"),
-        ("m-Q4_K_XL.gguf", add_lattice_tensor, r"unsupported type IQ2_XS: choose from m-Q8_0\.gguf$"),
+        ("m-NVFP4.gguf", None, r"unsupported type NVFP4: choose from m-Q8_0\.gguf$"),
+        ("m-Q4_K_XL.gguf", add_nvfp4_tensor, r"unsupported type NVFP4: choose from m-Q8_0\.gguf$"),
         ("m.gguf", lambda writer: writer.add_string("general.architecture", "falcon"), "'falcon' is not"),
         ("m.gguf", lambda writer: writer.add_type("adapter"), "is an adapter for"),
         ("m.gguf", lambda writer: writer.add_tokenizer_model("t5"), "tokenizer 't5'"),
@@ -326,7 +326,7 @@ def test_a_gguf_file_is_refused_before_it_downloads(hub, file, edit, message, ra
     hub.ranges = ranges
     write_gguf(hub.folder / file, edit=edit)
     write_gguf(hub.folder / "m-Q8_0.gguf")
-    (hub.folder / "m-Q2_K.gguf").touch()
+    (hub.folder / "m-Q4_0_8_8.gguf").touch()
     with pytest.raises(Error, match=message):
         open_model(f"owner/repo/{file}")
     assert hub.downloads() == []

@@ -66,9 +66,12 @@ def test_a_tag_is_a_whole_word_of_a_models_first_file():
 
 def test_the_default_file_is_one_that_can_run():
     assert default_gguf(["m-IQ1_S.gguf", "m-Q2_K.gguf", "m-Q6_K.gguf"]) == "m-Q6_K.gguf"
-    assert default_gguf(["m-IQ1_S.gguf"]) is None
+    assert default_gguf(["m-IQ1_S.gguf", "a-NVFP4.gguf"]) == "m-IQ1_S.gguf"
+    assert default_gguf(["m-NVFP4.gguf"]) is None
 
 
-@pytest.mark.parametrize("tag", ["Q4_K_M", "Q8_0", "TQ1_0", "Q2_0", "i2_s", "BF16", "i1-Q5_K_S"])
+@pytest.mark.parametrize(
+    "tag", ["Q4_K_M", "Q8_0", "TQ1_0", "Q2_0", "i2_s", "BF16", "i1-Q5_K_S", "IQ3_M", "Q2_K"]
+)
 def test_a_type_that_runs_is_not_refused_by_name(tag):
     assert unsupported_type(f"IQ-Coder-I8-{tag}.gguf") is None

@@ -117,7 +117,12 @@ def test_tensors_must_be_exactly_the_architectures(folder, name, tensor, message
 
 @pytest.mark.parametrize(
     ("number", "message"),
-    [(11, "type 'Q3_K'"), (999, "type 'number 999'"), (12, "not whole Q4_K blocks")],
+    [
+        (40, "type 'NVFP4': use a file with .*IQ4_XS, MXFP4"),
+        (43, "type 'F8_E4M3': use a file with .*Q8_0"),
+        (999, "type 'number 999': use a file with .*Q8_0"),
+        (12, "not whole Q4_K blocks"),
+    ],
 )
 def test_a_gguf_type_that_cannot_be_read_is_named(tmp_path, number, message):
     path = write_gguf(tmp_path / "m.gguf")

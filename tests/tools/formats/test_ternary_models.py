@@ -3,7 +3,7 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 import pytest
-from tiny_models import make_config, make_weights, write_folder
+from tiny_models import make_config, make_weights, write_folder, write_gguf
 from tiny_ternary import (
     BITNET,
     TYPE_NUMBERS,
@@ -207,3 +207,8 @@ def test_a_transform_that_we_lack_is_refused(tmp_path):
 def test_inputs_that_do_not_apply_are_refused(tmp_path, inputs, message):
     with pytest.raises(Error, match=message):
         LLM(write_folder(tmp_path), inputs=inputs)
+
+
+def test_two_bit_codes_with_offsets_are_not_taken_for_trits(tmp_path):
+    with pytest.raises(Error, match="this model has none"):
+        LLM(write_gguf(tmp_path / "m.gguf", kind="Q2_K"), inputs="float")

@@ -35,7 +35,7 @@ class Mutant(NamedTuple):
 
 def pick_contract(rng, kernels=tuple(REFERENCE)):
     [kernel] = rng.choices(kernels, [SHARES.get(name, 1) for name in kernels])
-    return rng.choice([each for each in CONTRACTS if each.kernel == kernel and each.variant != "heads"])
+    return rng.choice([each for each in CONTRACTS if each.kernel == kernel and each.space.thorough])
 
 
 def right_kernel(contract):

@@ -12,6 +12,7 @@ from ..containers.gguf import PART_SUFFIX, TENSOR_TYPES, part_names
 
 WEIGHTS = (".gguf", ".safetensors")
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")  # llama.cpp's, in its order
+COARSE = re.compile(r"(?:^|[-._/])(IQ\d_|Q[23]_K|MXFP4)", re.IGNORECASE)  # these would sort first
 SIDECARS = ("mmproj", "imatrix", "mtp-", "dflash-", "eagle3-", "dspark-")  # GGUF files that are no model
 
 _REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[\w.%-]+))?"
@@ -111,9 +112,10 @@ def tagged(models: list[str], tag: str) -> str | None:
 
 
 def default_gguf(models: list[str]) -> str | None:
-    """Choose as llama.cpp does, but pass over the types that cannot run."""
+    """Choose as llama.cpp does, but pass over the types that cannot run, and leave the coarsest for last."""
     choices = [tagged(models, tag) for tag in DEFAULT_TAGS]
-    choices += [model for model in sorted(models) if not unsupported_type(model)]
+    coarse_last = sorted(models, key=lambda model: (bool(COARSE.search(model)), model))
+    choices += [model for model in coarse_last if not unsupported_type(model)]
     return next(filter(None, choices), None)
 
 
@@ -121,7 +123,6 @@ def unsupported_type(file: str) -> str | None:
     """Return the tensor type in a file's name, if it is one that cannot be read."""
     quantized = [kind for kind in TENSOR_TYPES.values() if "Q" in kind or "FP4" in kind]
     lacking = [kind for kind in quantized if kind not in ENCODINGS]
-    # The IQ mixtures have names such as IQ3_M, and Q4_0_8_8 is a withdrawn layout for Arm.
-    kinds = "|".join([r"IQ\d_[A-Z]+", "Q4_0_[48]_[48]", *lacking])
+    kinds = "|".join(["Q4_0_[48]_[48]", *lacking])  # Q4_0_8_8 is a withdrawn layout for Arm
     match = re.search(rf"(?:^|[-._])({kinds})[-._]", PurePosixPath(file).name, re.IGNORECASE)
-    return match[1].upper() if match and match[1].upper() not in ENCODINGS else None
+    return match[1].upper() if match else None
