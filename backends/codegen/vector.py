@@ -242,6 +242,10 @@ class Builder:
         self.ir.ret_void()
         return str(self.module)
 
+    def align_stack(self, size: int) -> None:
+        """Align the registers that LLVM spills. One that straddles two pages slows a whole loop."""
+        self.function.attributes.alignstack = size
+
     def alignment(self, element: Type) -> int:
         """In bytes, of every load and store."""
         return 1

@@ -45,6 +45,8 @@ def _emit_linear(
     format: Layout | np.dtype[Any],
 ) -> None:
     lanes, rows, panel = k.target.lanes, row_count[0], panels + k.item * panel_bytes
+    if k.target.registers == 16:  # so few that a tall tile spills some
+        k.align_stack(4 * lanes)
     parts, inputs_are_float = (
         (format.parts, format.inputs == "float") if isinstance(format, Layout) else (1, False)
     )
