@@ -87,20 +87,24 @@ class Field(NamedTuple):
 def quad_fields(bits: int) -> list[list[Field]]:
     """Lay out the quads of a chunk. Each field costs up to three instructions, so few quads are cut.
 
+    A cut quad comes straight after the last of its lines, so that few lines are in registers at once.
+
     >>> [[field.width for field in fields] for fields in quad_fields(3)]
-    [[3], [3], [3], [3], [3], [3], [2, 1], [1, 2]]
+    [[3], [3], [3], [3], [2, 1], [3], [3], [1, 2]]
     """
-    whole = 8 // bits  # quads in each line
-    quads = [[Field(line, bits * i, bits, 0)] for line in range(bits) for i in range(whole)]
-    spare = [(line, shift) for line in range(bits) for shift in range(bits * whole, 8)]
-    for first in range(0, len(spare), bits):
-        fields: list[Field] = []
-        for place, (line, shift) in enumerate(spare[first : first + bits]):
-            if fields and fields[-1].line == line:
-                fields[-1] = fields[-1]._replace(width=fields[-1].width + 1)
-            else:
-                fields.append(Field(line, shift, 1, place))
-        quads.append(fields)
+    quads: list[list[Field]] = []
+    cut: list[Field] = []
+    for line in range(bits):
+        quads += [[Field(line, bits * i, bits, 0)] for i in range(8 // bits)]
+        shift = 8 - 8 % bits
+        while shift < 8:
+            place = sum(field.width for field in cut)
+            width = min(8 - shift, bits - place)
+            cut.append(Field(line, shift, width, place))
+            shift += width
+            if place + width == bits:
+                quads.append(cut)
+                cut = []
     return quads
 
 
