@@ -11,8 +11,8 @@ from .device import open_device
 from .model import load_cuda
 from .standalone import SingleKernels
 
-# Partial RoPE would need a new kernel, and none is added until the others have run on a GPU.
-SUPPORTS = EVERY_FEATURE - {"unrotated", "rope.unrotated"}
+# Partial RoPE and code tables would need new kernels, and none is added until the others run on a GPU.
+SUPPORTS = EVERY_FEATURE - {"unrotated", "rope.unrotated", "table"}
 
 
 def cuda_backend() -> Backend:

@@ -4,15 +4,17 @@ from dataclasses import replace
 
 import pytest
 import released_backends
+from tiny_models import write_gguf
 
 from tritspec import Error
-from tritspec.backends.contract import Backend
+from tritspec.backends.contract import Backend, ModelPlan
 from tritspec.backends.features import model_features
 from tritspec.backends.registry import load_models
 from tritspec.refimpl.attention import attention
 from tritspec.refimpl.rope import rope
 from tritspec.tools.conform.models import check_model, tiny_model
 from tritspec.tools.conform.suite import matching, run_check
+from tritspec.tools.formats.model import open_model
 
 NEEDS = {
     "llama": "",
@@ -63,6 +65,18 @@ def test_the_kit_holds_a_kernel_to_the_keywords_that_it_declares():
     assert run_check(backend, check).status == "unsupported"
     with pytest.raises(AssertionError, match="ATTN-2"):
         run_check(replace(backend, supports={"attention.window"}), check, shrink=False)
+
+
+@pytest.mark.parametrize(("kind", "feature"), [("Q2_K", "q2_k"), ("Q3_K", "q3_k"), ("MXFP4", "table")])
+@pytest.mark.parametrize("make", [released_backends.with_kernels, released_backends.with_a_loader])
+def test_a_layout_is_given_only_to_a_backend_that_declares_it(tmp_path, make, kind, feature):
+    backend = make()
+    plans = [ModelPlan(open_model(write_gguf(tmp_path / "m.gguf", kind=kind)).checkpoint, context=8)]
+    with pytest.raises(Error, match=f"does not support {feature}, which"):
+        load_models(backend, plans)
+    assert load_models(replace(backend, supports={feature}), plans)
+    assert load_models(Backend("no products", {"add": released_backends.add}), plans)
+    assert {run_check(backend, check).status for check in matching(f"*-{kind.lower()}")} == {"unsupported"}
 
 
 def test_one_name_is_not_a_set_of_names():

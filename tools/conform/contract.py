@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from ...backends.checkpoint import Format
+from ...backends.features import format_features
 from ...refimpl.operations import REFERENCE
 from .sizes import Case, Space
 
@@ -24,6 +26,7 @@ class Contract:
     variant: str = ""  # a backend may well have separate code for each, so each gets its own sweep
     takes_no_rows: bool = False  # spec BACKEND-2
     keywords: tuple[str, ...] = ()  # the names under which its last inputs are passed
+    format: Format | None = None  # of its matrix
 
     @property
     def name(self) -> str:
@@ -47,7 +50,8 @@ class Contract:
     @property
     def features(self) -> frozenset[str]:
         """What a backend must support for its kernel to be given these inputs (spec BACKEND-8)."""
-        return frozenset(f"{self.kernel}.{keyword}" for keyword in self.keywords)
+        keywords = frozenset(f"{self.kernel}.{keyword}" for keyword in self.keywords)
+        return keywords if self.format is None else keywords | format_features(self.format)
 
     def call(self, kernel: Callable[..., Any], arguments: Arguments, **out: Any) -> Any:
         """Call a kernel, or the reference, on some inputs."""

@@ -93,7 +93,9 @@ def _add_format(name: str, format: Format) -> None:
     adds_floats = _adds_floats(format)
     if not is_complex(format):
         space = _matrix_space(format, Dimension(5, 2**9, overhead=40, every=4), budget=2**23)
-        register = _contract("embed", space, (130, 1024, 4352), ((128, 4096, 128),), variant=name)
+        register = _contract(
+            "embed", space, (130, 1024, 4352), ((128, 4096, 128),), variant=name, format=format
+        )
         register(partial(_embed, format))
 
     if not isinstance(format, Layout):
@@ -103,7 +105,9 @@ def _add_format(name: str, format: Format) -> None:
     rows = Dimension(5, 2**9, overhead=2 if adds_floats else 24)
     space = _matrix_space(format, rows, budget=2**21 if adds_floats else 2**24)
     timed = tuple((rows, 4096, 8192) for rows in (1, 2, 4, 8, 16))
-    register = _contract("linear", space, (3, 4096, 4352), timed, clause, variant=name, takes_no_rows=True)
+    register = _contract(
+        "linear", space, (3, 4096, 4352), timed, clause, variant=name, format=format, takes_no_rows=True
+    )
     register(partial(_linear, format))
 
 

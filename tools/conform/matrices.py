@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ...backends.checkpoint import Format
+from ...backends.features import format_features
 from ...refimpl.arithmetic import Bytes, Floats, to_half
 from ...refimpl.weights import (
     LAYOUTS,
@@ -43,8 +44,8 @@ def is_complex(format: Format) -> bool:
 
 
 def is_swept_briefly(format: Format) -> bool:
-    """Say whether the format differs from one with a full sweep only in how its codes are unpacked."""
-    return isinstance(format, Layout) and (bool(format.table) or format in (LAYOUTS["q2_k"], LAYOUTS["q3_k"]))
+    """An optional format differs from one with a full sweep only in how its codes are unpacked."""
+    return bool(format_features(format))
 
 
 def brief_space(format: Format) -> Space:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ...backends.contract import Backend
+from ...backends.features import format_features
 from ...refimpl.errors import Error
 from ...refimpl.operations import REFERENCE
 from .calls import check_calls
@@ -73,7 +74,13 @@ CHECKS = [
     *_of_kernels("large"),
     *(Check("model", name, FAMILIES[name].clause, _ANY_PART_OF_A_STEP) for name in tiny_model_names()),
     *(
-        Check("steps", name, "COMPLEX-4" if is_complex(family.body) else family.clause, ("loader",))
+        Check(
+            "steps",
+            name,
+            "COMPLEX-4" if is_complex(family.body) else family.clause,
+            ("loader",),
+            format_features(family.body),
+        )
         for name, (family, _, _) in SUBJECTS.items()
     ),
 ]

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 from cupy_stand_in import StandIn, needs_halves
-from tiny_models import write_folder
+from tiny_models import write_folder, write_gguf
 from tiny_predictors import write_roberta
 
 from tritspec import LLM, Diffuser, Error, SamplingParams
@@ -19,6 +19,7 @@ from tritspec.backends.registry import get_backend, load_models
 from tritspec.refimpl.kv import chain
 from tritspec.tools.conform.compare import assert_same_bits
 from tritspec.tools.conform.models import tiny_model
+from tritspec.tools.formats.model import open_model
 
 pytestmark = needs_halves
 
@@ -85,6 +86,15 @@ def test_bad_arguments_reach_no_kernel(cupy):
 
 def test_it_is_never_the_default(cupy):
     assert get_backend().name.startswith("llvm")
+
+
+def test_a_code_table_is_refused_by_name(cupy, tmp_path):
+    checkpoint = open_model(write_gguf(tmp_path / "m.gguf", kind="MXFP4")).checkpoint
+    backend = get_backend("cuda")
+    with pytest.raises(Error, match="cuda does not support table, which this model needs"):
+        load_models(backend, [ModelPlan(checkpoint, context=8)])
+    with pytest.raises(Error, match="cuda does not support table, which this matrix needs"):
+        backend.kernels["linear"](ones(1, 64), checkpoint.tensors["0.up"].read(0, 2))
 
 
 def test_without_cupy(monkeypatch):

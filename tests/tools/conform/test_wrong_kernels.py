@@ -10,6 +10,7 @@ from faulty_backends import forgetful
 from numpy.lib.stride_tricks import as_strided
 
 from tritspec.backends.contract import Backend
+from tritspec.backends.features import EVERY_FEATURE
 from tritspec.backends.ngram import ReferenceCaches
 from tritspec.refimpl import ngram
 from tritspec.refimpl.arithmetic import split, sum_in_order
@@ -191,7 +192,11 @@ def needs_a_row(x, gain, epsilon):
     ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_a_wrong_kernel_is_rejected(contract, kernel, complaint):
-    rejected(Backend("wrong", {contract.partition("-")[0]: kernel}), f"*/{contract}", complaint)
+    rejected(
+        Backend("wrong", {contract.partition("-")[0]: kernel}, supports=EVERY_FEATURE),
+        f"*/{contract}",
+        complaint,
+    )
 
 
 @pytest.mark.parametrize(
@@ -204,7 +209,7 @@ def test_a_wrong_kernel_is_rejected(contract, kernel, complaint):
 )
 def test_a_rewritten_kernel_passes_without_its_one_mistake(contract, kernel):
     for check in matching(f"*/{contract}"):
-        run_check(Backend("right", {"linear": kernel}), check, examples=5)
+        run_check(Backend("right", {"linear": kernel}, supports=EVERY_FEATURE), check, examples=5)
 
 
 def test_a_stale_row_after_a_rollback_is_rejected():

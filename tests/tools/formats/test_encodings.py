@@ -10,7 +10,7 @@ from tritspec.refimpl.weight_domain import check_matrix
 from tritspec.refimpl.weights import LAYOUTS, dequantize, look_up
 from tritspec.tools.conform.compare import assert_same_bits
 from tritspec.tools.formats.containers.encodings import ENCODINGS
-from tritspec.tools.formats.containers.gguf import TENSOR_TYPES
+from tritspec.tools.formats.containers.gguf import READABLE_TYPES, TENSOR_TYPES
 
 BLOCK_KINDS = [kind for kind in KINDS if not ENCODINGS[kind].is_dense]
 
@@ -66,4 +66,4 @@ def test_the_docs_give_each_types_size_in_memory(kind):
 def test_type_numbers_are_the_gguf_packages():
     known = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
     assert all(known.get(number, name) == name for number, name in TENSOR_TYPES.items())
-    assert set(ENCODINGS) - set(KINDS) == {"F64", "TQ1_0", "TQ2_0", "Q1_0", "Q2_0", "PQ2_0", "I2_S", "U8"}
+    assert set(READABLE_TYPES) - set(KINDS) == {"F64", "TQ1_0", "TQ2_0", "Q1_0", "Q2_0", "PQ2_0", "I2_S"}

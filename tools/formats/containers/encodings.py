@@ -86,8 +86,8 @@ ENCODINGS = {
     "Q1_0": _blocks("q1_0", blocks.q1_0, scale="f2", low="16u1"),
     "Q2_0": _blocks("q2_0", blocks.q2_0, scale="f2", low="16u1"),
     "PQ2_0": _blocks("q2_0_g128", blocks.q2_0, scale="f2", low="32u1"),
-    # These two mean something only as a whole, with their scales: see bitnet.py and quantized.py.
+    # These mean something only as a whole, with their scales: see bitnet.py, float8.py and quantized.py.
     "I2_S": Encoding("uint8", 4, 1, np.asarray, trailer=32),
-    "F8_E4M3": Encoding("uint8", 1, 1, np.asarray),  # it needs the scales that `float8.py` finds
+    "F8_E4M3": Encoding("uint8", 1, 1, np.asarray),
     "U8": Encoding("uint8", 1, 1, np.asarray),
 }

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ....refimpl.errors import Error
+from .encodings import ENCODINGS, Encoding
 from .pinned import PinnedFile, cut_short
 from .tensors import FileTensor, damaged, foreign
 
@@ -19,6 +20,8 @@ TENSOR_TYPES = {
     26: "I32", 27: "I64", 28: "F64", 29: "IQ1_M", 30: "BF16", 34: "TQ1_0", 35: "TQ2_0", 36: "I2_S",
     39: "MXFP4", 40: "NVFP4", 41: "Q1_0", 42: "Q2_0", 43: "F8_E4M3", 142: "PQ2_0", 143: "PTQ1_0",
 }  # fmt: skip
+# Float8 runs only from safetensors, with the scales that those files keep beside it.
+READABLE_TYPES = [name for name in ENCODINGS if name in TENSOR_TYPES.values() and name != "F8_E4M3"]
 NUMBER_TYPES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 STRING, ARRAY = 8, 9
 
@@ -30,6 +33,15 @@ MAX_HEADER_BYTES = 2**28
 READ_AHEAD = 2**18  # a header does not say how long it is
 
 PART_SUFFIX = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+
+
+class GgufTensor(FileTensor):
+    @property
+    def encoding(self) -> Encoding:
+        if self.kind not in READABLE_TYPES:
+            choices = ", ".join(READABLE_TYPES)
+            raise Error(f"{self} has the unsupported type {self.kind!r:.30}: use a file with {choices}")
+        return ENCODINGS[self.kind]
 
 
 def part_names(name: str) -> list[str]:
@@ -97,8 +109,8 @@ class _Parser:
         if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
             raise damaged(self.path, f"its alignment is {alignment!r:.20}")
         start = self.position + -self.position % alignment
-        tensors = [
-            FileTensor(name, self.file, start + offset, shape, kind) for name, offset, shape, kind in entries
+        tensors: list[FileTensor] = [
+            GgufTensor(name, self.file, start + offset, shape, kind) for name, offset, shape, kind in entries
         ]
         return metadata, _tell_q2_0_apart(tensors)
 

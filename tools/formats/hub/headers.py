@@ -8,8 +8,7 @@ import numpy as np
 from ....refimpl.decoder import DecoderConfig
 from ....refimpl.errors import Error
 from ....refimpl.packing import Raw
-from ..containers.encodings import ENCODINGS
-from ..containers.gguf import read_header
+from ..containers.gguf import READABLE_TYPES, read_header
 from ..containers.inventory import Inventory
 from ..containers.pinned import PinnedFile
 from ..containers.safetensors import MAX_HEADER_BYTES, read_tensor_list
@@ -41,7 +40,7 @@ def check_gguf(
     tokenizer_from_gguf(metadata, pre_tokenizer)
     for _, tensors in headers:
         for tensor in tensors:
-            if tensor.kind not in ENCODINGS:
+            if tensor.kind not in READABLE_TYPES:
                 raise UnusableFileError(f"{tensor} has the unsupported type {tensor.kind}")
 
 

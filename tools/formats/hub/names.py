@@ -7,8 +7,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import parse_qs, unquote
 
 from ....refimpl.errors import Error
-from ..containers.encodings import ENCODINGS
-from ..containers.gguf import PART_SUFFIX, TENSOR_TYPES, part_names
+from ..containers.gguf import PART_SUFFIX, READABLE_TYPES, TENSOR_TYPES, part_names
 
 WEIGHTS = (".gguf", ".safetensors")
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")  # llama.cpp's, in its order
@@ -122,7 +121,7 @@ def default_gguf(models: list[str]) -> str | None:
 def unsupported_type(file: str) -> str | None:
     """Return the tensor type in a file's name, if it is one that cannot be read."""
     quantized = [kind for kind in TENSOR_TYPES.values() if "Q" in kind or "FP4" in kind]
-    lacking = [kind for kind in quantized if kind not in ENCODINGS]
+    lacking = [kind for kind in quantized if kind not in READABLE_TYPES]
     kinds = "|".join(["Q4_0_[48]_[48]", *lacking])  # Q4_0_8_8 is a withdrawn layout for Arm
     match = re.search(rf"(?:^|[-._])({kinds})[-._]", PurePosixPath(file).name, re.IGNORECASE)
     return match[1].upper() if match else None
