@@ -14,7 +14,7 @@ SLOTS = 2  # one is being read while the other is in use
 
 
 class Lifetime(NamedTuple):
-    """A buffer that is needed from the wave `first` to the wave `last`."""
+    """A buffer that is needed from the stage `first` to the stage `last`."""
 
     size: int
     first: float

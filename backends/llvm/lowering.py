@@ -24,7 +24,7 @@ from .kernels.inputs import prepare_inputs, prepared_bytes
 from .kernels.linear import linear
 from .kernels.rowwise import select
 from .runtime.kv import store
-from .runtime.program import Phase
+from .runtime.program import ParallelLoop
 from .runtime.step import StepInputs
 
 
@@ -129,13 +129,13 @@ class Schedule:
         return task
 
 
-def phases_of(groups: Sequence[Sequence[Task]]) -> list[Phase]:
+def loops_of(groups: Sequence[Sequence[Task]]) -> list[ParallelLoop]:
     """Make a loop of each group, once the buffers are allocated. The first of a stage waits at a barrier."""
-    phases = []
+    loops = []
     stage = None
     for group in groups:
         first = group[0]
         items = count(first.items) if isinstance(first.items, int) else (first.items or first.rows).array
-        phases.append(Phase([task.call() for task in group], items, waits=first.stage != stage))
+        loops.append(ParallelLoop([task.call() for task in group], items, waits=first.stage != stage))
         stage = first.stage
-    return phases
+    return loops

@@ -29,7 +29,7 @@ from .kernels.sample import Sampler
 from .kernels.top_k import top_k
 from .runtime import kv
 from .runtime.pool import Pool
-from .runtime.program import Phase, Program
+from .runtime.program import ParallelLoop, Program
 
 
 class SingleKernels:
@@ -44,7 +44,7 @@ class SingleKernels:
         return Pool(self.target, self._threads)
 
     def _run(self, call: Call, items: int) -> None:
-        self._pool.run(Program(self.target, [Phase([call], count(items))]))
+        self._pool.run(Program(self.target, [ParallelLoop([call], count(items))]))
 
     def kernels(self) -> Kernels:
         """Return a kernel for every operation in the table."""

@@ -9,8 +9,8 @@ from tritspec.refimpl.costs import StepCosts
 from tritspec.refimpl.memory import Lifetime, StreamedCosts, Use
 from tritspec.refimpl.planner import Candidate, choose
 
-waves = st.lists(st.integers(0, 8), min_size=2, max_size=2).map(sorted)
-lifetimes = st.builds(lambda size, waves: Lifetime(size, *waves), st.integers(1, 300), waves)
+stages = st.lists(st.integers(0, 8), min_size=2, max_size=2).map(sorted)
+lifetimes = st.builds(lambda size, stages: Lifetime(size, *stages), st.integers(1, 300), stages)
 uses = st.lists(st.builds(Use, st.integers(1, 40), st.integers(1, 2**21)), min_size=1, max_size=8)
 
 
@@ -24,7 +24,7 @@ def test_buffers_that_are_alive_together_never_overlap(buffers):
 
 
 def test_a_chain_of_any_length_needs_two_buffers():
-    assert set(memory.place([Lifetime(640, wave, wave + 1) for wave in range(100)])) == {0, 640}
+    assert set(memory.place([Lifetime(640, stage, stage + 1) for stage in range(100)])) == {0, 640}
 
 
 @given(uses)

@@ -23,7 +23,7 @@ from ...backends.codegen.vector import I64
 from ...backends.contract import Backend
 from ...backends.llvm.runtime.model import NativeModel
 from ...backends.llvm.runtime.pool import Pool
-from ...backends.llvm.runtime.program import Phase, Program
+from ...backends.llvm.runtime.program import ParallelLoop, Program
 from ...refimpl.errors import Error
 from ..engine.loading import Loaded, LoadOptions, load
 from ..engine.params import SamplingParams
@@ -54,14 +54,14 @@ class _TimedPool:
         )
         self._seconds = 0.0
 
-    def _stamped(self, phase: Phase) -> Phase:
-        part = _PART_OF.get(phase.calls[0].emitter.__name__, 2)
+    def _stamped(self, loop: ParallelLoop) -> ParallelLoop:
+        part = _PART_OF.get(loop.calls[0].emitter.__name__, 2)
         before, after = (Call(_emit_stamp, self._ticks, part, sign) for sign in (-1, 1))
-        return replace(phase, calls=[before, *phase.calls, after])
+        return replace(loop, calls=[before, *loop.calls, after])
 
     def run(self, program: Program, *arguments: Any, **keywords: Any) -> None:
         if program not in self._programs:
-            self._programs[program] = Program(self.target, [self._stamped(phase) for phase in program.phases])
+            self._programs[program] = Program(self.target, [self._stamped(loop) for loop in program.loops])
         start = time.perf_counter()
         self._enter()
         self._pool.run(self._programs[program], *arguments, **keywords)

@@ -22,7 +22,7 @@ from ...backends.files import new_folder
 from ...backends.llvm.kernels.inputs import prepare_inputs, prepared_bytes
 from ...backends.llvm.kernels.linear import linear
 from ...backends.llvm.runtime.pool import Pool
-from ...backends.llvm.runtime.program import Phase, Program
+from ...backends.llvm.runtime.program import ParallelLoop, Program
 from ...refimpl.decoder import weight_shapes
 from ...refimpl.weights import Layout, complex_layout, ternary_layout
 from ...refimpl.widely_linear import PARTS
@@ -135,7 +135,7 @@ def _products(
     panels = packed_shape(layout, shape, target.panel)
     one_row = count(1)
     prepared = [np.empty((1, prepared_bytes(layout, target, shape[1])), np.uint8) for _ in xs]
-    preparing = Phase(
+    preparing = ParallelLoop(
         [prepare_inputs(x.copy(), layout, out) for x, out in zip(xs, prepared, strict=True)], one_row
     )
 
@@ -150,7 +150,8 @@ def _products(
             for x in prepared
         ]
         return Program(
-            target, [preparing, *(Phase([call], count(panels[0]), not i) for i, call in enumerate(calls))]
+            target,
+            [preparing, *(ParallelLoop([call], count(panels[0]), not i) for i, call in enumerate(calls))],
         )
 
     programs = cycle([program() for _ in range(_copies(megabytes, matrices * math.prod(panels)))])

@@ -9,7 +9,7 @@ from ...codegen.call import Call, Kernel, LongPointer, count
 from ...codegen.jit import best_target
 from ...codegen.vector import I64
 from .pool import Pool
-from .program import Phase, Program
+from .program import ParallelLoop, Program
 
 SIZE = 1 << 30  # bytes: several times any last-level cache
 ITEM_WORDS = 1 << 17
@@ -26,7 +26,7 @@ class BandwidthMeter:
             Call(_emit_read, data, np.zeros(items, np.int64), streams=streams, ahead=ahead)
             for streams, ahead in WAYS
         ]
-        self._programs = [Program(target, [Phase([call], count(items))]) for call in calls]
+        self._programs = [Program(target, [ParallelLoop([call], count(items))]) for call in calls]
 
     def measure(self) -> float:
         """Bytes a second."""

@@ -139,9 +139,9 @@ class StreamedModel(NativeModel):
         self.pager = memory.pagers[index]
         super().__init__(memory.needs.models[index].step, pool, self.pager.program)
 
-    def _run(self, phases: range) -> None:
+    def _run(self, loops: range) -> None:
         self._memory.make_room(self._index, self._pages_in_use())
-        self.waited = self.pager.run(phases, super()._run)
+        self.waited = self.pager.run(loops, super()._run)
 
     def _pages_in_use(self) -> int:
         """Up to the highest. The cache hands out its lowest free page, so few below that are free."""

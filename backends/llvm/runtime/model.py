@@ -16,10 +16,10 @@ from ...codegen.targets import Target
 from ...contract import Model, ModelPlan, Outputs
 from ...graph import StepInput, trace
 from ..kernels.trits import packing_kernels
-from ..lowering import Schedule, Task, phases_of
+from ..lowering import Schedule, Task, loops_of
 from .kv import PagedCache
 from .pool import Pool
-from .program import Phase, Program
+from .program import ParallelLoop, Program
 from .step import StepInputs
 
 
@@ -32,7 +32,7 @@ def load_native(target: Target, plans: Sequence[ModelPlan], threads: int, progre
     steps = [LoweredStep(target, plan, its, threads) for plan, its in zip(plans, weights, strict=True)]
     allocate(*(step.buffers() for step in steps))
     pool = Pool(target, threads)
-    return [NativeModel(step, pool, Program(target, step.phases, progress)) for step in steps]
+    return [NativeModel(step, pool, Program(target, step.loops, progress)) for step in steps]
 
 
 class LoweredStep:
@@ -58,14 +58,14 @@ class LoweredStep:
     def buffers(self) -> list[Buffer]:
         return [*self.inputs.buffers(), *(task.result for task in self.schedule.tasks)]
 
-    def phases_until(self, task: Task) -> range:
-        """The phases from the start of the step to the end of a task's stage."""
+    def loops_until(self, task: Task) -> range:
+        """The loops from the start of the step to the end of a task's stage."""
         return range(sum(group[0].stage <= task.stage for group in self.groups))
 
     @cached_property
-    def phases(self) -> Sequence[Phase]:
+    def loops(self) -> Sequence[ParallelLoop]:
         """One for each group of tasks. They exist once the buffers are allocated."""
-        return phases_of(self.groups)
+        return loops_of(self.groups)
 
 
 class NativeModel(Model):
@@ -74,13 +74,13 @@ class NativeModel(Model):
         self._lowered = lowered
         self._pool = pool
         self._program = program
-        self._embedding = lowered.phases_until(lowered.embedding)
-        self._body = lowered.phases_until(lowered.selected)
-        self._whole = lowered.phases_until(lowered.top)
+        self._embedding = lowered.loops_until(lowered.embedding)
+        self._body = lowered.loops_until(lowered.selected)
+        self._whole = lowered.loops_until(lowered.top)
 
-    def _run(self, phases: range) -> None:
-        """Run some of the step's phases."""
-        self._pool.run(self._program, phases)
+    def _run(self, loops: range) -> None:
+        """Run some of the step's loops."""
+        self._pool.run(self._program, loops)
 
     def _step(self, rows: Sequence[Row]) -> Outputs:
         wanted = self._lowered.inputs.describe(rows, self.cache.place(rows))

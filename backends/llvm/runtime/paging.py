@@ -25,7 +25,7 @@ from ...graph import Weight
 from ...threads import refusing_threads
 from ..lowering import Task
 from .model import LoweredStep
-from .program import Phase, Program
+from .program import ParallelLoop, Program
 from .weight_file import WeightFile
 
 Frame = NDArray[np.uint8]  # the memory of one chunk
@@ -34,7 +34,7 @@ Frame = NDArray[np.uint8]  # the memory of one chunk
 class Site(NamedTuple):
     """A call that reads a matrix, which lies at `offset` in the file."""
 
-    phase: int
+    loop: int
     call: int
     task: Task
     matrix: Packed
@@ -51,17 +51,17 @@ class Sites:
     """Where a step's graph reads its matrices, in order."""
 
     def __init__(self, step: LoweredStep, offsets: Mapping[str, int]) -> None:
-        self.phases = step.phases
+        self.loops = step.loops
         self.products: list[Site] = []
         self.lookups: list[Site] = []
-        for phase, group in enumerate(step.groups):
+        for loop, group in enumerate(step.groups):
             for call, task in enumerate(group):
                 if task.node is None:
                     continue
                 sites = self.products if task.node.operation.split == "outputs" else self.lookups
                 for name in (source.name for source in task.node.inputs if isinstance(source, Weight)):
                     if isinstance(matrix := step.schedule.weights[name], Packed):
-                        sites.append(Site(phase, call, task, matrix, offsets[name]))
+                        sites.append(Site(loop, call, task, matrix, offsets[name]))
         self.uses = [Use(*site.matrix.panels.shape) for site in self.products]
 
     @property
@@ -99,28 +99,26 @@ class WeightPager:
         self.chunks = cut(sites.uses, self._frame)
         self._kept: dict[int, Frame] = {}
 
-        parts: dict[int, list[Piece]] = {site.phase: [] for site in sites.products}
+        parts: dict[int, list[Piece]] = {site.loop: [] for site in sites.products}
         for piece in (piece for chunk in self.chunks for piece in chunk):
-            parts[sites.products[piece.use].phase].append(piece)
-        phases: list[Phase] = []
-        self._starts: list[int] = []  # of each of the step's phases, in the program that has them split
-        self._phase_of: dict[Piece, int] = {}
-        for index, phase in enumerate(sites.phases):
-            self._starts.append(len(phases))
+            parts[sites.products[piece.use].loop].append(piece)
+        loops: list[ParallelLoop] = []
+        self._starts: list[int] = []  # of each of the step's loops, in the program that has them split
+        self._loop_of: dict[Piece, int] = {}
+        for index, loop in enumerate(sites.loops):
+            self._starts.append(len(loops))
             for piece in parts.get(index, ()):
-                self._phase_of[piece] = len(phases)
+                self._loop_of[piece] = len(loops)
                 items = count(piece.stop - piece.start)
-                waits = phase.waits and not piece.start
-                phases.append(replace(phase, items=items, waits=waits, first_item=piece.start))
+                waits = loop.waits and not piece.start
+                loops.append(replace(loop, items=items, waits=waits, first_item=piece.start))
             if index not in parts:
-                phases.append(phase)
-        self._starts.append(len(phases))
-        self._spans = [
-            range(self._phase_of[chunk[0]], self._phase_of[chunk[-1]] + 1) for chunk in self.chunks
-        ]
+                loops.append(loop)
+        self._starts.append(len(loops))
+        self._spans = [range(self._loop_of[chunk[0]], self._loop_of[chunk[-1]] + 1) for chunk in self.chunks]
 
-        self.program = Program(target, phases, progress)
-        self._lookups = [_Lookup(site, self.program, self._starts[site.phase]) for site in sites.lookups]
+        self.program = Program(target, loops, progress)
+        self._lookups = [_Lookup(site, self.program, self._starts[site.loop]) for site in sites.lookups]
 
     def keep(self, chunk: int) -> None:
         if chunk not in self._kept:
@@ -133,12 +131,12 @@ class WeightPager:
         self._kept.pop(chunk, None)
 
     def run(self, wanted: range, compute: Callable[[range], None]) -> float:
-        """Have `compute` run the program's phases that stand for these of the step's, as their weights come.
+        """Have `compute` run the program's loops that stand for these of the step's, as their weights come.
 
         Returns the seconds spent waiting for them.
         """
         for lookup in self._lookups:
-            if lookup.site.phase in wanted:
+            if lookup.site.loop in wanted:
                 lookup.gather(self.file)
         done = self._starts[wanted.start]
         stop = self._starts[wanted.stop]
@@ -179,18 +177,18 @@ class WeightPager:
         """The kernel counts panels from the matrix's first, so it is told where that one would be."""
         for piece in self.chunks[chunk]:
             before = piece.start * self._sites.uses[piece.use].panel_bytes
-            self.program.point(self._phase_of[piece], 0, "panels", address(frame) + piece.offset - before)
+            self.program.point(self._loop_of[piece], 0, "panels", address(frame) + piece.offset - before)
 
 
 class _Lookup:
     """Stands in for an embedding table: the few panels that hold a step's rows of it."""
 
-    def __init__(self, site: Site, program: Program, phase: int) -> None:
+    def __init__(self, site: Site, program: Program, loop: int) -> None:
         self.site = site
         self._panels = np.empty_like(site.matrix.panels[: len(site.ids)])
         self._places = np.zeros_like(site.ids)
-        program.point(phase, site.call, "panels", address(self._panels))
-        program.point(phase, site.call, "tokens", address(self._places))
+        program.point(loop, site.call, "panels", address(self._panels))
+        program.point(loop, site.call, "tokens", address(self._places))
 
     def gather(self, file: WeightFile) -> None:
         ids = self.site.ids[: self.site.task.rows.array[0]].tolist()

@@ -26,13 +26,15 @@ class Pool:
     """Runs one program at a time, on the calling thread and `threads - 1` workers."""
 
     def __init__(self, target: Target, threads: int) -> None:
-        self.target, self.threads = target, threads
+        self.target = target
+        self.threads = threads
         self._start()
 
     def _start(self) -> None:
         self._running = threading.Lock()
-        self._control = np.zeros(workers.CLAIMS + self.threads * workers.MAX_PHASES, np.int64)
-        self._control[workers.THREADS], self._control[workers.YIELD] = self.threads, _yield_address()
+        self._control = np.zeros(workers.CLAIMS + self.threads * workers.MAX_LOOPS, np.int64)
+        self._control[workers.THREADS] = self.threads
+        self._control[workers.YIELD] = _yield_address()
         self._lead = bind(self.target, Call(workers.emit_lead, self._control))
         serve = bind(self.target, Call(workers.emit_serve, self._control))
         self._alarms = [SimpleQueue[bool]() for _ in range(1, self.threads)]
@@ -41,16 +43,14 @@ class Pool:
             start_thread(f"tritspec-{thread}", partial(_work, serve, thread, alarm))
         self._process = os.getpid()
 
-    def run(self, program: Program, phases: range | None = None) -> None:
-        """Run the program, or some of its phases. A cancellation stops it after the items in hand.
+    def run(self, program: Program, loops: range | None = None) -> None:
+        """Run the program, or some of its loops. A cancellation stops it after the items in hand.
 
         The caller leads the run in one native call, so no exception can leave a run open behind it.
         """
-        phases = range(len(program)) if phases is None else phases
-        if not 0 <= phases.start <= phases.stop <= min(len(program), workers.MAX_PHASES):
-            raise Error(
-                f"cannot run phases {phases.start} to {phases.stop}: the limit is {workers.MAX_PHASES}"
-            )
+        loops = range(len(program)) if loops is None else loops
+        if not 0 <= loops.start <= loops.stop <= min(len(program), workers.MAX_LOOPS):
+            raise Error(f"cannot run loops {loops.start} to {loops.stop}: the limit is {workers.MAX_LOOPS}")
         if self._process != os.getpid():  # a fork keeps the code but not the threads
             self._start()
         cancellation = current_cancellation()
@@ -58,7 +58,8 @@ class Pool:
             control = self._control
             control[workers.TABLE] = program.address
             control[workers.CANCELLATION] = address(cancellation.word)
-            control[workers.FIRST], control[workers.STOP] = phases.start, phases.stop
+            control[workers.FIRST] = loops.start
+            control[workers.STOP] = loops.stop
             for alarm in self._alarms:
                 # A worker that seems awake may have left `serve`, and be waiting for the GIL to go to sleep.
                 if alarm.empty():

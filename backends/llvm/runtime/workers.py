@@ -1,18 +1,18 @@
 """The native side of the thread pool: how threads share a program's items.
 
-Each thread works through its own share of a phase from the front, which keeps its reads in one stream,
-and then takes what is left of the others' shares from the back. Threads wait for items to be finished,
-never for each other, so one that is asleep or descheduled delays nobody unless it holds an item.
+Each thread works through its own share of a parallel loop from the front, which keeps its reads in one
+stream, and then takes what is left of the others' shares from the back. Threads wait for items to be
+finished, never for each other, so one that is asleep or descheduled delays nobody unless it holds an item.
 """
 
 from ...codegen.call import Kernel, LongPointer
 from ...codegen.vector import I8, I64, Pointer, Value, Variable
-from .program import ARGUMENTS, CALL_COUNT, CALL_WORDS, CALLS, FIRST_ITEM, FUNCTION, ITEMS, PHASE_WORDS, WAITS
+from .program import ARGUMENTS, CALL_COUNT, CALL_WORDS, CALLS, FIRST_ITEM, FUNCTION, ITEMS, LOOP_WORDS, WAITS
 
 # The words of the control block. Those that change during a run have two cache lines each.
 THREADS, YIELD, TABLE, FIRST, STOP, TICKETS, CANCELLATION, DISMISSED = range(8)
-OPEN, INSIDE, FINISHED, CLAIMS = 16, 32, 48, 64  # CLAIMS: [threads, MAX_PHASES], items taken from each share
-MAX_PHASES = 1 << 14
+OPEN, INSIDE, FINISHED, CLAIMS = 16, 32, 48, 64  # CLAIMS: [threads, MAX_LOOPS], items taken from each share
+MAX_LOOPS = 1 << 14
 
 PAUSES = 100  # before a waiting thread starts to yield: with more threads than cores, spinning costs ms
 # Before a worker goes to sleep. On a free core they last a few milliseconds, which bridges the gap between
@@ -23,8 +23,8 @@ FROM_BACK = 1 << 32  # a claims word counts the items taken from the front, and 
 
 def emit_lead(k: Kernel, control: LongPointer) -> None:
     """Open the run to the workers, take part as thread 0, and return once they have all left it."""
-    with k.loop(control[THREADS]) as thread, k.loop(control[STOP], start=control[FIRST]) as phase:
-        control[thread * MAX_PHASES + phase + CLAIMS] = 0
+    with k.loop(control[THREADS]) as thread, k.loop(control[STOP], start=control[FIRST]) as index:
+        control[thread * MAX_LOOPS + index + CLAIMS] = 0
     control[FINISHED] = 0
     control[TICKETS] += 1
     (control + OPEN).atomic("xchg", control[TICKETS])
@@ -40,7 +40,8 @@ def emit_lead(k: Kernel, control: LongPointer) -> None:
 
 def emit_serve(k: Kernel, control: LongPointer) -> None:
     """Take part in every run that opens, and return after a while with none, or once dismissed."""
-    served, rounds = k.zeros(I64), k.zeros(I64)
+    served = k.zeros(I64)
+    rounds = k.zeros(I64)
     with k.forever() as serving:
         serving.leave_if((rounds > IDLE_ROUNDS) | ((control + DISMISSED).atomic_load() > 0))
         ticket = (control + OPEN).atomic_load()
@@ -55,21 +56,23 @@ def emit_serve(k: Kernel, control: LongPointer) -> None:
 
 
 def _take_part(k: Kernel, control: Pointer) -> None:
-    threads, table, due = control[THREADS], (control + TABLE).follow(I64), k.zeros(I64)
+    threads = control[THREADS]
+    table = (control + TABLE).follow(I64)
+    due = k.zeros(I64)  # the items of the loops so far
     with k.loop(control[STOP], start=control[FIRST]) as index:
-        phase = table + index * PHASE_WORDS
-        with k.when(phase[WAITS] > 0):
+        loop = table + index * LOOP_WORDS
+        with k.when(loop[WAITS] > 0):
             _wait_until_finished(k, control, due)
-        items = (phase + ITEMS).follow(I64)[0]
+        items = (loop + ITEMS).follow(I64)[0]
         due += items
 
         finished = k.zeros(I64)
         with k.loop(threads) as distance:
             owner = (k.thread + distance) % threads
             start, stop = ((items * share + threads - 1) // threads for share in (owner, owner + 1))
-            claims = control + (owner * MAX_PHASES + index + CLAIMS)
+            claims = control + (owner * MAX_LOOPS + index + CLAIMS)
             with k.when(stop > start):
-                _run_share(k, control, phase, claims, start, stop, distance.equals(0), finished)
+                _run_share(k, control, loop, claims, start, stop, distance.equals(0), finished)
         with k.when(finished > 0):
             (control + FINISHED).atomic("add", finished)
     _wait_until_finished(k, control, due)
@@ -78,7 +81,7 @@ def _take_part(k: Kernel, control: Pointer) -> None:
 def _run_share(
     k: Kernel,
     control: Pointer,
-    phase: Pointer,
+    loop: Pointer,
     claims: Pointer,
     start: Value,
     stop: Value,
@@ -93,9 +96,9 @@ def _run_share(
         share.leave_if((taken(claims.atomic_load()) >= stop - start) | _cancelled(control))
         word = claims.atomic("add", own.select(k.index(1), FROM_BACK))
         share.leave_if(taken(word) >= stop - start)
-        item = phase[FIRST_ITEM] + own.select(start + word % FROM_BACK, stop - 1 - word // FROM_BACK)
-        with k.loop(phase[CALL_COUNT]) as position:
-            call = (phase + CALLS).follow(I64) + position * CALL_WORDS
+        item = loop[FIRST_ITEM] + own.select(start + word % FROM_BACK, stop - 1 - word // FROM_BACK)
+        with k.loop(loop[CALL_COUNT]) as position:
+            call = (loop + CALLS).follow(I64) + position * CALL_WORDS
             k.call_address(call + FUNCTION, (call + ARGUMENTS).follow(I8), item, k.thread)
         finished += 1
 

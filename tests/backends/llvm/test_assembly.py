@@ -27,7 +27,7 @@ def matmul(target, format):
 def step_calls(tmp_path_factory):
     path = tiny_models.write_folder(tmp_path_factory.mktemp("model"), "qwen3")
     (model,) = load_models(get_backend("llvm"), [ModelPlan(open_model(path).checkpoint, 8)])
-    calls = [call for phase in model._program.phases for call in phase.calls]
+    calls = [call for loop in model._program.loops for call in loop.calls]
     return {call.emitter.__name__: call for call in [*calls, Call(emit_lead), Call(emit_serve)]}
 
 

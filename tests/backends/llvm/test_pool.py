@@ -14,7 +14,7 @@ from tritspec.backends.cancellation import Cancellation, Cancelled
 from tritspec.backends.codegen.call import Call, Int, LongPointer, count
 from tritspec.backends.codegen.jit import best_target
 from tritspec.backends.llvm.runtime.pool import Pool
-from tritspec.backends.llvm.runtime.program import Phase, Program
+from tritspec.backends.llvm.runtime.program import ParallelLoop, Program
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and fork")
 
@@ -36,16 +36,16 @@ def emit_meet(k, arrived: LongPointer, met: LongPointer):
         waiting.leave_if(met[k.item].equals(2) | round.equals(2**32 - 1))
 
 
-def relay(pool, items, phases=40):
-    """Each phase reads what another item wrote in the last, so a missed barrier or a repeated item shows."""
-    cells = np.zeros((phases + 1, items), np.int64)
-    calls = [Call(emit_add_neighbour, cells[i], cells[i + 1], items) for i in range(phases)]
-    pool.run(Program(pool.target, [Phase([call], count(items)) for call in calls]))
+def relay(pool, items, loops=40):
+    """Each loop reads what another item wrote in the last, so a missed barrier or a repeated item shows."""
+    cells = np.zeros((loops + 1, items), np.int64)
+    calls = [Call(emit_add_neighbour, cells[i], cells[i + 1], items) for i in range(loops)]
+    pool.run(Program(pool.target, [ParallelLoop([call], count(items)) for call in calls]))
     return cells[-1].tolist()
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 9])
-def test_every_item_runs_once_and_after_the_phase_before(threads):
+def test_every_item_runs_once_and_after_the_loop_before(threads):
     pool = Pool(best_target(), threads)
     for items in [1, 2, 7, 1000] * 10:
         assert relay(pool, items) == [40] * items
@@ -53,7 +53,7 @@ def test_every_item_runs_once_and_after_the_phase_before(threads):
 
 def test_a_cancellation_abandons_a_long_run_and_the_pool_still_works():
     pool, visits = Pool(best_target(), 2), np.zeros(100_000, np.int64)
-    program = Program(pool.target, [Phase([Call(emit_dawdle, visits, 100_000)], count(len(visits)))])
+    program = Program(pool.target, [ParallelLoop([Call(emit_dawdle, visits, 100_000)], count(len(visits)))])
     cancellation = Cancellation()
     threading.Timer(0.1, cancellation.set).start()
     with pytest.raises(Cancelled), cancellation.applied():
@@ -111,7 +111,7 @@ def test_idle_workers_sleep():
 @posix_only
 def test_a_worker_that_tires_while_python_is_busy_joins_the_next_run():
     pool, arrived, met = Pool(best_target(), 2), np.zeros(1, np.int64), np.zeros(2, np.int64)
-    program = Program(pool.target, [Phase([Call(emit_meet, arrived, met)], count(2))])
+    program = Program(pool.target, [ParallelLoop([Call(emit_meet, arrived, met)], count(2))])
     interval = sys.getswitchinterval()
     sys.setswitchinterval(10)
     try:

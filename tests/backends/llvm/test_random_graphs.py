@@ -15,7 +15,7 @@ from tritspec.backends.codegen.jit import best_target
 from tritspec.backends.codegen.panels import pack
 from tritspec.backends.contract import ModelPlan
 from tritspec.backends.graph import Tracer
-from tritspec.backends.llvm.lowering import Schedule, phases_of
+from tritspec.backends.llvm.lowering import Schedule, loops_of
 from tritspec.backends.llvm.runtime.kv import PagedCache
 from tritspec.backends.llvm.runtime.pool import Pool
 from tritspec.backends.llvm.runtime.program import Program
@@ -131,7 +131,7 @@ class NativeGraph:
                     buffer.array.view(np.uint8)[...] = POISON
 
     def _run(self, stages):
-        self.pool.run(Program(self.pool.target, phases_of(self.schedule.groups(stages))))
+        self.pool.run(Program(self.pool.target, loops_of(self.schedule.groups(stages))))
 
 
 def random_rows(choose):
