@@ -9,8 +9,9 @@ import os
 import re
 import stat
 import time
-from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
 from functools import cache
 from io import BufferedReader
 from pathlib import Path
@@ -23,12 +24,16 @@ from ..refimpl.errors import Error
 from .budget import budget_bytes
 from .checkpoint import digest
 from .files import replacing
+from .reading import read_at
+from .threads import refusing_threads
 
 Kind = Literal["weights", "code", "notes"]  # each has a folder and a limit, so weights never push code out
+Chunks = Generator[memoryview, None, None]
 
 LIMITS: dict[Kind, int] = {"weights": 32 * 10**9, "code": 256 * 10**6, "notes": 16 * 10**6}
 BLOCK = 4096  # the least that a file takes on disk
-CHUNK = 1 << 20  # read and hashed while it is still in the CPU's cache
+CHUNK = 1 << 22  # whole huge pages, yet hashed while they are still in the CPU's cache
+MOST_READERS = 4  # one thread hashes what they all read
 DIGEST = 16
 # How every release has named its entries. Other files in the cache's folders are not ours to remove.
 ENTRY_NAME = re.compile(r"(\w+_)?[0-9a-f]{32}")
@@ -128,16 +133,38 @@ class Entry:
             return None
         return bytes(payload) if self.read_into(memoryview(payload)) else None
 
-    def read_into(self, payload: memoryview) -> bool:
-        """Fill `payload` and return True, if the entry is there, current and whole."""
-        if file := self._open(payload[start : start + CHUNK] for start in range(0, len(payload), CHUNK)):
+    def read_into(self, payload: memoryview, threads: int = 1) -> bool:
+        """Fill `payload` and return True, if the entry is there, current and whole.
+
+        Most of a read is the system's work of clearing and copying pages, which several threads can share.
+        """
+        starts = range(0, len(payload), CHUNK)
+        readers = min(threads, MOST_READERS, len(starts))
+
+        def read_all(file: BufferedReader) -> Chunks:
+            def read(start: int) -> memoryview:
+                chunk = payload[start : start + CHUNK]
+                return chunk[: read_at(file, DIGEST + start, chunk)]
+
+            if readers <= 1:
+                yield from map(read, starts)
+                return
+            with ThreadPoolExecutor(readers) as executor, refusing_threads():
+                yield from executor.map(read, starts)
+
+        if file := self._open(read_all, len(payload)):
             file.close()
         return file is not None
 
     def open(self, size: int) -> BufferedReader | None:
         """Check the file, and return it at the start of its payload of `size` bytes. No payload is kept."""
         chunk = memoryview(bytearray(CHUNK))
-        return self._open(chunk[: size - start] for start in range(0, size, CHUNK))
+
+        def read_all(file: BufferedReader) -> Chunks:
+            for start in range(0, size, CHUNK):
+                yield chunk[: file.readinto(chunk[: size - start])]
+
+        return self._open(read_all, size)
 
     def write(self, payload: memoryview) -> None:
         """Store the payload if that can be done, and otherwise warn."""
@@ -160,7 +187,7 @@ class Entry:
             file.write(checksum.digest())
         self._make_room(size)  # another process may have counted on the same room
 
-    def _open(self, chunks: Iterable[memoryview]) -> BufferedReader | None:
+    def _open(self, read_all: Callable[[BufferedReader], Chunks], size: int) -> BufferedReader | None:
         checksum = xxhash.xxh3_128()
         try:
             with ExitStack() as unless_whole:
@@ -168,8 +195,10 @@ class Entry:
                 modified = os.fstat(file.fileno()).st_mtime_ns
                 if len(key := file.read(DIGEST)) == DIGEST and key != self._key:
                     return None  # another version of the code wrote it
-                for chunk in chunks:
-                    checksum.update(chunk[: file.readinto(chunk)])
+                with closing(read_all(file)) as chunks:  # so that no reader outlives an interrupt
+                    for chunk in chunks:
+                        checksum.update(chunk)
+                file.seek(DIGEST + size)
                 is_whole = file.read(DIGEST + 1) == checksum.digest()
                 if is_whole and os.fstat(file.fileno()).st_mtime_ns == modified:
                     self._record_use(file, modified)

@@ -116,7 +116,7 @@ def load_weights(
         )
     # The file is read, not mapped: only then does it get huge pages, and outlive being cut short.
     memory = reserve(image.size)
-    if not (image.entry and image.entry.read_into(memory.data)):
+    if not (image.entry and image.entry.read_into(memory.data, threads)):
         done = 0
         for part in image.make(threads, progress):
             memory[done : done + len(part)] = np.asarray(part)

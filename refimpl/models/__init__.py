@@ -1,7 +1,15 @@
 """The models whose layers are not Llama's. Each file holds one: its config, its step and its weights."""
 
-from ..decoder import DecoderConfig
-from .gemma3 import GEMMA3, Gemma3Config
-from .gpt2 import GPT2, Gpt2Config
+from importlib import import_module
 
-CONFIGS: dict[str, type[DecoderConfig]] = {GPT2.name: Gpt2Config, GEMMA3.name: Gemma3Config}
+from ..decoder import DecoderConfig
+
+# Each architecture's config class, in the file of its name. A start imports only the one that it runs.
+CONFIGS = {"gemma3": "Gemma3Config", "gpt2": "Gpt2Config"}
+
+
+def config_class(architecture: str) -> type[DecoderConfig]:
+    if architecture not in CONFIGS:
+        return DecoderConfig
+    found: type[DecoderConfig] = getattr(import_module(f".{architecture}", __name__), CONFIGS[architecture])
+    return found

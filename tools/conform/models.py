@@ -11,7 +11,7 @@ from ...backends.registry import load_models
 from ...refimpl.arithmetic import Halves
 from ...refimpl.decoder import DecoderConfig, weight_shapes
 from ...refimpl.kv import Row
-from ...refimpl.models import CONFIGS
+from ...refimpl.models import config_class
 from ...refimpl.operations import REFERENCE
 from ...refimpl.sampling import top_k
 from ...refimpl.weights import LowBit, Matrix
@@ -58,7 +58,7 @@ def stored_checkpoint(values: Mapping[str, Any]) -> Checkpoint:
     fields: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value for name, value in values["config"].items()
     }
-    kind = CONFIGS.get(fields.pop("architecture", None), DecoderConfig)
+    kind = config_class(fields.pop("architecture", "llama"))
     return checkpoint_of(kind(**fields), values)
 
 

@@ -2,9 +2,7 @@
 
 import math
 import os
-import sys
 import tempfile
-import threading
 import weakref
 from contextlib import ExitStack
 from io import BufferedRandom, BufferedReader
@@ -16,6 +14,7 @@ from ....refimpl.errors import Error
 from ...cache import cache_folder, cannot_write, make_cache_folder
 from ...checkpoint import Progress
 from ...codegen.repack import Image
+from ...reading import read_at
 
 MOST_CONVERTERS = 4  # malloc keeps some of what each thread has used
 CONVERSION_BYTES = 32  # of temporary arrays, at most, for each weight of a piece
@@ -37,7 +36,6 @@ class WeightFile:
         weakref.finalize(self, self._file.close)
         self._start = self._file.tell()
         self._stamp = self._current_stamp()
-        self._seeking = threading.Lock()
 
     def fileno(self) -> int:
         return self._file.fileno()
@@ -45,12 +43,7 @@ class WeightFile:
     def read(self, offset: int, into: NDArray[np.uint8]) -> None:
         """Fill `into` from that offset of the image. Several threads may read at once."""
         try:
-            if sys.platform == "win32":
-                with self._seeking:
-                    self._file.seek(self._start + offset)
-                    size = self._file.readinto(into.data)
-            else:  # a forked process shares the file's position
-                size = os.preadv(self.fileno(), [into.data], self._start + offset)
+            size = read_at(self._file, self._start + offset, into.data)
         except OSError as error:
             raise Error(f"cannot read the weights in {cache_folder()}: {error.strerror}") from error
         # The checksum held when the file was opened. It says nothing of a file that was written to since.

@@ -92,3 +92,20 @@ def test_weights_that_cannot_fit_in_memory_are_refused(tiny, monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=1000))
     with pytest.raises(Error, match="the weights need"):
         weights(tiny)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_an_entry_of_many_chunks_is_read_whole_or_not_at_all(threads, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITSPEC_CACHE", str(tmp_path))
+    monkeypatch.setattr(cache, "CHUNK", 64)
+    payload = np.random.default_rng(0).bytes(1000)
+    entry = cache.Entry("weights", "0" * 32, "key")
+    entry.write(memoryview(payload))
+    into = bytearray(len(payload))
+    assert entry.read_into(memoryview(into), threads)
+    assert into == payload
+
+    stored = entry.path.read_bytes()
+    for damaged in stored[:500], stored[:-1], stored + b"\0", stored[:700] + b"\xff\0" + stored[702:]:
+        entry.path.write_bytes(damaged)
+        assert not entry.read_into(memoryview(into), threads)
