@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 from ...refimpl.arithmetic import Floats
 from ...refimpl.weights import Layout
 from .call import BytePointer, Call, FloatPointer, Int, IntPointer, Kernel
-from .panels import CHUNK, Block, Packed, line_reader, load_floats, unpack_quad
+from .panels import CHUNK, QUADS, Block, Packed, line_reader, load_floats, unpack_quad
 from .targets import select_from
 from .ternary_panels import MaskBlock
 from .vector import F32, Pointer, Value
 
 
 def embed(table: Packed, tokens: NDArray[np.int32], out: Floats) -> Call:
-    """One item for each token."""
+    """Widen the tokens' rows to float32, with one item for each token."""
     arguments = table.panels, table.panels.shape[1], table.shape[1], tokens, out
     return Call(_emit_embed, *arguments, format=table.format)
 
@@ -47,7 +47,7 @@ def _emit_embed(
     block = Block(format, k.target.panel)
     with k.loop(columns, step=CHUNK) as chunk:
         first_plane = panel + chunk // format.group * (format.planes * block.size)
-        for quad in range(CHUNK // 4):
+        for quad in range(QUADS):
             column = chunk + 4 * quad
             total = k.constant(F32, 0, 4)
             for plane in range(format.planes):

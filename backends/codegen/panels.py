@@ -1,4 +1,4 @@
-"""Weights in panels, where each 32-bit lane is one output row, so that no sum ever crosses lanes.
+"""Pack weights in panels, where each 32-bit lane is one output row, so that no sum ever crosses lanes.
 
 A low-bit panel is one block for each group and plane. In a block, each 32 columns are `bits` lines. A line
 has four bytes for each output row, and a byte holds one column of each of several quads (runs of four
@@ -75,7 +75,7 @@ class Block:
 
 
 class Field(NamedTuple):
-    """Some adjacent bits of a quad's codes, and where each byte of a line holds them."""
+    """Says where each byte of a line holds some adjacent bits of a quad's codes."""
 
     line: int
     shift: int  # of the field's lowest bit in the byte
@@ -160,7 +160,7 @@ def pack(matrix: Matrix, panel: int, kernels: Kernels = REFERENCE) -> Packed:
 
 
 def _pack_plane(plane: Plane, block: Block) -> NDArray[np.uint8]:
-    """[panels, groups, bytes of a block]"""
+    """Pack one plane as [panels, groups, bytes of a block]."""
     layout = block.layout
     codes = np.ascontiguousarray(split(plane.codes, layout.group)).view(np.uint8) + np.uint8(layout.zero)
     if layout.kind == "sign":

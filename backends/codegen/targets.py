@@ -29,12 +29,12 @@ class Target:
 
     @property
     def panel(self) -> int:
-        """Output rows that are packed together: two vectors, so each broadcast input is used twice."""
+        """A panel packs two vectors of output rows together, so that each broadcast input is used twice."""
         return 2 * self.lanes
 
     @property
     def tile_rows(self) -> int:
-        """Input rows that share one unpacking of the weights, with all their sums in registers."""
+        """So many input rows share one unpacking of the weights, with all their sums in registers."""
         return 4 if self.registers == 16 else 6
 
     def multiply_bytes(self, unsigned: Value, signed: Value) -> Value:
@@ -55,7 +55,7 @@ class Target:
         return total
 
     def look_up(self, table: Sequence[int], codes: Value) -> Value:
-        """table[code] in each byte of one vector. The table has at most 16 bytes, and covers every code."""
+        """Return table[code] in each byte of one vector. The table has up to 16 bytes, one for each code."""
         return select_from(table, codes)
 
     def masks(self, codes: Pointer) -> tuple[Value, Value]:
@@ -95,7 +95,7 @@ class Target:
         return (rounded | x.view(I32).shift_down(16) & 0x8000).to(I16)
 
     def settle(self, x: Value) -> Value:
-        """`x` itself, but computed here: left alone, LLVM regroups long integer sums and spills them."""
+        """Force `x` to be computed here. Otherwise LLVM regroups long integer sums and spills them."""
         return x
 
     def pause(self, k: Builder) -> None:
@@ -194,7 +194,7 @@ class Neon(Hardware):
 
 
 def select_from(table: Sequence[int], codes: Value) -> Value:
-    """table[code] in each byte, for any number of lanes. Each bit of a code halves the candidates."""
+    """Return table[code] in each byte, for any number of lanes. Each bit of a code halves the candidates."""
     candidates = [codes.like(value) for value in table]
     for bit in range((len(table) - 1).bit_length()):
         is_clear = (codes & 1 << bit).equals(0)

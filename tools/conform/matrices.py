@@ -61,14 +61,14 @@ def brief_space(format: Format) -> Space:
 
 
 def steps_of(format: Format) -> tuple[int, int]:
-    """What a matrix's outputs and its columns must be multiples of."""
+    """Return the numbers that a matrix's outputs and its columns must be multiples of."""
     if not isinstance(format, Layout):
         return 1, 1
     return format.parts, format.group if format.sub_group else format.parts
 
 
 def random_matrix(draw: Source, format: Format, outputs: int, columns: int) -> Matrix:
-    """A matrix whose products are about as large as their inputs."""
+    """Draw a matrix whose products are about as large as their inputs."""
     if not isinstance(format, Layout):
         return _stored(draw.floats(outputs, columns, scale=_inverse_root(columns)), format)
 
@@ -93,7 +93,7 @@ def random_matrix(draw: Source, format: Format, outputs: int, columns: int) -> M
 
 
 def _random_codes(draw: Source, layout: Layout, rows: int, width: int) -> list[Bytes]:
-    """One array for each plane."""
+    """Draw the codes of each plane."""
     if layout.kind == "complex":
         signs = np.stack([draw.integers(0, 1, rows, width) for _ in range(layout.planes)]) > 0
         return [codes for stage in signs.reshape(-1, PARTS, rows, width) for codes in from_signs(stage)]
@@ -104,7 +104,7 @@ def _random_codes(draw: Source, layout: Layout, rows: int, width: int) -> list[B
 
 
 def _inverse_root(columns: int) -> float:
-    """A power of two near 1 / sqrt(columns), which scales any value exactly."""
+    """Return a power of two near 1 / sqrt(columns), which scales any value exactly."""
     return 2.0 ** (1 - columns.bit_length() // 2)
 
 

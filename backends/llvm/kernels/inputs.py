@@ -30,7 +30,7 @@ class InputBlock:
 
     @property
     def zero(self) -> int:
-        """What is added to a level before it is multiplied. A signed dot takes a wide level as it is."""
+        """This is added to each level to make it unsigned. A signed dot needs none for a table or 8 bits."""
         lowest = min(self.layout.levels)
         if self.target.has_signed_dot and (self.layout.table or lowest == -128):
             return 0
@@ -38,7 +38,7 @@ class InputBlock:
 
     @property
     def multiply(self) -> Literal["dot", "bytes", "words"]:
-        """How a quad is multiplied: by one dot product, as bytes into 16-bit sums, or as 16-bit words.
+        """A quad is multiplied by one dot product, as bytes into 16-bit sums, or as 16-bit words.
 
         Bytes serve only if a pair of products fits 16 bits, since the instruction saturates that sum.
         """
@@ -48,7 +48,7 @@ class InputBlock:
 
     @property
     def run(self) -> int:
-        """Columns that are summed before widening. 16-bit sums may wrap, so long as the true sum fits."""
+        """So many columns are summed before widening. A 16-bit sum may wrap, if the true sum fits."""
         run = self.layout.sub_group or self.layout.group
         if self.multiply != "bytes":
             return run
@@ -95,7 +95,7 @@ def prepare_inputs(x: Floats, layout: Layout, out: NDArray[np.uint8]) -> Call:
 
 
 def quantize_inputs(x: Floats, layout: Layout, out: NDArray[np.uint8]) -> Call:
-    """One item for each row."""
+    """Quantise the inputs, with one item for each row."""
     columns, row_bytes = x.shape[1] // layout.parts, out.shape[1] // layout.parts
     return Call(_emit_quantize_inputs, x, columns, out, row_bytes, layout=layout)
 
@@ -165,7 +165,7 @@ def _add_sums(k: Kernel, block: InputBlock, codes: Pointer) -> None:
 
 
 def _sums_of_halves(inputs: Value) -> Value:
-    """The sum of every quad's first two inputs, and of its last two: one 16-bit lane gets each."""
+    """Sum the first two inputs of every quad in one 16-bit lane, and the last two in another."""
     lanes = inputs.lanes or 0
     while lanes % 8 == 0:
         lanes //= 2

@@ -1,4 +1,4 @@
-"""The one matrix product generator: any bit width, group size, scale layout and row count.
+"""Generate the matrix product for any bit width, code table, group size, scale layout and row count.
 
 An item is one panel of outputs. The rows pass over it a tile at a time, while it is in the cache.
 """
@@ -26,9 +26,9 @@ Tile = dict[tuple[int, int], Variable]  # a vector of sums for each (input row, 
 
 
 def linear(x: Array, matrix: Packed, rows: Count, out: Floats) -> Call:
-    """One item for each panel. `x` is float32 for a dense matrix, and otherwise from `prepare_inputs`."""
-    inputs, panels = x.view(np.uint8), matrix.panels
-    arguments = inputs, inputs.shape[1], rows, panels, panels.shape[1], out, matrix.shape[0]
+    """Multiply, with one item a panel. `x` is float32 for a dense matrix, or else from `prepare_inputs`."""
+    inputs = x.view(np.uint8)
+    arguments = inputs, inputs.shape[1], rows, matrix.panels, matrix.panels.shape[1], out, matrix.shape[0]
     return Call(_emit_linear, *arguments, format=matrix.format)
 
 
@@ -44,12 +44,13 @@ def _emit_linear(
     *,
     format: Layout | np.dtype[Any],
 ) -> None:
-    lanes, rows, panel = k.target.lanes, row_count[0], panels + k.item * panel_bytes
+    lanes = k.target.lanes
+    rows = row_count[0]
+    panel = panels + k.item * panel_bytes
     if k.target.registers == 16:  # so few that a tall tile spills some
         k.align_stack(4 * lanes)
-    parts, inputs_are_float = (
-        (format.parts, format.inputs == "float") if isinstance(format, Layout) else (1, False)
-    )
+    parts = format.parts if isinstance(format, Layout) else 1
+    inputs_are_float = isinstance(format, Layout) and format.inputs == "float"
     tile_rows = 1 if inputs_are_float else k.target.tile_rows // parts
     tiles = (rows + (tile_rows - 1)) // tile_rows
     first = k.zeros(rows.element)
@@ -168,7 +169,7 @@ def _scales(k: Kernel, at: Pointer, dtype: str = "float16") -> list[Value]:
 
 
 def _group_dots(k: Kernel, block: Block, weights: Pointer, xs: list[Pointer], prefetch: Prefetch) -> Tile:
-    """The integer dot products of one group, with the sub-scales applied."""
+    """Compute the integer dot products of one group, with the sub-scales applied."""
     layout, target, run = block.layout, k.target, InputBlock(block.layout, k.target).run
     dots = _new_tile(len(xs), lambda _: k.constant(I32, 0, target.lanes))
     span, chunk_bytes = max(run, CHUNK), block.size // (layout.group // CHUNK)
@@ -197,7 +198,7 @@ def _group_dots(k: Kernel, block: Block, weights: Pointer, xs: list[Pointer], pr
 
 
 def _corrections(k: Kernel, block: Block, xs: list[Pointer], column: Value) -> Tile:
-    """Where the sums of one run start: for each output, one int32 or two int16."""
+    """Start the sums of one run at their corrections: for each output, one int32 or two int16."""
     lanes, inputs = k.target.lanes, InputBlock(block.layout, k.target)
 
     def start(row: int) -> Value:
@@ -229,11 +230,7 @@ def _add_quads(
     lines = weights + column // CHUNK * (block.layout.bits * block.line)
     readers = [line_reader(block, lines + half * lanes * 4, lanes) for half in HALVES]
     for step, quad in enumerate(quads):
-        codes = [unpack_quad(block, reader, quad) for reader in readers]
-        if table := block.layout.table:
-            codes = [target.look_up([level + inputs.zero for level in table], code) for code in codes]
-        elif inputs.zero != block.layout.zero:
-            codes = [code ^ -128 for code in codes]
+        codes = [_factors(inputs, unpack_quad(block, reader, quad)) for reader in readers]
         if inputs.multiply == "words":
             accumulate([code.view(I16) & 0xFF for code in codes], column // 2 + 2 * step)
             accumulate([code.view(I16).shift_down(8) for code in codes], column // 2 + (2 * step + 1))
@@ -241,8 +238,16 @@ def _add_quads(
             accumulate(codes, column // 4 + step)
 
 
+def _factors(inputs: InputBlock, stored: Value) -> Value:
+    """Turn stored codes into the bytes that are multiplied, which are each level + `inputs.zero`."""
+    layout = inputs.layout
+    if layout.table:
+        return inputs.target.look_up([level + inputs.zero for level in layout.table], stored)
+    return stored if inputs.zero == layout.zero else stored ^ -128  # that takes 128 off an 8-bit code
+
+
 def _widener(k: Kernel, block: Block, weights: Pointer, column: Value) -> Callable[[Value], Value]:
-    """What turns a run's sums into int32 and applies its sub-scale: one multiplication does both."""
+    """Return a function that widens a run's sums to int32 and applies its sub-scale, in one product."""
     target, sub_group = k.target, block.layout.sub_group
     narrow = InputBlock(block.layout, target).multiply == "bytes"
     if not sub_group:
@@ -256,7 +261,7 @@ def _widener(k: Kernel, block: Block, weights: Pointer, column: Value) -> Callab
 
 
 def _offset_dots(k: Kernel, block: Block, weights: Pointer, xs: list[Pointer]) -> Callable[[int, int], Value]:
-    """For a row and a half of the panel, the sum over sub-groups of sub-offset * (the sum of its inputs)."""
+    """Return a function of (row, half) that sums sub-offset * (the sum of its inputs) over sub-groups."""
     lanes, sums = k.target.lanes, [x + InputBlock(block.layout, k.target).sums for x in xs]
 
     def offset_dot(row: int, half: int) -> Value:
