@@ -88,9 +88,8 @@ def test_a_matrixs_values_are_its_planes_formula(layout):
 
     terms = []
     for plane in matrix.planes:
-        terms.append(
-            spread(plane.scales, layout.group) * spread(plane.sub_scales, layout.sub_group) * plane.codes
-        )
+        values = np.array(layout.table)[plane.codes] if layout.table else plane.codes
+        terms.append(spread(plane.scales, layout.group) * spread(plane.sub_scales, layout.sub_group) * values)
         if layout.offset:
             terms.append(
                 spread(plane.offset_scales, layout.group) * spread(plane.sub_offsets, layout.sub_group)

@@ -52,12 +52,12 @@ def run(source, tmp_path_factory):
 def test_it_conforms(run):
     output = run(CONFORM)
     passed = re.findall(r"^(\S+) +pass ", output, re.MULTILINE)
-    assert passed == ["SAMPLE-1", "BACKEND-2", "TREE-2", "DECODER-1", "ENCODER-1"]
-    assert output.endswith("Backend quick passes 12 of 12 checks.\n")
+    assert passed == ["SAMPLE-1", "BACKEND-2", "TREE-2", "DECODER-1", "DECODER-4", "DECODER-3", "ENCODER-1"]
+    assert output.endswith("Backend quick passes 17 of 17 checks.\n")
 
 
 def test_its_own_pytest_runs_the_kit(run):
-    assert re.search(r"\b13 passed, \d+ skipped", run(PYTEST))
+    assert re.search(r"\b18 passed, \d+ skipped", run(PYTEST))
 
 
 def test_its_kernel_is_timed_beside_the_reference_and_the_run_is_saved(run, source):
