@@ -11,6 +11,7 @@ from tritspec.backends.contract import Backend, ModelPlan
 from tritspec.backends.features import model_features
 from tritspec.backends.registry import load_models
 from tritspec.refimpl.attention import attention
+from tritspec.refimpl.eager import EagerOps
 from tritspec.refimpl.rope import rope
 from tritspec.tools.conform.models import check_model, tiny_model
 from tritspec.tools.conform.suite import matching, run_check
@@ -82,3 +83,21 @@ def test_a_layout_is_given_only_to_a_backend_that_declares_it(tmp_path, make, ki
 def test_one_name_is_not_a_set_of_names():
     with pytest.raises(Error, match="not as one string"):
         Backend("careless", supports="windows")
+
+
+class FirstOps:
+    """A backend's own `Ops`, with only the methods and the parameters of release 0.1.0."""
+
+    def __init__(self, ops):
+        self.rope = lambda x: ops.rope(x)
+        self.attention = lambda layer, query, key, value: ops.attention(layer, query, key, value)
+        for name in "embed", "embed_positions", "rms_norm", "layer_norm", "linear", "add", "add_bias":
+            setattr(self, name, getattr(ops, name))
+        for name in "silu_gate", "relu2_gate", "gelu", "hadamard", "select":
+            setattr(self, name, getattr(ops, name))
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "bitnet", "complex", "llada", "roberta"])
+def test_a_model_with_no_feature_makes_only_the_first_releases_calls(name, monkeypatch):
+    monkeypatch.setattr(released_backends, "EagerOps", lambda *arguments: FirstOps(EagerOps(*arguments)))
+    check_model(released_backends.with_a_loader(), tiny_model(name))

@@ -1,4 +1,4 @@
-"""What the kit knows about an operation. `contracts.py` holds one entry for each."""
+"""What the kit knows about an operation. `contracts/` holds one entry for each."""
 
 import inspect
 from collections.abc import Callable

@@ -11,7 +11,7 @@ from ...backends.contract import Backend
 from ...backends.ngram import MAX_DRAFT
 from ...backends.ngram_table import PAD, PAIR_WORDS, Ints, Pairs
 from ...refimpl.ngram import CONTEXT, DYNAMIC, MAX_COUNT, MAX_ORDER, STATIC, STATIC_ORDER, THRESHOLDS
-from .contracts import VOCABULARIES
+from .contracts.table import VOCABULARIES
 from .judge import Judge
 from .ngram_pair import NgramPair
 from .search import run_machine, search
