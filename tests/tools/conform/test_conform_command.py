@@ -136,7 +136,7 @@ def test_the_report_covers_the_five_components():
 def test_the_default_backend_passes_the_tiny_models():
     result = conform("--only", "model/*")
     assert result.exit_code == 0
-    assert result.stdout.splitlines()[1].split() == ["DECODER-1", "pass", "6/6"]
+    assert result.stdout.splitlines()[1].split() == ["DECODER-1", "pass", "9/9"]
 
 
 @pytest.mark.parametrize("name", ["call", "script"])
