@@ -19,7 +19,7 @@ import tiny_models
 import tiny_predictors
 import typer
 
-from tritspec.tools.cli import app
+from tritspec.tools.cli import make_app
 from tritspec.tools.formats import hub
 from tritspec.tools.formats.hub.names import parse_name
 
@@ -63,7 +63,7 @@ def parse(arguments):
             disarm(subcommand)
         return command
 
-    disarm(typer.main.get_command(app)).main(arguments, "tritspec", standalone_mode=False)
+    disarm(typer.main.get_command(make_app())).main(arguments, "tritspec", standalone_mode=False)
     return values
 
 
@@ -96,7 +96,7 @@ def run_page(text, name):
             for arguments in commands(code):
                 print(f"{name}: tritspec {shlex.join(arguments)}")  # pytest shows it if it fails
                 if can_run(arguments, parse(arguments)):
-                    assert not app(arguments, prog_name="tritspec", standalone_mode=False)
+                    assert not make_app()(arguments, prog_name="tritspec", standalone_mode=False)
 
 
 @pytest.fixture(scope="module")

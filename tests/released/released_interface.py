@@ -6,7 +6,7 @@ import pkgutil
 
 import typer.main
 
-from tritspec.tools.cli import app
+from tritspec.tools import cli
 
 
 def parameters(name):
@@ -48,7 +48,8 @@ def attributes(name):
 
 def commands(command=None, name="tritspec"):
     """Each command's words: "--flag", "--option VALUE", and "ARGUMENT 1". A "!" marks a required one."""
-    command = command or typer.main.get_command(app)
+    # `record_release.py` runs this on the release, which built its commands on import.
+    command = command or typer.main.get_command(cli.make_app() if hasattr(cli, "make_app") else cli.app)
     arguments = [param for param in command.params if param.param_type_name == "argument"]
     words = [f"ARGUMENT {n}{'!' * param.required}" for n, param in enumerate(arguments, 1)]
     for param in command.params:

@@ -2,37 +2,50 @@
 
 import os
 import sys
+from collections.abc import Sequence
+from importlib import import_module
 from typing import Annotated, NoReturn
 
 import typer
 
 from ...refimpl.errors import Error
-from .commands import explain, ngram
-from .commands.batch import batch
-from .commands.bench import bench
-from .commands.chat import chat
-from .commands.conform import conform
-from .commands.diffuse import diffuse
-from .commands.generate import generate
-from .commands.info import info
-from .commands.perplexity import perplexity
-from .commands.quantize import quantize
-from .commands.serve import serve
 from .parsing import StrictGroup
 from .process import command_process
 from .terminal import one_line
 
-app = typer.Typer(
-    help="Language models on CPUs, in the exact bits of a readable reference.",
-    cls=StrictGroup,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+# Each is a function in the module of its name, or for a group of commands that module's `app`.
+COMMANDS = (
+    "generate",
+    "chat",
+    "serve",
+    "batch",
+    "diffuse",
+    "perplexity",
+    "quantize",
+    "bench",
+    "conform",
+    "info",
 )
-for command in generate, chat, serve, batch, diffuse, perplexity, quantize, bench, conform, info:
-    app.command()(command)
-app.add_typer(explain.app, name="explain")
-app.add_typer(ngram.app, name="ngram")
+GROUPS = ("explain", "ngram")
+
+
+def make_app(names: Sequence[str] = COMMANDS + GROUPS) -> typer.Typer:
+    """Build the command line with these commands. Importing and building them all takes 30 ms."""
+    app = typer.Typer(
+        help="Language models on CPUs, in the exact bits of a readable reference.",
+        cls=StrictGroup,
+        callback=_root,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in names:
+        module = import_module(f".commands.{name}", __name__)
+        if name in GROUPS:
+            app.add_typer(module.app, name=name)
+        else:
+            app.command()(getattr(module, name))
+    return app
 
 
 def _print_version(wanted: bool) -> None:
@@ -43,7 +56,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
@@ -59,7 +71,9 @@ def main() -> NoReturn:
 
 def _run() -> NoReturn:
     try:
-        status = app(sys.argv[1:] or ["--help"], prog_name="tritspec", standalone_mode=False)
+        words = sys.argv[1:] or ["--help"]
+        app = make_app(words[:1]) if words[0] in COMMANDS + GROUPS else make_app()
+        status = app(words, prog_name="tritspec", standalone_mode=False)
         sys.stdout.flush()
     except Error as error:
         _fail(str(error), 1)

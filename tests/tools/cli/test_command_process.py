@@ -9,7 +9,10 @@ PROGRAM = """
 import logging, os, pathlib, signal, sys, tempfile, warnings
 from tritspec.tools import cli
 
-@cli.app.command()
+app = cli.make_app([])
+cli.make_app = lambda: app
+
+@app.command()
 def noisy():
     own = logging.getLogger("library")
     own.addHandler(logging.StreamHandler())
@@ -18,7 +21,7 @@ def noisy():
     logging.getLogger("tritspec").warning("b %s", "\\x1b[2J\\nc")
     warnings.warn("d \\x9b")
 
-@cli.app.command()
+@app.command()
 def work(folder: str, number: int):
     with tempfile.TemporaryDirectory(dir=folder):
         try:

@@ -5,7 +5,7 @@ import pytest
 import typer
 
 from tritspec import Error
-from tritspec.tools.cli import app
+from tritspec.tools.cli import make_app
 from tritspec.tools.cli.commands import explain
 
 PICTURES = Path(__file__).parents[3] / "docs" / "pictures"
@@ -15,7 +15,7 @@ TOPICS = list(typer.main.get_command(explain.app).commands)
 @pytest.fixture
 def run(capsys):
     def run(*arguments):
-        app(["explain", *map(str, arguments)], standalone_mode=False)
+        make_app()(["explain", *map(str, arguments)], standalone_mode=False)
         return capsys.readouterr().out
 
     return run

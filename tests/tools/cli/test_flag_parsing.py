@@ -4,7 +4,7 @@ import pytest
 import typer
 
 import tritspec
-from tritspec.tools.cli import app
+from tritspec.tools.cli import make_app
 from tritspec.tools.cli.flags import SamplingFlags
 from tritspec.tools.engine import llm
 
@@ -16,7 +16,7 @@ def leaves(command, path=()):
         yield " ".join(path)
 
 
-COMMANDS = ["", "ngram", "explain", *leaves(typer.main.get_command(app))]
+COMMANDS = ["", "ngram", "explain", *leaves(typer.main.get_command(make_app()))]
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from tritspec import Error
-from tritspec.tools.cli import app
+from tritspec.tools.cli import make_app
 from tritspec.tools.conform.replay import read_replay
 from tritspec.tools.conform.vector_file import read_values, write_values
 
@@ -35,7 +35,7 @@ def replayed(check):
 
 
 def conform(*arguments):
-    return CliRunner().invoke(app, ["conform", *map(str, arguments)], catch_exceptions=False)
+    return CliRunner().invoke(make_app(), ["conform", *map(str, arguments)], catch_exceptions=False)
 
 
 def test_the_run_goes_on_after_a_failure_a_wrong_type_a_crash_and_a_hang():

@@ -10,7 +10,7 @@ import pytest
 import tiny_models
 
 from tritspec import LLM, Error, SamplingParams
-from tritspec.tools.cli import app
+from tritspec.tools.cli import make_app
 from tritspec.tools.engine.llm import engine_of
 from tritspec.tools.engine.loading import SEQUENCES
 
@@ -240,7 +240,7 @@ def test_a_client_may_leave_in_the_middle_of_its_body(server):
 )
 def test_a_port_in_use_or_a_bad_flag_is_named_before_any_model_loads(server, flags, complaint):
     with pytest.raises(Error, match=complaint):
-        app(["serve", "-m", "/no/model", "--port", str(server.port), *flags], standalone_mode=False)
+        make_app()(["serve", "-m", "/no/model", "--port", str(server.port), *flags], standalone_mode=False)
 
 
 def test_a_step_that_fails_ends_its_calls_with_500_and_the_next_call_works(alone, monkeypatch):
@@ -266,7 +266,7 @@ def test_the_sampling_flags_go_over_the_models_values(tmp_path):
 def test_an_empty_key_in_the_environment_does_not_open_the_server(monkeypatch):
     monkeypatch.setenv("TRITSPEC_API_KEY", "")
     with pytest.raises(Error, match="TRITSPEC_API_KEY is empty"):
-        app(["serve", "-m", "/no/model", "--port", "0"], standalone_mode=False)
+        make_app()(["serve", "-m", "/no/model", "--port", "0"], standalone_mode=False)
 
 
 @pytest.mark.slow

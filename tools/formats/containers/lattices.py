@@ -4,7 +4,6 @@ Each point is expanded to a code for each weight, and the top bit of a code is i
 A stored sub-scale s stands for 2s + 1.
 """
 
-import tomllib
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -87,6 +86,8 @@ def _points(grid: str, indices: NDArray[Any]) -> Raw:
 @cache
 def _grids() -> dict[str, NDArray[Any]]:
     """Read each grid as one word for each point, so that a look-up moves all of the point's codes at once."""
+    import tomllib  # here, so that a start with no lattice type does not pay for it
+
     grids = {}
     for name, text in tomllib.loads(Path(__file__).with_name("grids.toml").read_text("utf-8")).items():
         points = text.split()
