@@ -50,6 +50,12 @@ def release(reserved: NDArray[Any]) -> bool:
     return False
 
 
+def release_freed_heap() -> None:
+    """Give the system back the memory that glibc's malloc keeps after it is freed."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 @dataclass(eq=False)
 class Buffer:
     """An array that is needed from one stage of a step to another. `allocate` gives it its memory."""

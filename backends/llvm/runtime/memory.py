@@ -7,7 +7,7 @@ import numpy as np
 from ....refimpl.errors import Error
 from ....refimpl.memory import frame_size, keeping_order, kept_chunks, least_budget
 from ...checkpoint import Checkpoint, Progress, no_progress
-from ...codegen.arena import allocate, release, reserve
+from ...codegen.arena import allocate, release, release_freed_heap, reserve
 from ...codegen.panels import Packed
 from ...codegen.repack import Image
 from ...codegen.targets import Target
@@ -38,6 +38,7 @@ def load_within(
         for offset, vector in model.vectors.items():
             file.read(offset, vector.view(np.uint8))
         pagers.append(WeightPager(target, model.sites(), file, staging, progress))
+    release_freed_heap()  # or their temporary memory would stay, beside a budget that is then full
     memory = _Memory(budget, needs, pagers)
     memory.settle(progress)
     return [StreamedModel(memory, index, pool) for index in range(len(plans))]

@@ -109,5 +109,6 @@ def test_a_real_model_stays_within_its_budget(smol, monkeypatch):
     monkeypatch.setitem(sys.modules, "__main__", ModuleType("__main__"))
     report = memory.measure_peaks(str(smol), None, budget=70_000_000, tokens=4)
     assert report["full context"]["prompt"] > 500
-    assert max(report[case]["peak_mb"] for case in ("first run", "later run", "full context")) <= 70 + 200
+    for case in "first run", "later run", "full context":
+        assert report[case]["peak_mb"] <= 70 + 200, report
     assert report["full context"]["peak_mb"] - report["later run"]["peak_mb"] < 30
