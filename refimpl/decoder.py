@@ -213,17 +213,24 @@ def project(ops: Ops[Tensor], config: DecoderConfig, layer: int, x: Tensor, *nam
     return [product(name) for name in names]
 
 
+def attention_shapes(config: DecoderConfig) -> Shapes:
+    """List the gain and the four matrices of a layer's attention."""
+    queries = config.heads * config.head_dim
+    keys = config.kv_heads * config.head_dim
+    return {
+        "attention_norm": (config.width,),
+        "query": (queries, config.width),
+        "key": (keys, config.width),
+        "value": (keys, config.width),
+        "output": (config.width, queries),
+    }
+
+
 def llama_shapes(config: DecoderConfig) -> Shapes:
     """List every weight that `llama` names (spec DECODER-2)."""
     width = config.width
-    queries = config.heads * config.head_dim
-    keys = config.kv_heads * config.head_dim
     layer: Shapes = {
-        "attention_norm": (width,),
-        "query": (queries, width),
-        "key": (keys, width),
-        "value": (keys, width),
-        "output": (width, queries),
+        **attention_shapes(config),
         "mlp_norm": (width,),
         "gate": (config.mlp_width, width),
         "up": (config.mlp_width, width),
@@ -233,7 +240,10 @@ def llama_shapes(config: DecoderConfig) -> Shapes:
     if config.input_norm_epsilon is not None:
         layer |= {f"{name}_input_norm": shape[1:] for name, shape in layer.items() if len(shape) == 2}
     if config.sub_norms:
-        layer |= {"attention_sub_norm": (queries,), "mlp_sub_norm": (config.mlp_width,)}
+        layer |= {
+            "attention_sub_norm": (config.heads * config.head_dim,),
+            "mlp_sub_norm": (config.mlp_width,),
+        }
     if config.head_norms:
         layer |= {"query_norm": (config.head_dim,), "key_norm": (config.head_dim,)}
     return {

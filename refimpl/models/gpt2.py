@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..decoder import Architecture, DecoderConfig, Ops, Shapes, Tensor, project
+from ..decoder import Architecture, DecoderConfig, Ops, Shapes, Tensor, attention_shapes, project
 from ..mlp import gelu_tanh
 
 PROJECTIONS = ("query", "key", "value", "output", "up", "down")
@@ -52,14 +52,8 @@ def _norm(ops: Ops[Tensor], config: Gpt2Config, x: Tensor, gain: str) -> Tensor:
 def gpt2_shapes(config: Gpt2Config) -> Shapes:
     """List every weight that `gpt2` names (spec DECODER-3)."""
     width = config.width
-    queries = config.heads * config.head_dim
-    keys = config.kv_heads * config.head_dim
     layer: Shapes = {
-        "attention_norm": (width,),
-        "query": (queries, width),
-        "key": (keys, width),
-        "value": (keys, width),
-        "output": (width, queries),
+        **attention_shapes(config),
         "mlp_norm": (width,),
         "up": (config.mlp_width, width),
         "down": (width, config.mlp_width),
