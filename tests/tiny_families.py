@@ -242,12 +242,7 @@ def write_gguf(path, name, kind="F32", *, edit=None, **overrides):
         else:
             writer.add_tensor(stored, gguf.quantize(weight, matrix_type), raw_dtype=matrix_type)
 
-    if edit:
-        edit(writer)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    tiny_models.finish_gguf(writer, edit)
     return Path(path)
 
 

@@ -160,13 +160,18 @@ def write_gguf(path, family="llama", kind="Q8_0", seed=0, *, part_tensors=0, edi
             data = _random_blocks(rng, kind, weight) if wide else gguf.quantize(weight, matrix_type)
             writer.add_tensor(name, data, raw_dtype=matrix_type)
 
+    finish_gguf(writer, edit)
+    return writer.format_shard_names(Path(path))[0]
+
+
+def finish_gguf(writer, edit=None):
+    """Write the file out, after `edit(writer)` has had its turn."""
     if edit:
         edit(writer)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return writer.format_shard_names(Path(path))[0]
 
 
 def _tokenizer_file():
