@@ -20,6 +20,8 @@ from .access import Access, client_identity
 from .calls import Calls
 from .metrics import Metrics
 from .pacing import Pacer
+from .page.files import page_files
+from .page.markdown import markdown_trees
 from .reply import Reply, json_response, unless_client_leaves
 from .uploads import Uploads
 
@@ -94,6 +96,10 @@ def create_app(
     async def tokenizer_info() -> Response:
         return json_response(tokens.tokenizer_info(engine))
 
+    @routes.post("/page/markdown")
+    async def markdown(request: Request) -> Response:
+        return await with_body(request, lambda body: json_response(markdown_trees(body)))
+
     @routes.get("/metrics")
     async def prometheus() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
@@ -113,6 +119,7 @@ def create_app(
     for kind in ApiError, HTTPException, Exception:
         app.add_exception_handler(kind, refuse)
     app.include_router(routes)
+    app.include_router(page_files)
     return _guarded(app, access, metrics)
 
 

@@ -1,0 +1,1 @@
+"""Serves the chat page: its files, and the route that parses its Markdown."""
