@@ -112,6 +112,7 @@ class ChatBody(GenerationBody):
     # Clients that build one body for both routes send 0.
     logprobs: Annotated[Switch, BeforeValidator(lambda wanted: wanted or False)] = False
     top_logprobs: TopLogprobs = 0
+    return_sources: Switch = False
 
     @field_validator("messages")
     @classmethod

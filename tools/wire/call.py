@@ -8,6 +8,7 @@ from .choices import Choice
 from .errors import ApiError
 from .lazy_json import materialized
 from .parsing import Json
+from .timings import timings
 
 
 class Call:
@@ -55,7 +56,11 @@ class Call:
             | {"object": self._kind.CHUNK_OBJECT}
             | ({"usage": None} if self._streams_usage else {})
         )
-        events = [head | {"choices": [piece]} for choice in self._choices for piece in choice.pieces()]
+        events = []
+        for choice in self._choices:
+            for piece in choice.pieces():
+                ending = {"timings": timings(choice.request.stats)} if piece["finish_reason"] else {}
+                events.append(head | {"choices": [piece]} | ending)
         if done and self._streams_usage:
             events.append(head | {"choices": [], "usage": self.usage()})
         return events, done

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate, chain
 
 from ..engine.request import Request
-from ..engine.results import FinishReason, Logprob
+from ..engine.results import Chunk, FinishReason, Logprob
 from ..formats.tokenizers.tokenizer import Tokenizer
 from .parsing import Json
 
@@ -35,7 +35,10 @@ class Choice(ABC):
     OBJECT: str
     CHUNK_OBJECT: str
 
-    def __init__(self, request: Request, index: int, spellings: Spellings, echo: str | None) -> None:
+    def __init__(
+        self, request: Request, index: int, spellings: Spellings, echo: str | None, sources: bool
+    ) -> None:
+        self._sources = sources
         self.request = request
         self._index = index
         self._spellings = spellings
@@ -56,11 +59,17 @@ class Choice(ABC):
         chunks = [self.request.chunks.popleft() for _ in range(len(self.request.chunks))]
         text = "".join(chunk.text for chunk in chunks)
         logprobs = [entry for chunk in chunks for entry in chunk.logprobs or ()]
-        if text or logprobs or (chunks and not self._begun):
-            yield self._entry(text, logprobs, None, whole=False)
+        if text or logprobs or (chunks and (self._sources or not self._begun)):
+            yield self._entry(text, logprobs, None, whole=False) | self._sources_of(chunks)
             self._begun = True
         if chunks and (completion := chunks[-1].completion):
-            yield self._entry("", [], completion.finish_reason, whole=False)
+            yield self._entry("", [], completion.finish_reason, whole=False) | self._sources_of([])
+
+    def _sources_of(self, chunks: list[Chunk]) -> Json:
+        if not self._sources:
+            return {}
+        shown = (chunk for chunk in chunks if chunk.tokens or chunk.text)
+        return {"sources": [{"text": one.text, "reasoning": False, "drafter": one.source} for one in shown]}
 
     @abstractmethod
     def _entry(

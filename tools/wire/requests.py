@@ -69,6 +69,7 @@ def prepare(
 
     choices: list[Choice] = []
     origin = _origin(fields, client)
+    sources = isinstance(fields, ChatBody) and fields.return_sources
     spellings = Spellings(engine.files.tokenizer)
     for prompt in prompts:
         for sample in range(fields.samples):
@@ -82,7 +83,7 @@ def prepare(
                     reply=prompt.opens_reply,
                     origin=origin,
                 )
-            choices.append(kind(request, len(choices), spellings, prompt.echo))
+            choices.append(kind(request, len(choices), spellings, prompt.echo, sources))
     return Call(choices, fields.samples, model, fields.stream, fields.stream_options.include_usage)
 
 

@@ -77,6 +77,29 @@ def test_a_stream_adds_up_to_the_whole_answer(server):
         type(chunk).model_validate(chunk.to_dict())
 
 
+def test_a_stream_says_how_fast_it_was_and_which_drafter_gave_each_token(server):
+    fields = {"max_tokens": 20, "logit_bias": {tiny_models.TOKENS.index("x"): 100}, "stream": True}
+    fields |= {"prediction": {"type": "content", "content": "x" * 20}, "return_sources": True}
+    chunks = list(
+        server.client.post(
+            "/chat/completions",
+            cast_to=object,
+            body={"messages": HELLO} | fields,
+            stream=True,
+            stream_cls=openai.Stream[object],
+        )
+    )
+    sources = []
+    for chunk in chunks:
+        (piece,) = chunk["choices"]
+        assert "".join(entry["text"] for entry in piece["sources"]) == piece["delta"].get("content", "")
+        assert ("timings" in chunk) == bool(piece["finish_reason"])
+        sources += piece["sources"]
+    timings = chunks[-1]["timings"]
+    assert len(sources) == timings["predicted_n"] == 20
+    assert sum(entry["drafter"] is not None for entry in sources) == timings["draft_n_accepted"]
+
+
 def test_a_stream_without_usage_ends_with_its_last_choice(server):
     response = server.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 2, "stream": True})
     *_, last, done, nothing = response.text.split("\n\n")
