@@ -95,7 +95,7 @@ def _run_model(path):
     llm = LLM(path, backend="numpy", threads=1, context=64, draft="none")
     llm.detokenize(llm.tokenize(TEXT))
     llm.generate([5], SamplingParams(1))
-    engine_of(llm).prompts.chat_ids(MESSAGES)
+    engine_of(llm).prompts.chat(MESSAGES)
 
 
 def _use_tokenizer(folder):

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, fields, is_dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 from ...refimpl.errors import Error
+from ..formats.text import read_text
 from . import options
 from .options import sampling
 
@@ -76,6 +77,7 @@ class ModelFlags(LoadingFlags):
     draft_model: options.DraftModel = None
     ngram_static: options.NgramStatic = None
     ngram_dynamic: options.NgramDynamic = None
+    chat_template_file: options.ChatTemplateFile = None
 
     def __post_init__(self) -> None:
         from ..engine.drafting.settings import MODES, check_mode
@@ -89,6 +91,11 @@ class ModelFlags(LoadingFlags):
         ):
             if value and drafter not in MODES[self.draft]:
                 raise Error(f"--draft {self.draft} makes no use of {flag}: drop one of them")
+
+    def arguments(self) -> dict[str, Any]:
+        arguments = super().arguments()
+        file = arguments.pop("chat_template_file")
+        return arguments | {"chat_template": read_text(file) if file else None}
 
     def load_options(self) -> "LoadOptions":
         from ..engine.loading import LoadOptions
@@ -118,7 +125,7 @@ class SamplingFlags:
     presence_penalty: Annotated[float, sampling(help="Charged once to each token in the output.")] = 0.0
     frequency_penalty: Annotated[float, sampling(help="Charged for each use in the output.")] = 0.0
 
-    def params(self) -> "SamplingParams":
+    def params(self, **constraint: Any) -> "SamplingParams":
         from ..engine.params import SamplingParams
 
         unlimited = self.max_tokens in (-1, -2)  # -2 is llama.cpp's full context
@@ -134,4 +141,5 @@ class SamplingFlags:
             repetition_penalty=self.repeat_penalty,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
+            **constraint,
         )

@@ -100,6 +100,10 @@ MemoryBudget = Annotated[
     Option(help="Such as 600MB. Weights that do not fit are streamed from disk.", rich_help_panel=_MODEL),
 ]
 
+ChatTemplateFile = Annotated[
+    Path | None, Option(help="A Jinja template to use in place of the model's own.", rich_help_panel=_MODEL)
+]
+
 Draft = Annotated[str, Option(help="auto, none, ngram, adapld or model.", rich_help_panel=_DRAFTS)]
 DraftModel = Annotated[
     str | None,

@@ -16,7 +16,7 @@ from ...refimpl.window import RowCosts
 from ..engine.loading import LoadOptions, Location
 from ..engine.owner import Owner, Report
 from ..engine.params import require_whole
-from ..engine.prompts import Messages, Prompts, opens_reply
+from ..engine.prompts import Messages, Prompts
 from . import DEFAULT_PREDICTOR, MASK
 from .loading import MAX_CONTEXT, load_predictor
 from .predictor import ModelPredictor
@@ -105,9 +105,9 @@ class Diffuser:
         require_whole("max_tokens", max_tokens, 1, MAX_CONTEXT)
         ends = self._files.end_tokens
         if isinstance(prompt, str):
-            ids = self._prompts.ids(prompt)
+            ids, reply = self._prompts.encode(prompt)
         elif self.has_chat_template:
-            ids = self._prompts.chat_ids(prompt)
+            ids, reply = self._prompts.chat(prompt)
         else:
             raise Error("this model has no chat template: give the prompt as plain text")
         if self._masking.mask in ids:
@@ -116,7 +116,7 @@ class Diffuser:
             ids + [self._masking.mask] * max_tokens, len(ids), ends, watch, settings
         )
         tokens = list(takewhile(lambda token: token not in ends, tokens))
-        stream = self._files.tokenizer.stream(() if opens_reply(prompt) else ids)
+        stream = self._files.tokenizer.stream(() if reply.opens_message else ids)
         return Diffused("".join(map(stream.push, tokens)) + stream.flush(), tokens, stats)
 
     def measure_row_costs(self) -> RowCosts:

@@ -8,31 +8,37 @@ from ...refimpl.errors import Error
 from ..formats.tokenizers.tokenizer import Tokenizer
 from .llm import LLM, engine_of
 from .params import SamplingParams
-from .prompts import PromptTooLong
+from .prompts import ChatOptions, EncodedChat, PromptTooLong
 from .request import Request
 
 
 class Turn(NamedTuple):
     question: str
     answer: str
+    reasoning: str = ""
 
 
 class Conversation:
     """Holds the turns. `ask` makes a request, the caller runs it, and `record` keeps the answer."""
 
-    def __init__(self, llm: LLM, params: SamplingParams, system: str | None) -> None:
+    def __init__(
+        self, llm: LLM, params: SamplingParams, system: str | None, thinking: bool | None = None
+    ) -> None:
         """Take the model over: nothing else may use `llm`."""
         # Given spare sequences, the scheduler would save a long turn that was taken back, as if another
         # user might want it, and read the whole conversation into a new one.
         self.engine = engine_of(llm)
         self.engine.use_one_sequence()
         self._params = params
+        self._options = ChatOptions(thinking=thinking)
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self.turns: list[Turn] = []
         self.forgotten = 0  # of the oldest turns, which no longer fit in the context
         self._held: list[int] = []  # the last request's tokens, which the cache still has
         self._asked = "", 0
-        self._ids([], "Hi")  # a template that refuses a system prompt does so before anyone types
+        # A template that refuses a system prompt, or a bad constraint, shows before anyone types.
+        ids, self._reply = self._encode([], "Hi")
+        self.engine.request(ids, params, reply=self._reply)
 
     def ask(self, question: str) -> tuple[Request, int]:
         """Return the request, and how many more turns it leaves out to have room for an answer."""
@@ -51,13 +57,13 @@ class Conversation:
             )
             ids = self._ids(self.turns[first:], question)
         self._asked = question, first
-        return self.engine.request(ids, self._params, reply=True), first - self.forgotten
+        return self.engine.request(ids, self._params, reply=self._reply), first - self.forgotten
 
-    def record(self, request: Request, answer: str) -> None:
+    def record(self, request: Request, answer: str, reasoning: str = "") -> None:
         """Keep an answer as far as it got. If it was stopped before it began, drop the question too."""
-        if answer or request.completion:
+        if answer or reasoning or request.completion:
             question, self.forgotten = self._asked
-            self.turns.append(Turn(question, answer))
+            self.turns.append(Turn(question, answer, reasoning))
             self._held = request.tokens
 
     def undo(self) -> None:
@@ -91,15 +97,19 @@ class Conversation:
         return ids if len(ids) <= limit else None
 
     def _ids(self, turns: Sequence[Turn], question: str) -> list[int]:
+        ids, self._reply = self._encode(turns, question)
+        return respell(ids, self._held, self.engine.files.tokenizer)
+
+    def _encode(self, turns: Sequence[Turn], question: str) -> EncodedChat:
         """Render every turn afresh, since some templates rewrite the earlier ones."""
         messages = list(self._opening)
         for turn in turns:
+            reasoning = {"reasoning_content": turn.reasoning} if turn.reasoning else {}
             messages += [
                 {"role": "user", "content": turn.question},
-                {"role": "assistant", "content": turn.answer},
+                {"role": "assistant", "content": turn.answer} | reasoning,
             ]
-        ids = self.engine.prompts.chat_ids([*messages, {"role": "user", "content": question}])
-        return respell(ids, self._held, self.engine.files.tokenizer)
+        return self.engine.prompts.chat([*messages, {"role": "user", "content": question}], self._options)
 
 
 def respell(ids: Sequence[int], held: Sequence[int], tokenizer: Tokenizer) -> list[int]:

@@ -4,14 +4,15 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from queue import SimpleQueue
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from ...backends.checkpoint import Progress, no_progress
 from ...backends.contract import MAX_ROWS
 from ...refimpl.errors import Error
+from ..formats.replies.reply import RAW, Reply
 from .loading import SEQUENCES, LoadOptions, load
 from .owner import Owner
 from .params import SamplingParams
@@ -22,6 +23,9 @@ from .scheduling.origin import LOCAL, Origin
 from .scheduling.scheduler import Scheduler
 from .scheduling.stepper import Stepper, Submission
 from .scoring import Scorer
+
+if TYPE_CHECKING:
+    from .constraints.compiler import Compiler
 
 JOBS_AHEAD = 2 * SEQUENCES  # so that a sequence that comes free always finds a request waiting
 
@@ -59,6 +63,12 @@ class Engine:
         """Other threads may only count its requests."""
         return self._stepper.scheduler
 
+    @cached_property
+    def _compiler(self) -> "Compiler":
+        from .constraints.compiler import Compiler  # late, since most programs need no llguidance
+
+        return Compiler(self.files.tokenizer, self.files.checkpoint.config.vocabulary)
+
     def use_one_sequence(self) -> None:
         """Run one request at a time, each over the last one's prefix. Call this before any request."""
         self._stepper = Stepper(replace(self.loaded, at_once=1), self._owner)
@@ -75,10 +85,13 @@ class Engine:
         *,
         sample_index: int = 0,
         score_prompt: bool = False,
-        reply: bool = False,
+        reply: Reply = RAW,
         origin: Origin = LOCAL,
     ) -> Request:
-        """Return a checked request, not yet submitted. `ids` come from `prompts`."""
+        """Return a checked request, not yet submitted. `ids` and `reply` come from `prompts`.
+
+        Its grammar is compiled here, in the caller's thread, so that no step waits for that.
+        """
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             raise Error(f"params must be a SamplingParams, not {type(params).__name__}")
@@ -88,6 +101,7 @@ class Engine:
         biased, _ = params.bias_arrays
         self.prompts.checked([biased.max(initial=0).item(), max(params.stop_token_ids, default=0)])
         expected = () if prediction is None else self.prompts.prediction_ids(prediction)
+        has_grammar = params.constraint or reply.tools
         return Request(
             ids,
             params,
@@ -97,6 +111,7 @@ class Engine:
             sample_index=sample_index,
             score_prompt=score_prompt,
             reply=reply,
+            matcher=self._compiler.matcher(params, reply, origin.scope) if has_grammar else None,
             origin=origin,
         )
 

@@ -13,9 +13,12 @@ from . import scoring
 from .engine import Engine
 from .loading import LoadOptions, Location
 from .params import SamplingParams, require_whole
-from .prompts import Messages, Prompt, opens_reply
+from .prompts import ChatOptions, Messages, Prompt
 from .request import Request
 from .results import Chunk, Completion
+
+Tools = Sequence[Mapping[str, Any]]
+ToolChoice = str | Mapping[str, Any]
 
 
 class LLM:
@@ -40,6 +43,7 @@ class LLM:
         *,
         revision: str | None = None,
         pre_tokenizer: str | None = None,
+        chat_template: str | None = None,
         progress: Progress = no_progress,
     ) -> None:
         options = LoadOptions(
@@ -56,6 +60,7 @@ class LLM:
             memory_budget=memory_budget,
             revision=revision,
             pre_tokenizer=pre_tokenizer,
+            chat_template=chat_template,
         )
         self._open_engine: Engine | None = Engine(options, progress)
 
@@ -104,25 +109,48 @@ class LLM:
         return self._complete(self._engine.request(self._engine.prompts.ids(prompt), params, prediction))
 
     def chat(
-        self, messages: Messages, params: SamplingParams | None = None, prediction: Prompt | None = None
+        self,
+        messages: Messages,
+        params: SamplingParams | None = None,
+        prediction: Prompt | None = None,
+        *,
+        tools: Tools | None = None,
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
+        thinking: bool | None = None,
+        template_options: Mapping[str, Any] | None = None,
     ) -> Completion:
         """Answer a conversation, through the model's chat template."""
-        ids = self._engine.prompts.chat_ids(messages)
-        return self._complete(self._engine.request(ids, params, prediction, reply=opens_reply(messages)))
+        options = ChatOptions(tools, tool_choice, parallel_tool_calls, thinking, template_options)
+        ids, reply = self._engine.prompts.chat(messages, options)
+        return self._complete(self._engine.request(ids, params, prediction, reply=reply))
 
     def stream(
         self,
         prompt_or_messages: Prompt | Messages,
         params: SamplingParams | None = None,
         prediction: Prompt | None = None,
+        *,
+        tools: Tools | None = None,
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
+        thinking: bool | None = None,
+        template_options: Mapping[str, Any] | None = None,
     ) -> Iterator[Chunk]:
         """Yield chunks as their tokens are committed. Closing the iterator cancels the request."""
-        return self._engine.chunks(self._request(prompt_or_messages, params, prediction))
+        options = ChatOptions(tools, tool_choice, parallel_tool_calls, thinking, template_options)
+        return self._engine.chunks(self._request(prompt_or_messages, options, params, prediction))
 
     def generate_many(
         self,
         prompts: Iterable[Prompt | Messages],
         params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        tools: Tools | None = None,
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
+        thinking: bool | None = None,
+        template_options: Mapping[str, Any] | None = None,
     ) -> list[Completion]:
         """Run the prompts side by side. Each gets exactly the completion that it would get alone."""
         rows = _rows("prompts", prompts)
@@ -132,10 +160,11 @@ class LLM:
             raise Error(
                 f"there are {len(rows)} prompts but {len(each)} SamplingParams: give one, or one each"
             )
+        options = ChatOptions(tools, tool_choice, parallel_tool_calls, thinking, template_options)
         requests = []
         for index, (prompt, its_params) in enumerate(zip(rows, each, strict=True)):
             with _naming_row(index):
-                requests.append(self._request(prompt, its_params))
+                requests.append(self._request(prompt, options, its_params))
         self._engine.complete(requests)
         completions = []
         for index, request in enumerate(requests):
@@ -171,10 +200,14 @@ class LLM:
         )
 
     def _request(
-        self, given: Any, params: SamplingParams | None, prediction: Prompt | None = None
+        self,
+        given: Any,
+        options: ChatOptions,
+        params: SamplingParams | None,
+        prediction: Prompt | None = None,
     ) -> Request:
-        ids = self._engine.prompts.any_ids(given)
-        return self._engine.request(ids, params, prediction, reply=opens_reply(given))
+        ids, reply = self._engine.prompts.encode(given, options)
+        return self._engine.request(ids, params, prediction, reply=reply)
 
     def _complete(self, request: Request) -> Completion:
         self._engine.complete([request])

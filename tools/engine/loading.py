@@ -48,6 +48,7 @@ class LoadOptions:
     memory_budget: int | str | None = None
     revision: str | None = None
     pre_tokenizer: str | None = None
+    chat_template: str | None = None
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,13 @@ def load(options: LoadOptions, progress: Progress = no_progress) -> Loaded:
         context=options.context,
         kernels=backend.all_kernels,
     )
-    files = open_files(options.model, options.quant, inputs=options.inputs, revision=options.revision)
+    files = open_files(
+        options.model,
+        options.quant,
+        inputs=options.inputs,
+        revision=options.revision,
+        chat_template=options.chat_template,
+    )
     settings = settings_for(options.draft, has_draft_model, files.checkpoint.weight_count)
     plans = [_target_plan(files.checkpoint, options.context, settings)]
 

@@ -1,18 +1,24 @@
 """Says how to choose tokens, and when to stop."""
 
+import json
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 
 from ...refimpl.arithmetic import Floats, Integers
 from ...refimpl.errors import Error
+from ..formats.field_error import FieldError
 
 MAX_TOKEN_ID = 2**31 - 1
 MAX_BIAS = 1e30
+CONSTRAINTS = ("json_schema", "regex", "grammar", "choices")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,11 @@ class SamplingParams:
     _: KW_ONLY
     min_tokens: int = 0  # before which only the limit on length ends the output
     stop_token_ids: Sequence[int] = ()  # further end tokens, which `ignore_eos` does not ignore
+    # At most one of these constrains the answer.
+    json_schema: Any = None  # a schema, its JSON text, or a pydantic model
+    regex: str | None = None
+    grammar: str | None = None  # Lark or GBNF
+    choices: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         for name in "max_tokens", "logprobs":
@@ -71,6 +82,16 @@ class SamplingParams:
             _require_biases(self.logit_bias)
             object.__setattr__(self, "logit_bias", dict(self.logit_bias))  # the caller may change theirs
 
+        if len(given := [name for name in CONSTRAINTS if getattr(self, name) is not None]) > 1:
+            raise FieldError(f"an answer can have one constraint: give {given[0]} or {given[1]}", given[1])
+        for name in given:
+            object.__setattr__(self, name, _constraint(name, getattr(self, name)))
+
+    @property
+    def constraint(self) -> str | None:
+        """Name the field that constrains the answer, if one does."""
+        return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
+
     @property
     def penalizes(self) -> bool:
         return any((self.repetition_penalty != 1, self.presence_penalty, self.frequency_penalty))
@@ -80,6 +101,33 @@ class SamplingParams:
         """Return the ids and the amounts of `logit_bias`, as arrays that every sample shares."""
         biases = self.logit_bias or {}
         return np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float32)
+
+
+def _constraint(name: str, given: Any) -> Any:
+    """Check a constraint's type, and return a copy that the caller cannot change."""
+    if name == "json_schema":
+        return _schema(given)
+    is_list = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
+    texts = tuple(given) if name == "choices" and is_list else (given,)
+    if not texts or is_list != (name == "choices") or not all(isinstance(text, str) for text in texts):
+        expected = "a list of one or more strings" if name == "choices" else "a string"
+        raise FieldError(f"{name} must be {expected}, not {given!r:.80}", name)
+    if any(map(_SURROGATE.search, texts)):
+        raise FieldError(f"{name} has a lone surrogate, which is no character: give it as UTF-8", name)
+    return texts if name == "choices" else given
+
+
+def _schema(given: Any) -> dict[str, Any] | bool:
+    if hasattr(given, "model_json_schema"):
+        given = given.model_json_schema()
+    try:
+        schema = json.loads(given) if isinstance(given, str) else given
+        copied = json.loads(json.dumps(schema, allow_nan=False, ensure_ascii=False).encode())
+    except (TypeError, ValueError, RecursionError) as reason:
+        raise FieldError(f"json_schema is not valid JSON ({reason!s:.120})", "json_schema") from None
+    if not isinstance(copied, dict | bool):
+        raise FieldError(f"json_schema must be an object, not {given!r:.80}", "json_schema")
+    return copied
 
 
 def _require_ids(name: str, tokens: Sequence[int]) -> None:

@@ -7,22 +7,19 @@ from typing import Any
 
 from ...refimpl.errors import Error
 from ..formats.model import ModelFiles
-from ..formats.templates.messages import (
-    JsonCopier,
-    as_python,
-    is_continued,
-    is_sequence,
-    read_conversation,
-    require_prompt_size,
-)
+from ..formats.replies.reply import RAW, ChatOptions, EncodedChat, encode_chat
+from ..formats.templates.messages import as_python, is_sequence, require_prompt_size
 from ..formats.tokenizers.pieces import TextTooLong
 from ..formats.tokenizers.tokenizer import require_unicode
+
+__all__ = ["ChatOptions", "EncodedChat", "Messages", "Prompt", "PromptTooLong", "Prompts"]
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 
 # Tokenizing stops this many tokens past the context, so that a near miss can be told its exact length.
 OVERSHOOT = 2**15
+NO_OPTIONS = ChatOptions()
 
 
 class PromptTooLong(Error):
@@ -39,9 +36,13 @@ class Prompts:
         self._context = context
         self._limit = context + OVERSHOOT
 
-    def any_ids(self, prompt: Any) -> list[int]:
-        """Return the ids of a text, a list of ids or a conversation, in any type of sequence."""
-        return self.chat_ids(prompt) if _is_conversation(prompt) else self.ids(prompt)
+    def encode(self, prompt: Any, options: ChatOptions = NO_OPTIONS) -> EncodedChat:
+        """Encode a text, a list of ids or a conversation, in any type of sequence."""
+        if _is_conversation(prompt):
+            return self.chat(prompt, options)
+        if options != NO_OPTIONS:
+            raise Error("tools, thinking and template_options need a conversation: give a list of messages")
+        return EncodedChat(self.ids(prompt), RAW)
 
     def ids(self, prompt: Prompt) -> list[int]:
         """Return the ids of a raw prompt. A text starts with BOS if the model wants one."""
@@ -54,14 +55,14 @@ class Prompts:
             ids = tokenizer.encode(prompt, limit=self._limit)
         return self._fitting(ids)
 
-    def chat_ids(self, messages: Messages, /, **variables: Any) -> list[int]:
-        """Return the ids of a conversation in the model's chat template, which also sees `variables`."""
+    def chat(self, messages: Messages, options: ChatOptions = NO_OPTIONS) -> EncodedChat:
+        """Return the ids of a conversation in the model's chat template, and what the reply may hold."""
         template = self._files.chat_template
         if template is None:
             raise Error("this model has no chat template: give it plain text (generate, or --raw)")
         with self._refusing_long_text():
-            ids = template.encode(messages, self._files.tokenizer, self._limit, **variables)
-        return self._fitting(ids)
+            ids, reply = encode_chat(template, self._files.tokenizer, messages, options, self._limit)
+        return EncodedChat(self._fitting(ids), reply)
 
     def prediction_ids(self, prediction: Prompt) -> list[int]:
         """Return the ids of the output that a caller expects. In a text, control tokens stay text."""
@@ -119,14 +120,6 @@ class Prompts:
         )
         error.size = size
         return error
-
-
-def opens_reply(prompt: Any) -> bool:
-    """Tell whether the output for a prompt that `any_ids` took starts a message, or continues a text."""
-    if not _is_conversation(prompt):
-        return False
-    last = read_conversation(list(as_python(prompt))[-1:], JsonCopier())[0]
-    return not (is_continued(last) and last["content"])
 
 
 def _is_conversation(prompt: Any) -> bool:

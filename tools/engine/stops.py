@@ -13,29 +13,29 @@ class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
         self._spelt = list(stops)
         self._marked = list(stops)  # with a mark for each control token that has come
-        self._stops = set(stops)
+        self._stops = {stop: stop for stop in stops}  # from what is searched for, to its spelling
         self._marks: dict[str, str] = {}
         self._held = ""
-        self.stopped = False
+        self.found: str | None = None  # the stop string that ended the text
 
     def mark(self, spelling: str) -> str:
         """Return what to push for a control token, which is nothing unless a stop string names it."""
         if spelling and spelling not in self._marks and any(spelling in stop for stop in self._spelt):
             self._marks[spelling] = mark = chr(_MARKS[len(self._marks) % len(_MARKS)])
             self._marked = [stop.replace(spelling, mark) for stop in self._marked]
-            self._stops = {*self._spelt, *self._marked}
+            self._stops = dict(zip([*self._spelt, *self._marked], self._spelt * 2, strict=True))
         return self._marks.get(spelling, "")
 
     def push(self, text: str, last: bool = False) -> str:
         """Return the text that is now known to come before any stop string."""
-        if self.stopped:
+        if self.found:
             return ""
         if not self._stops:
             return text
         text = self._held + text
-        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped = True
-            cut = min(starts)
+        if starts := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            cut, stop = min(starts)
+            self.found = self._stops[stop]
         elif last:
             cut = len(text)
         else:

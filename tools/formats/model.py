@@ -27,7 +27,7 @@ from .masking import Masking, masking_from_gguf, masking_from_json
 from .quantization import quantization_from_json
 from .settings import Settings
 from .stated_weights import stated_weights
-from .templates.chat import ChatTemplate, template_from_folder, template_from_gguf
+from .templates.chat import ChatTemplate, check_own_source, template_from_folder, template_from_gguf
 from .templates.uncached import MissingTemplate
 from .ternary import with_float_inputs
 from .text import read_json
@@ -73,6 +73,7 @@ def open_model(
     revision: str | None = None,
     pre_tokenizer: str | None = None,
     context: int | None = None,
+    chat_template: str | None = None,
     kernels: Kernels = REFERENCE,
 ) -> ModelFiles:
     """Open a model of the kind that `mask_predictor` says, and download it first if need be.
@@ -81,7 +82,10 @@ def open_model(
     q8_0, and GGUF stays as it is. `kernels` unpack stored trits. `pre_tokenizer` is for a GGUF file:
     a folder takes it and needs none, since one choice serves a model and its draft model.
     `context` is the one that the user asked for, which decides LongRoPE's factors.
+    `chat_template` is the source of a template that replaces the model's own.
     """
+    if chat_template is not None:
+        check_own_source(chat_template)
     if quant is not None and quant not in QUANTS:
         raise Error(f"unknown quant {quant!r}: choose from {', '.join(QUANTS)}")
     if inputs not in ("int8", "float"):
@@ -90,11 +94,11 @@ def open_model(
     with _reading(model):
         path, template_missing = _locate(model, revision, pre_tokenizer, progress, check)
         if folder := _folder(path):
-            files = _open_folder(folder, path, quant, context, progress, kernels)
+            files = _open_folder(folder, path, quant, context, chat_template, progress, kernels)
         else:
-            files = _open_gguf(path, quant, context, pre_tokenizer, progress, kernels)
+            files = _open_gguf(path, quant, context, pre_tokenizer, chat_template, progress, kernels)
     check(files.checkpoint.config)
-    if template_missing:
+    if template_missing and not chat_template:
         files = replace(files, chat_template=MissingTemplate("", {}, model=str(model)))
     return replace(files, checkpoint=with_float_inputs(files.checkpoint)) if inputs == "float" else files
 
@@ -157,7 +161,13 @@ def _folder(path: Path) -> Path | None:
 
 
 def _open_folder(
-    folder: Path, path: Path, quant: str | None, context: int | None, progress: Progress, kernels: Kernels
+    folder: Path,
+    path: Path,
+    quant: str | None,
+    context: int | None,
+    chat_template: str | None,
+    progress: Progress,
+    kernels: Kernels,
 ) -> ModelFiles:
     """`path` is the folder itself, or the file of weights in it that the user named."""
     if path == folder:
@@ -188,7 +198,8 @@ def _open_folder(
     tokenizer = tokenizer_from_folder(folder)
     ends, generation = folder_generation(folder, settings, config, tokenizer)
     masking = masking_from_json(config_path, values, config, tokenizer) if config.bidirectional else None
-    return ModelFiles(checkpoint, tokenizer, template_from_folder(folder), ends, path, masking, generation)
+    template = template_from_folder(folder, chat_template)
+    return ModelFiles(checkpoint, tokenizer, template, ends, path, masking, generation)
 
 
 def _open_gguf(
@@ -196,6 +207,7 @@ def _open_gguf(
     quant: str | None,
     context: int | None,
     pre_tokenizer: str | None,
+    chat_template: str | None,
     progress: Progress,
     kernels: Kernels,
 ) -> ModelFiles:
@@ -206,7 +218,7 @@ def _open_gguf(
     )
     config = checkpoint.config
     tokenizer = tokenizer_from_gguf(metadata, pre_tokenizer)
-    template = template_from_gguf(metadata)
+    template = template_from_gguf(metadata, chat_template)
     ends = known_tokens(tokenizer.end_tokens, config.vocabulary)
     masking = masking_from_gguf(first, metadata, config) if config.bidirectional else None
     generation = generation_from_gguf(Settings(first, metadata), config)

@@ -1,6 +1,7 @@
 """Read a chat's messages, and the fields that steer its template."""
 
 from ..engine.engine import Engine
+from ..engine.prompts import ChatOptions
 from ..formats.templates.chat import ChatTemplate
 from .bodies import ChatBody
 from .errors import ApiError
@@ -20,10 +21,9 @@ def chat_prompt(engine: Engine, body: ChatBody) -> EncodedPrompt:
     thinking = _thinking_variables(body)
     variables = thinking | _template_variables(engine, template, body.chat_template_kwargs)
     with fitting(engine, "messages"):
-        ids = engine.prompts.chat_ids(body.messages, add_generation_prompt=continued or opened, **variables)
-    if opened and thinking and not variables["enable_thinking"]:
-        ids = _with_thinking_closed(engine, ids)
-    return EncodedPrompt(ids, opens_reply=opened)
+        options = ChatOptions(template_options=variables, add_generation_prompt=continued or opened)
+        ids, reply = engine.prompts.chat(body.messages, options)
+    return EncodedPrompt(ids, reply=reply)
 
 
 def _ending(body: ChatBody) -> tuple[bool, bool]:
@@ -72,12 +72,3 @@ def _thinking_variables(body: ChatBody) -> Json:
         if switch is not None:
             variables |= dict.fromkeys(_THINKING_SWITCHES, switch)
     return variables
-
-
-def _with_thinking_closed(engine: Engine, ids: list[int]) -> list[int]:
-    """Close the reasoning that a template with no switch opens for every reply."""
-    tokenizer = engine.files.tokenizer
-    ending = tokenizer.decode(ids[-16:])
-    if not ending.rstrip().endswith("<think>"):
-        return ids
-    return ids + tokenizer.encode("</think>\n\n", add_special=False)

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..engine.engine import Engine
 from ..engine.prompts import PromptTooLong
+from ..formats.replies.reply import RAW, Reply
 from .bodies import MAX_CHOICES, CompletionBody, Prediction, Prompt
 from .errors import ApiError, blaming
 
@@ -15,7 +16,7 @@ from .errors import ApiError, blaming
 class EncodedPrompt:
     ids: list[int]
     echo: str | None = None  # its text, if that goes before the output
-    opens_reply: bool = False  # whether the output starts a new message of a chat
+    reply: Reply = RAW
 
 
 def plain_prompts(engine: Engine, body: CompletionBody) -> list[EncodedPrompt]:

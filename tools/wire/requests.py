@@ -80,7 +80,7 @@ def prepare(
                     prediction,
                     sample_index=sample,
                     score_prompt=prompt.echo is not None and params.logprobs is not None,
-                    reply=prompt.opens_reply,
+                    reply=prompt.reply,
                     origin=origin,
                 )
             choices.append(kind(request, len(choices), spellings, prompt.echo, sources))

@@ -58,9 +58,9 @@ def new_text(last, question, tokenizer):
 
 
 def rendered(engine, question, turns):
-    pairs = [zip(("user", "assistant"), turn, strict=True) for turn in turns]
+    pairs = [zip(("user", "assistant"), turn[:2], strict=True) for turn in turns]
     messages = [{"role": role, "content": text} for pair in pairs for role, text in pair]
-    ids = engine.prompts.chat_ids([*messages, {"role": "user", "content": question}])
+    ids, _ = engine.prompts.chat([*messages, {"role": "user", "content": question}])
     return engine.files.tokenizer.decode(ids)
 
 
@@ -82,7 +82,7 @@ def test_each_turn_reads_only_the_new_text(model, tokenizer, draft):
 def test_a_stopped_answer_is_kept_and_not_read_again(model, tokenizer):
     engine, conversation = start(model, draft="none")
     stopped = say(engine, conversation, "one", steps=9)
-    assert conversation.turns == [("one", tokenizer.decode(stopped.tokens[-9:]))]
+    assert conversation.turns == [("one", tokenizer.decode(stopped.tokens[-9:]), "")]
     assert read_by(say(engine, conversation, "two"), tokenizer) == new_text(stopped, "two", tokenizer)
 
 

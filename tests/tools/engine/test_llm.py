@@ -178,7 +178,7 @@ def test_perplexity_scores_the_second_half_of_each_window(llm):
 )
 def test_text_waits_only_while_it_could_be_a_stop_string(pieces, released, stopped):
     stops = StopFilter(["</s>", "END"])
-    assert ([stops.push(piece) for piece in pieces], stops.stopped) == (released, stopped)
+    assert ([stops.push(piece) for piece in pieces], bool(stops.found)) == (released, stopped)
     assert stops.push("", last=True) == ("" if stopped else "E")
 
 

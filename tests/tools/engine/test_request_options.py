@@ -43,7 +43,11 @@ def test_a_stop_string_may_name_a_control_token(tiny, stops, written, text, stop
     tokenizer = tokenizer_from_folder(tiny)
     output = OutputText(tokenizer, (), stops)
     pieces = [*map(output.push, tokenizer.encode(written)), output.finish()]
-    assert ("".join(pieces), output.whole, output.stopped) == (text, text, stopped)
+    assert ("".join(piece.text for piece in pieces), output.text, bool(output.stop_string)) == (
+        text,
+        text,
+        stopped,
+    )
 
 
 @pytest.mark.parametrize(("token", "ignore_eos"), [(START, False), (END, True)])

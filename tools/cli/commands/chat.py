@@ -12,8 +12,10 @@ from typer import Option
 
 from ....refimpl.errors import Error
 from ...formats.lines import read_lines
+from ..answer_flags import AnswerFlags
 from ..flags import ModelFlags, SamplingFlags, grouped
 from ..prompt_input import PromptReader
+from ..reasoning import ReasoningPrinter
 from ..terminal import ProgressBars, printable
 
 if TYPE_CHECKING:
@@ -36,6 +38,7 @@ def chat(
         Path | None, Option("-sysf", "--system-prompt-file", help="A file that holds it.")
     ] = None,
     *,
+    answer: AnswerFlags,
     sampling: SamplingFlags,
     loading: ModelFlags,
 ) -> None:
@@ -44,14 +47,14 @@ def chat(
 
     if system_file and system is not None:
         raise Error("there are two system prompts: drop --system-prompt or --system-prompt-file")
-    params = sampling.params()
+    params = sampling.params(**answer.constraint())
     if system_file:
         system = PromptReader().read(system_file).rstrip("\n")
     with ProgressBars() as bars, ExitStack() as stack:
         llm = loading.load(bars)
         if not llm.has_chat_template:
             raise Error(f"{loading.model} has no chat template: use an instruct model, or `generate --raw`")
-        session = _Session(Conversation(llm, params, system), bars)
+        session = _Session(Conversation(llm, params, system, answer.think), bars)
         if not sys.stdin.isatty():
             session.run(_piped_messages(), forgiving=False)
             return
@@ -103,18 +106,23 @@ class _Session:
         request, forgets = self._conversation.ask(question)
         self._request = request
         on_terminal = sys.stdout.isatty()
-        answer = ""
+        answer = reasoning = ""
+        printer = ReasoningPrinter()
         if forgets:
             _note(f"the context is full, so the model forgets the oldest turns ({forgets}): -c raises it")
         try:
             for chunk in self._engine.chunks(request):
                 answer += chunk.text
+                reasoning += chunk.reasoning
+                printer.show(chunk)
                 print(printable(chunk.text) if on_terminal else chunk.text, end="", flush=True)
         finally:
             self._bars.clear()
             print(flush=True)
-        self._conversation.record(request, answer)
-        _note(_closing_line(request, self._engine.context, begun=bool(answer)) + "\n" * on_terminal)
+        self._conversation.record(request, answer, reasoning)
+        _note(
+            _closing_line(request, self._engine.context, begun=bool(answer or reasoning)) + "\n" * on_terminal
+        )
 
 
 def _closing_line(request: "Request", context: int, begun: bool) -> str:
@@ -127,6 +135,8 @@ def _closing_line(request: "Request", context: int, begun: bool) -> str:
     if not request.completion:
         return f"{line} | stopped"
     limit = "the context" if len(request.tokens) == context else "-n"
+    if request.completion.stop_string:
+        limit = "--stop"
     return line + (f" | stopped by {limit}" if request.completion.finish_reason == "length" else "")
 
 

@@ -12,11 +12,21 @@ from typer import Argument, Option
 from ....refimpl.errors import Error
 from ...engine.results import Chunk, Completion
 from .. import options
+from ..answer_flags import AnswerFlags
 from ..flags import ModelFlags, SamplingFlags, grouped
 from ..prompt_input import PromptReader
+from ..reasoning import ReasoningPrinter
 from ..terminal import ProgressBars, print_json, printable, wants_colour
 
-COLOURS = {"prediction": 31, "lookup": 32, "ngram": 33, "adapld": 34, "recycled": 35, "model": 36}
+COLOURS = {
+    "prediction": 31,
+    "lookup": 32,
+    "ngram": 33,
+    "adapld": 34,
+    "recycled": 35,
+    "model": 36,
+    "grammar": 94,
+}
 
 
 @grouped
@@ -48,15 +58,18 @@ def generate(
         bool, Option("-st", "--single-turn", "--no-display-prompt", "--no-warmup", "--jinja", hidden=True)
     ] = False,
     *,
+    answer: AnswerFlags,
     sampling: SamplingFlags,
     loading: ModelFlags,
 ) -> None:
     """Answer a prompt, streaming the text as it comes."""
-    params = sampling.params()
+    params = sampling.params(**answer.constraint())
     if system_file and system is not None:
         raise Error("there are two system prompts: drop --system-prompt or --system-prompt-file")
     if raw and (system_file or system is not None):
         raise Error("a system prompt needs the chat template: drop --raw or --system-prompt")
+    if raw and (answer.think is not None or loading.chat_template_file):
+        raise Error("--think, --no-think and --chat-template-file are for a chat: drop them or --raw")
     if prediction and loading.draft == "none":
         raise Error("--draft none makes no use of --prediction: drop one of them")
     if show_drafts and json:
@@ -78,10 +91,10 @@ def generate(
         ]
         with loading.load(progress) as llm:
             reader.refuse_late_text()
-            as_chat = not raw and (llm.has_chat_template or system is not None)
+            as_chat = not raw and (llm.has_chat_template or system is not None or answer.think is not None)
             if not raw and not as_chat:
                 print(options.CONTINUES, file=sys.stderr)
-            chunks = llm.stream(messages if as_chat else text, params, expected)
+            chunks = llm.stream(messages if as_chat else text, params, expected, thinking=answer.think)
             completion, drafted = _consume(chunks, json, coloured)
 
     if json:
@@ -99,11 +112,13 @@ def _consume(chunks: Iterable[Chunk], quiet: bool, coloured: bool) -> tuple[Comp
     on_terminal = sys.stdout.isatty()
     completion = None
     drafted: Counter[str | None] = Counter()
+    reasoning = ReasoningPrinter()
     try:
         for chunk in chunks:
             completion = chunk.completion
             drafted[chunk.source] += len(chunk.tokens)
             if not quiet:
+                reasoning.show(chunk)
                 # Coloured text is meant for a terminal, even if it goes there through a file.
                 text = printable(chunk.text) if on_terminal or coloured else chunk.text
                 print(_coloured(text, chunk.source) if coloured else text, end="", flush=True)
@@ -121,7 +136,7 @@ def _coloured(text: str, source: str | None) -> str:
 def _print_report(completion: Completion) -> None:
     stats = completion.stats
     rates = {"prefill_rate": stats.prefill_rate, "decode_rate": stats.decode_rate}
-    result = {"text": completion.text, "tokens": completion.tokens, "finish_reason": completion.finish_reason}
+    result = {name: getattr(completion, name) for name in ("text", "reasoning", "tokens", "finish_reason")}
     print_json({**result, "stats": asdict(stats) | rates})
 
 
@@ -131,6 +146,8 @@ def _closing_line(completion: Completion, max_tokens: int | None) -> str:
     line += f" | output: {stats.generated_tokens} tokens, {stats.decode_rate:.1f} tok/s"
     if stats.drafted:
         line += f" | drafts: {stats.accepted} of {stats.drafted} accepted"
-    if completion.finish_reason == "length":
+    if completion.finish_reason == "length" and completion.stop_string:
+        line += " | cut short by --stop"
+    elif completion.finish_reason == "length":
         line += " | stopped by " + ("-n" if stats.generated_tokens == max_tokens else "the context")
     return line

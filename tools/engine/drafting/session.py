@@ -7,6 +7,7 @@ from ....refimpl.planner import Candidate
 from ....refimpl.tree import Path
 from ..request import Request
 from .drafter import Drafter, Verified
+from .grammar import FORCED, GrammarDrafter
 from .model import ModelDrafter
 
 # The chance that a draft model's guess is given before it is asked. In replays, 0.8 to 1 did equally well.
@@ -19,6 +20,7 @@ class Session:
         self.drafters = drafters
         self.weights = weights
         self._model = next((drafter for drafter in drafters if isinstance(drafter, ModelDrafter)), None)
+        self._grammar = next((drafter for drafter in drafters if isinstance(drafter, GrammarDrafter)), None)
         self._guesses: dict[Path, list[Guess]] = {}
         self._chances: dict[Path, Mapping[int, float]] = {}
 
@@ -35,8 +37,11 @@ class Session:
         return len(self.request.tokens) + len(path) + 1 < self.request.limit
 
     def _set_guesses(self, path: Path, guesses: list[Guess]) -> None:
+        if self._grammar:
+            guesses = self._grammar.possible(path, guesses)
         self._guesses[path] = guesses
-        self._chances[path] = chances(guesses, self.weights)
+        forced = _forced(guesses)
+        self._chances[path] = {forced.token: 1.0} if forced else chances(guesses, self.weights)
 
     def consult_model(self, nodes: Sequence[Candidate], rate: float, price: float) -> bool:
         """Run the draft model on the nodes that it has not seen, if that is worth its time.
@@ -65,13 +70,16 @@ class Session:
 
     def source(self, path: Path, token: int) -> str:
         """Name the drafter whose cue did most for this guess."""
+        if _forced(self._guesses[path]):
+            return "grammar"
         cues = [guess.cue for guess in self._guesses[path] if guess.token == token]
         return max(cues, key=lambda cue: self.weights.get(cue, UNKNOWN)).partition(" ")[0]
 
     def examples(self, emitted: Sequence[int]) -> Iterator[tuple[list[Guess], int]]:
         """Yield the guesses at each token that was then emitted, with that token."""
         for depth, truth in enumerate(emitted):
-            if guesses := self._guesses.get(tuple(emitted[:depth])):
+            guesses = self._guesses.get(tuple(emitted[:depth]))
+            if guesses and not _forced(guesses):  # a forced token says nothing about the other drafters
                 yield guesses, truth
 
     def observe(self, step: Verified) -> None:
@@ -79,3 +87,7 @@ class Session:
         self._chances = {}
         for drafter in self.drafters:
             drafter.observe(step)
+
+
+def _forced(guesses: Sequence[Guess]) -> Guess | None:
+    return next((guess for guess in guesses if guess.cue == FORCED), None)

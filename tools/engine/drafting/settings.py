@@ -7,6 +7,7 @@ from importlib.resources import files
 from ....refimpl.acceptance import Weights
 from ....refimpl.adapld import Settings
 from ....refimpl.errors import Error
+from .grammar import LIKELY
 
 MODES = {
     "auto": ("lookup", "ngram", "adapld", "recycled", "model"),
@@ -18,13 +19,15 @@ MODES = {
 
 # Beside the other drafters AdaPLD gains about 2%. Its 0.35 ms is more than that of a smaller model's step.
 ADAPLD_PAYS_FROM = 10**9  # weights
+LIKELY_WEIGHT = 4.0  # a chance of about three in four
 
 
 @dataclass(frozen=True)
 class DraftSettings:
-    sources: tuple[str, ...]  # a request's prediction joins them, unless there are none
+    sources: tuple[str, ...]  # a request's prediction and grammar join them, unless there are none
     adapld: Settings = field(default_factory=Settings)
     fixed_size: int | None = None  # for comparisons: always verify this many nodes, whatever they cost
+    offers_forced: bool = True  # for comparisons: if not, a grammar only rules guesses out
     weights: Weights | None = None  # for tuning: start from these
 
     def priors(self) -> Weights:
@@ -39,7 +42,7 @@ class DraftSettings:
         copied = {
             cue.replace("lookup", "prediction"): weight for cue, weight in tables.get("lookup", {}).items()
         }
-        return weights | copied
+        return weights | copied | {LIKELY: LIKELY_WEIGHT}
 
 
 def check_mode(mode: str, has_draft_model: bool) -> None:

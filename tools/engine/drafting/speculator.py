@@ -13,6 +13,7 @@ from ..ngram.store import NgramStore
 from ..request import Request
 from .adapld import AdaPLDDrafter, States
 from .drafter import Drafter, Verified
+from .grammar import GrammarDrafter
 from .lookup import LookupDrafter
 from .model import ModelDrafter
 from .ngram import NgramDrafter
@@ -45,6 +46,8 @@ class Speculator:
         drafters: list[Drafter] = []
         if sources and request.prediction:
             drafters.append(LookupDrafter.of_prediction(request.prediction))
+        if sources and request.matcher:
+            drafters.append(GrammarDrafter(request.matcher, request.tokenizer, self.settings.offers_forced))
         if "lookup" in sources:
             drafters.append(LookupDrafter.of_history(request.tokens))
         if "ngram" in sources and tables.ngrams:

@@ -2,19 +2,27 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from ....refimpl.errors import Error
 from ..text import read_json, read_text
 from ..tokenizers.folder import named_spellings, read_config
 from ..tokenizers.gguf_keys import named_tokens, value
-from ..tokenizers.tokenizer import Tokenizer
+from ..tokenizers.tokenizer import Tokenizer, require_unicode
 from ..tokenizers.vocabulary import end_spellings
 from .marks import Marks
-from .messages import JsonCopier, Message, is_continued, map_strings, read_conversation
+from .messages import (
+    JsonCopier,
+    Message,
+    is_continued,
+    map_strings,
+    read_conversation,
+    with_one_system_message,
+)
 
 # Input past this many characters is counted before the template runs, since a template copies it many times.
 LARGE_INPUT = 2**20
@@ -22,6 +30,15 @@ LARGE_INPUT = 2**20
 _CONTINUE_HERE = "\udfff"  # a lone surrogate, so that no message holds it
 _REASONING_TAGS = ("<think>", "</think>")
 _PRIVATE_USE = range(0xF0000, 0x110000)  # characters that no change of case or trimming touches
+
+
+class Rewriter(Protocol):
+    """Writes into the messages what a template would leave out, with real tokens for its own markers."""
+
+    @property
+    def texts(self) -> list[str]: ...
+
+    def rewrite(self, conversation: list[Message], mark: Callable[[str], str]) -> list[Message]: ...
 
 
 @dataclass(frozen=True)
@@ -35,6 +52,7 @@ class ChatTemplate:
         messages: Sequence[Mapping[str, Any]],
         tokenizer: Tokenizer,
         limit: int | None = None,
+        history: Rewriter | None = None,
         /,
         *,
         add_generation_prompt: bool = True,
@@ -52,22 +70,53 @@ class ChatTemplate:
             tokenizer.require_at_most(copier.strings, 2 * limit)  # the template may cut reasoning out
 
         source = (variables.get("tools") is not None and self.tool_source) or self.source
-        marks = Marks.for_texts(tokenizer.reserved, [source, *self.tokens.values(), *_REASONING_TAGS])
+        own_texts = [source, *self.tokens.values(), *_REASONING_TAGS, *(history.texts if history else ())]
+        marks = Marks.for_texts(tokenizer.reserved, own_texts)
+        if history:
+            conversation = history.rewrite(conversation, marks.mark)
         if "</think>" in source:
             conversation = [_mark_reasoning(message, marks) for message in conversation]
         named = {name: marks.mark(spelling) for name, spelling in self.tokens.items()}
-        run = _Run(source, marks, named, conversation, variables, bool(add_generation_prompt))
 
-        output = marks.unprint(run.render(), copier.strings)
-        text, marked = marks.unmark(output)
-        assembled = marks.assembled(output, run.render_changed)
-        ids = tokenizer.encode_with_reserved(text, sorted(marked + assembled), limit)
-        run.require_every_message()
-        return tokenizer.with_bos(ids)
+        refusals = []
+        for arrangement in _arrangements(conversation, has_tools=history is not None):
+            run = _Run(source, marks, named, arrangement, variables, bool(add_generation_prompt))
+            try:
+                output = marks.unprint(run.render(), copier.strings)
+                text, marked = marks.unmark(output)
+                assembled = marks.assembled(output, run.render_changed)
+                ids = tokenizer.encode_with_reserved(text, sorted(marked + assembled), limit)
+                run.require_every_message()
+                return tokenizer.with_bos(ids)
+            except _Refusal as refusal:
+                refusals.append(refusal)
+        raise refusals[0]
 
 
-def template_from_folder(folder: Path) -> ChatTemplate | None:
+class _Refusal(Error):
+    """A template has refused a conversation, or left a message out."""
+
+
+def _arrangements(conversation: list[Message], has_tools: bool) -> Iterator[list[Message]]:
+    """Yield the conversation, and then forms of it for templates that are strict about roles."""
+    yield conversation
+    if has_tools or any(message["role"] == "system" for message in conversation[1:]):
+        yield with_one_system_message(conversation, at_start=True)
+    if has_tools:  # Gemma 2 has no system message, and Mistral Nemo drops it after a result
+        yield with_one_system_message(conversation, at_start=False)
+
+
+def plain_text(source: str, conversation: list[Message], variables: dict[str, Any]) -> str:
+    """Render a trusted conversation, to see what a template does with it."""
+    no_marks = Marks(re.compile("(?!)"), ())
+    return _Run(source, no_marks, {"bos_token": "", "eos_token": ""}, conversation, variables, True).render()
+
+
+def template_from_folder(folder: Path, own_source: str | None = None) -> ChatTemplate | None:
+    """Read a folder's template. `own_source` is a user's, which takes its place."""
     config = read_config(folder)
+    if own_source:
+        return ChatTemplate(own_source, named_spellings(config))
     if not config.get("chat_template") and (folder / "chat_template.json").exists():  # a processor's
         config |= read_json(folder / "chat_template.json")
     sources = _named_sources(config.get("chat_template") or {})
@@ -90,15 +139,25 @@ def _named_sources(stated: Any) -> dict[str, Any]:
         return {"default": None}
 
 
-def template_from_gguf(metadata: Mapping[str, Any]) -> ChatTemplate | None:
-    if not (source := value(metadata, "chat_template", str)):
+def template_from_gguf(metadata: Mapping[str, Any], own_source: str | None = None) -> ChatTemplate | None:
+    if not (source := own_source or value(metadata, "chat_template", str)):
         return None
     names = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
     ids = named_tokens(metadata)
     tokens = {
         name: metadata["tokenizer.ggml.tokens"][ids[role]] for role, name in names.items() if role in ids
     }
-    return ChatTemplate(source, tokens, value(metadata, "chat_template.tool_use", str))
+    return ChatTemplate(
+        source, tokens, None if own_source else value(metadata, "chat_template.tool_use", str)
+    )
+
+
+def check_own_source(source: object) -> None:
+    """Refuse a user's template before a model takes the time to load."""
+    if not isinstance(source, str) or not re.search(r"\{[{%]", source):
+        raise Error(f"chat_template must be the text of a Jinja template, not {source!r:.60}")
+    with suppress(_Refusal):
+        plain_text(require_unicode(source), [{"role": "user", "content": "Hello"}], {})
 
 
 @dataclass(frozen=True)
@@ -166,7 +225,7 @@ class _Run:
         for index, tracer in tracers.items():
             escapes = (json.dumps(tracer)[1:-1], repr(tracer)[1:-1])
             if tracer not in written and not any(escape in output for escape in escapes):
-                raise Error(
+                raise _Refusal(
                     f"the chat template leaves out messages[{index}], whose role is "
                     f"{traced[index]['role']!r:.60}: change its role, or join its text to another message"
                 )
@@ -179,7 +238,7 @@ class _Run:
         try:
             return sandbox.render(self.source, variables, self.marks)
         except sandbox.RefusalError as reason:
-            raise Error(f"the chat template refuses these messages: {self._one_line(reason)}") from None
+            raise _Refusal(f"the chat template refuses these messages: {self._one_line(reason)}") from None
         except MemoryError:  # the machine's fault, since the template's own use is limited
             raise
         except Exception as error:

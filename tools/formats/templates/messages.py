@@ -1,6 +1,7 @@
 """Checks a caller's messages and template variables, and copies them as plain data for a template."""
 
 from collections.abc import Callable, Iterable, Mapping, Set, Sized
+from itertools import groupby, takewhile
 from typing import Any, TypeGuard
 
 from ....refimpl.errors import Error
@@ -91,6 +92,30 @@ def read_conversation(messages: object, copier: JsonCopier) -> list[Message]:
 def is_continued(last: Message) -> bool:
     """Whether the model goes on with a conversation's last message, and opens no new turn."""
     return last["role"] == "assistant" and "tool_calls" not in last
+
+
+def joined_user_messages(conversation: list[Message], separator: str = "\n\n") -> list[Message]:
+    """Make one message of each run of the user's, since many templates want the roles to alternate."""
+    joined = []
+    for role, run in groupby(conversation, key=lambda message: message["role"]):
+        messages = list(run)
+        if role == "user":
+            messages = [messages[0] | {"content": separator.join(each["content"] for each in messages)}]
+        joined += messages
+    return joined
+
+
+def with_one_system_message(conversation: list[Message], at_start: bool) -> list[Message]:
+    """Join the system messages that open a conversation, or without `at_start` keep none.
+
+    The others become the user's text. They stay in place, so that the prefix before them is still reused.
+    """
+    opening = list(takewhile(lambda message: at_start and message["role"] == "system", conversation))
+    system = [opening[0] | {"content": "\n\n".join(each["content"] for each in opening)}] if opening else []
+    rest = [
+        each | {"role": "user"} if each["role"] == "system" else each for each in conversation[len(opening) :]
+    ]
+    return system + joined_user_messages(rest)
 
 
 def map_strings(data: Any, change: Callable[[str], str]) -> Any:

@@ -5,8 +5,9 @@ import hashlib
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +86,21 @@ class Tokenizer:
 
         return self._encode(require_unicode(text), spans(), limit)
 
+    def encode_exactly(self, text: str) -> list[int]:
+        """Return ids whose bytes are exactly those of the text. None of them is a control token or a tag.
+
+        They are the usual ids, unless those would add a space or change a character.
+        """
+        data = text.encode()
+        # A space prefix goes before the first character only, so one that merges with nothing takes it.
+        for lead in "", "\x02", "\u2042":
+            with suppress(Error):  # the vocabulary cannot spell the lead
+                ids = self.encode(lead + text, add_special=False, parse_special=False)
+                ids = ids[len(self.encode(lead, add_special=False)) :]
+                if b"".join(map(self.token_bytes, ids)) == data and self.reserved_tokens.isdisjoint(ids):
+                    return ids
+        return [self._byte_tokens[byte] for byte in takewhile(self._byte_tokens.__contains__, data)]
+
     def require_at_most(self, texts: Iterable[str], limit: int) -> None:
         """Raise `TextTooLong` if the texts have over `limit` tokens in all. It keeps none of their ids."""
         each = (self._pieces(text, _spans(self._any_added, text), limit) for text in texts)
@@ -94,6 +110,10 @@ class Tokenizer:
     def reserved(self) -> re.Pattern[str]:
         """Matches the spellings that a message must not turn into tokens: control tokens and tags."""
         return self._pattern(self._reserved_spellings)
+
+    @cached_property
+    def reserved_tokens(self) -> frozenset[int]:
+        return frozenset(self._vocabulary.added[spelling].id for spelling in self._reserved_spellings)
 
     def added_token(self, spelling: str) -> int | None:
         """Return the id of a token such as <mask>, if the vocabulary has it."""
@@ -119,9 +139,12 @@ class Tokenizer:
         """Return the bytes of a token. A padding id, or one outside the vocabulary, has none."""
         return self._vocabulary.token_bytes(token)
 
-    def stream(self, after: Sequence[int] = ()) -> "TextStream":
-        """Start a decoder for the tokens that follow the prompt `after`. It leaves control tokens out."""
-        stream = TextStream(self._vocabulary, self._control, special=False)
+    def stream(self, after: Sequence[int] = (), exact: bool = False) -> "TextStream":
+        """Start a decoder for the tokens that follow the prompt `after`. It leaves control tokens out.
+
+        An `exact` one keeps the space that SentencePiece puts before a text.
+        """
+        stream = TextStream(self._vocabulary, self._control, special=False, exact=exact)
         shown = (token for token in reversed(after) if token not in self._control and self.token_bytes(token))
         for token in reversed(list(islice(shown, 3))):  # an unfinished character has at most three bytes
             stream.push(token)
@@ -218,10 +241,13 @@ class Tokenizer:
 class TextStream:
     """Decodes a token at a time, and holds back the bytes of a character until it is whole."""
 
-    def __init__(self, vocabulary: Vocabulary, control: frozenset[int], special: bool) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, control: frozenset[int], special: bool, exact: bool = False
+    ) -> None:
         self._vocabulary, self._control, self._special = vocabulary, control, special
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._prefix = b" " if vocabulary.space_prefix else b""  # what encoding put before the first text
+        # This is what encoding put before the first text.
+        self._prefix = b" " if vocabulary.space_prefix and not exact else b""
 
     def push(self, token: int) -> str:
         """Return the text that this token completes."""

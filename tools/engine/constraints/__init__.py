@@ -1,0 +1,1 @@
+"""Holds an output to a schema, a grammar or a format of tool calls, with llguidance."""

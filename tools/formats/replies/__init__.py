@@ -1,0 +1,1 @@
+"""Knows how models write reasoning and tool calls, in prompts and in their replies."""

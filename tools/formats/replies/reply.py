@@ -1,0 +1,141 @@
+"""Turns a conversation into a prompt, and says what the reply to it may hold."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from ....refimpl.errors import Error
+from ..templates.chat import ChatTemplate
+from ..templates.messages import JsonCopier, Message, is_continued, read_conversation
+from ..tokenizers.tokenizer import Tokenizer
+from .call_formats import call_format, tool_variables
+from .call_formats.format import CallFormat
+from .history import ToolHistory
+from .markers import Markers
+from .reasoning import ReasoningFormat, reasoning_format
+from .tools import Tool, Toolset, read_tools
+
+_NOT_OPTIONS = ("messages", "add_generation_prompt", "tools")
+_THINKING_SWITCHES = ("enable_thinking", "thinking")  # Qwen's variable, and Granite's and DeepSeek's
+_TAIL = 32  # tokens at the end of a prompt, which show whether reasoning is open
+
+
+@dataclass(frozen=True)
+class ChatOptions:
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] | None = "auto"
+    parallel_tool_calls: bool = True
+    thinking: bool | None = None  # None leaves it to the template
+    template_options: Mapping[str, Any] | None = None
+    add_generation_prompt: bool = True
+
+
+@dataclass(frozen=True)
+class Reply:
+    """Says what the output for a prompt may hold beside its answer. The defaults are a raw prompt's."""
+
+    opens_message: bool = False  # or else it continues a text
+    reasoning: ReasoningFormat | None = None  # None if it cannot have any
+    reasoning_is_open: bool = False  # whether the prompt has written the opener
+    banned_first: tuple[int, ...] = ()  # the token that would open reasoning that is switched off
+    tools: Toolset | None = None
+    call_format: CallFormat | None = None  # given with `tools`
+
+    def markers(self, tokenizer: Tokenizer) -> Markers:
+        texts = self.call_format.texts if self.call_format else []
+        if reasoning := self.reasoning:
+            texts += [reasoning.opener, reasoning.closer, reasoning.gap, reasoning.answer_closer]
+        return Markers(tokenizer, texts)
+
+
+RAW = Reply()
+
+
+class EncodedChat(NamedTuple):
+    ids: list[int]
+    reply: Reply
+
+
+def encode_chat(
+    template: ChatTemplate,
+    tokenizer: Tokenizer,
+    messages: object,
+    options: ChatOptions,
+    limit: int | None = None,
+) -> EncodedChat:
+    """Return the prompt for a conversation. `limit` is that of `Tokenizer.encode`."""
+    conversation = read_conversation(messages, JsonCopier())
+    variables = _variables(options)
+    tools = read_tools(options.tools, options.tool_choice, options.parallel_tool_calls)
+    has_calls = any("tool_calls" in message or message["role"] == "tool" for message in conversation)
+    history = None
+    if tools or has_calls:
+        # Tools that cannot be called would only tempt the model. But after a call they explain it, and
+        # leaving them out would have the whole conversation read again.
+        shown = tools.offered if tools and (tools.allowed or has_calls) else ()
+        source = (template.tool_source if shown else None) or template.source
+        history = ToolHistory(*call_format(source), shown)
+        if shown and history.probe.shows_tools:
+            variables |= tool_variables(source, [_definition(tool, source) for tool in shown])
+
+    wants_answer = options.add_generation_prompt
+    ids = template.encode(
+        conversation, tokenizer, limit, history, add_generation_prompt=wants_answer, **variables
+    )
+    if not wants_answer:
+        return EncodedChat(ids, RAW)
+
+    last = conversation[-1]
+    reply = Reply(opens_message=not (is_continued(last) and last["content"]))
+    if tools and history:
+        reply = replace(reply, tools=tools, call_format=history.format)
+    if reasoning := reasoning_format(template.source):
+        thinking = next((variables[name] for name in _THINKING_SWITCHES if name in variables), None)
+        return _with_reasoning(EncodedChat(ids, reply), reasoning, thinking, last, tokenizer)
+    return EncodedChat(ids, reply)
+
+
+def _variables(options: ChatOptions) -> dict[str, Any]:
+    given = {} if options.template_options is None else options.template_options
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise Error(f"template_options must map names to values, not be {given!r:.60}")
+    if taken := [name for name in _NOT_OPTIONS if name in given]:
+        raise Error(f"template_options cannot set {taken[0]}: leave it out")
+    if options.thinking is None:
+        return dict(given)
+    if not isinstance(options.thinking, bool):
+        raise Error(f"thinking must be True, False or None, not {options.thinking!r:.60}")
+    return dict.fromkeys(_THINKING_SWITCHES, options.thinking) | dict(given)
+
+
+def _definition(tool: Tool, source: str) -> dict[str, Any]:
+    """Fill in the optional fields that a template reads, since it would fail without them."""
+    function = tool.definition["function"]
+    defaults = {"description": "", "parameters": tool.parameters}
+    missing = {name: value for name, value in defaults.items() if name not in function and name in source}
+    return tool.definition | {"function": function | missing}
+
+
+def _with_reasoning(
+    chat: EncodedChat, reasoning: ReasoningFormat, thinking: object, last: Message, tokenizer: Tokenizer
+) -> EncodedChat:
+    """Tell from the end of the prompt whether reasoning is open, over, or up to the model."""
+    ids, reply = chat
+    if not reply.opens_message:
+        begun = last["content"]
+        is_open = begun.lstrip().startswith(reasoning.opener) and reasoning.closer not in begun
+        return (
+            EncodedChat(ids, replace(reply, reasoning=reasoning, reasoning_is_open=True)) if is_open else chat
+        )
+
+    tail = tokenizer.decode(ids[-_TAIL:]).rstrip()
+    is_open = tail.endswith(reasoning.opener)
+    is_off = thinking is not None and not thinking
+    if is_open and is_off:  # the template has no switch
+        return EncodedChat(ids + tokenizer.encode(reasoning.closer + reasoning.gap, add_special=False), reply)
+    if is_off:
+        opener = tokenizer.added_token(reasoning.opener)
+        return EncodedChat(ids, replace(reply, banned_first=() if opener is None else (opener,)))
+    if is_open or ((thinking or reasoning.by_default) and not tail.endswith(reasoning.closer)):
+        return EncodedChat(ids, replace(reply, reasoning=reasoning, reasoning_is_open=is_open))
+    return chat
