@@ -77,7 +77,7 @@ def test_a_prompt_is_the_same_however_it_was_saved(report, tiny, tmp_path, form)
 def test_drafts_are_coloured_only_on_a_terminal_or_on_request(
     run, tiny, monkeypatch, terminal, variable, flags, coloured
 ):
-    def stream(self, *_, **_):
+    def stream(self, *_, **__):
         yield from [Chunk("It", [1]), Chunk(" is", [2], "prediction")]
         yield Chunk("", [], completion=Completion("It is", [1, 2], "stop", Stats()))
 
