@@ -94,3 +94,11 @@ def test_folder(models, tmp_path, scheme):
         "<s>a</s>a" if scheme == "first" else "<s>a</s> a"
     )
     assert tokenizer.fingerprint == from_gguf.fingerprint
+
+
+@pytest.mark.parametrize("text", ["hello", " hello world", '{"a": 1}', "\né<s>"])
+def test_exact_ids_add_no_space_and_lose_none(models, text):
+    tokenizer = models[True][1]
+    ids = tokenizer.encode_exactly(text)
+    assert "".join(map(tokenizer.stream(exact=True).push, ids)) == text
+    assert tokenizer.reserved_tokens.isdisjoint(ids)

@@ -26,21 +26,20 @@ class ReplyGrammar:
     def calls(self, call_format: CallFormat, tools: Toolset, with_text: bool) -> str:
         """Allow calls, and `with_text` any text before them or in their place."""
         if not tools.allowed:
-            return self._after_reasoning(self._text_without(call_format.openers(tools.offered)), exact=False)
-        entries = {call_format.opener: self._call_list(call_format, tools)}
+            return self._after_reasoning(self._text_without_calls(call_format, tools), exact=False)
+        rest = self._call_list(call_format, tools)
         if with_text and call_format.no_call:  # text must follow, or the reply would be empty
-            no_call = f"{self._fixed(call_format.no_call)} /(?s:.*\\S.*)/"
-            entries[call_format.opener] = f"({entries[call_format.opener]} | {no_call})"
+            rest = f"({rest} | {self._fixed(call_format.no_call)} /(?s:.*\\S.*)/)"
+        if with_text:
+            options = ["TEXT", f"{self._text_until(call_format.opener)} {rest}"]
+        else:
+            options = [f"{self._fixed(call_format.opener)} {rest}"]
         for call in call_format.bare_calls:
             for index, tool in enumerate(tools.allowed):
                 opener = bare_opener(call, tool)
-                entries[opener] = self._fixed(call.replace("$name", tool.name).removeprefix(opener), index)
-
-        lead = self._text_until if with_text else self._fixed
-        options = [f"{lead(opener)} {rest}" for opener, rest in entries.items()]
-        return self._after_reasoning(
-            " | ".join(["TEXT", *options] if with_text else options), exact=not with_text
-        )
+                rest = self._fixed(call.replace("$name", tool.name).removeprefix(opener), index)
+                options.append(f"{self._lazy(opener)} {rest}")
+        return self._after_reasoning(" | ".join(options), exact=not with_text)
 
     def _call_list(self, call_format: CallFormat, tools: Toolset) -> str:
         each = [
@@ -85,12 +84,14 @@ class ReplyGrammar:
             lead = name
         return " ".join([lead, *map(_terminal, rest)])
 
-    def _text_without(self, openers: list[str]) -> str:
-        """Match any text in which no call begins. Text never matches a marker that is a token."""
-        spelt = [opener for opener in openers if self._markers.marked(opener) == opener]
-        if not spelt:
+    def _text_without_calls(self, call_format: CallFormat, tools: Toolset) -> str:
+        """Match any text in which no call begins. Text never matches an opener that is a token."""
+        beginnings = list(map(lark_literal, call_format.bare_openers(tools.offered)))
+        if self._markers.marked(call_format.opener) == call_format.opener:
+            beginnings.append(f"TEXT {lark_literal(call_format.opener)}")
+        if not beginnings:
             return "TEXT"
-        self._rules.append(f"NO_CALL: TEXT & ~(TEXT ({' | '.join(map(lark_literal, spelt))}) TEXT)")
+        self._rules.append(f"NO_CALL: TEXT & ~(({' | '.join(beginnings)}) TEXT)")
         return "NO_CALL"
 
 

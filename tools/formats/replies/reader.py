@@ -36,8 +36,10 @@ class ReplyReader:
         self._has_reasoned = False
 
         self._call_openers: set[str] = set()
+        self._bare_openers: set[str] = set()
         if reply.tools and reply.tools.allowed and reply.call_format:
-            self._call_openers = set(map(markers.marked, reply.call_format.openers(reply.tools.allowed)))
+            self._call_openers = {markers.marked(reply.call_format.opener)}
+            self._bare_openers = set(reply.call_format.bare_openers(reply.tools.allowed))
             self._call_reader = CallReader(reply.call_format, reply.tools.allowed, markers)
 
         self._state: Callable[[], None] = self._before_answer
@@ -59,6 +61,7 @@ class ReplyReader:
 
     def expect_no_calls(self) -> None:
         self._call_openers = set()
+        self._bare_openers = set()
 
     def push(self, text: str, last: bool = False) -> Parts:
         """Take more text. With `last`, nothing is held back."""
@@ -105,11 +108,12 @@ class ReplyReader:
 
     def _before_answer(self) -> None:
         tools = self._reply.tools
+        openers = self._call_openers | self._bare_openers
         if tools and tools.required:
             self._state = self._in_calls
-        elif self._held.startswith(tuple(self._call_openers)):
+        elif self._held.startswith(tuple(openers)):
             self._state = self._after_opener
-        elif not self._may_become(self._held, self._call_openers):
+        elif not self._may_become(self._held, openers):
             if self._constrained:
                 self.expect_no_calls()
             self._state = self._in_answer

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -29,6 +28,7 @@ LARGE_INPUT = 2**20
 
 _CONTINUE_HERE = "\udfff"  # a lone surrogate, so that no message holds it
 _REASONING_TAGS = ("<think>", "</think>")
+_NO_MARKS = Marks(re.compile("(?!)"), ())
 _PRIVATE_USE = range(0xF0000, 0x110000)  # characters that no change of case or trimming touches
 
 
@@ -108,8 +108,7 @@ def _arrangements(conversation: list[Message], has_tools: bool) -> Iterator[list
 
 def plain_text(source: str, conversation: list[Message], variables: dict[str, Any]) -> str:
     """Render a trusted conversation, to see what a template does with it."""
-    no_marks = Marks(re.compile("(?!)"), ())
-    return _Run(source, no_marks, {"bos_token": "", "eos_token": ""}, conversation, variables, True).render()
+    return _Run(source, _NO_MARKS, {"bos_token": "", "eos_token": ""}, conversation, variables, True).render()
 
 
 def template_from_folder(folder: Path, own_source: str | None = None) -> ChatTemplate | None:
@@ -156,8 +155,10 @@ def check_own_source(source: object) -> None:
     """Refuse a user's template before a model takes the time to load."""
     if not isinstance(source, str) or not re.search(r"\{[{%]", source):
         raise Error(f"chat_template must be the text of a Jinja template, not {source!r:.60}")
-    with suppress(_Refusal):
-        plain_text(require_unicode(source), [{"role": "user", "content": "Hello"}], {})
+    from . import sandbox  # late, since a raw prompt needs no Jinja
+
+    if fault := sandbox.syntax_fault(require_unicode(source), _NO_MARKS):
+        raise Error(f"chat_template is not valid Jinja: {fault}")
 
 
 @dataclass(frozen=True)

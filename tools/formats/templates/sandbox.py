@@ -11,7 +11,7 @@ from functools import lru_cache, wraps
 from io import StringIO
 from typing import Any, NoReturn
 
-from jinja2 import Template, ext, nodes, parser, runtime, sandbox, utils, visitor
+from jinja2 import Template, TemplateSyntaxError, ext, nodes, parser, runtime, sandbox, utils, visitor
 
 from .limits import Budget
 from .marks import Marks
@@ -32,6 +32,17 @@ def render(source: str, variables: Mapping[str, Any], marks: Marks) -> str:
         return _join(_compile(source, marks).generate(variables))
     finally:
         _budget.reset(previous)
+
+
+def syntax_fault(source: str, marks: Marks) -> str | None:
+    """Say where a template is not Jinja, if it is not."""
+    try:
+        _compile(source, marks)
+    except TemplateSyntaxError as error:
+        return f"{error.message} at line {error.lineno}"
+    except RecursionError:
+        return "it nests too deeply"
+    return None
 
 
 @lru_cache(maxsize=8)

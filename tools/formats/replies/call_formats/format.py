@@ -39,7 +39,7 @@ class CallFormat:
     call: str = '{"name": "$name", "arguments": $arguments}'
     between: str | None  # None if a turn has one call at most
     end: str = ""
-    bare_calls: tuple[str, ...] = ()  # spellings of a call that need no opener
+    bare_calls: tuple[str, ...] = ()  # spellings of a call that need no opener, if it is all of the answer
     no_call: str | None = None  # what follows the opener if the model decides to call nothing
 
     # How a prompt is made, where the template does not do it.
@@ -58,9 +58,8 @@ class CallFormat:
         start = mark(self.opener + self.start.replace("$space", ""))
         return start + mark(self.between or "\n").join(written) + mark(self.end)
 
-    def openers(self, tools: Sequence[Tool]) -> list[str]:
-        """List the texts with which calls can begin."""
-        return [self.opener, *(bare_opener(call, tool) for call in self.bare_calls for tool in tools)]
+    def bare_openers(self, tools: Sequence[Tool]) -> list[str]:
+        return [bare_opener(call, tool) for call in self.bare_calls for tool in tools]
 
 
 def bare_opener(call: str, tool: Tool) -> str:

@@ -25,7 +25,7 @@ Its result will come back between <tool_response> tags. If you need no function,
 
 def _is_used_by(probe: Probe) -> bool:
     # Other families put XML between the same tags.
-    has_json = re.search(r"<tool_call>\s*\{", probe.text) or not probe.shows_calls
+    has_json = re.search(r'<tool_call>\s*\{"name": "probe"', probe.text) or not probe.shows_calls
     return "<tool_call>" in probe.source and bool(has_json)
 
 
