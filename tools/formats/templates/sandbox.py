@@ -40,8 +40,8 @@ def syntax_fault(source: str, marks: Marks) -> str | None:
         _compile(source, marks)
     except TemplateSyntaxError as error:
         return f"{error.message} at line {error.lineno}"
-    except RecursionError:
-        return "it nests too deeply"
+    except (OverflowError, RecursionError, SyntaxError) as error:  # it is too long, or nests too deeply
+        return str(error)
     return None
 
 
