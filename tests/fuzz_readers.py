@@ -54,7 +54,8 @@ with atheris.instrument_imports(include=["tritspec"]) if __name__ == "__main__" 
     from tritspec.tools.formats.tokenizers import folder as tokenizer_folder
     from tritspec.tools.formats.tokenizers import gguf as tokenizer_gguf
     from tritspec.tools.formats.tokenizers import gguf_keys
-    from tritspec.tools.wire import bodies, parsing, requests, sampling
+    from tritspec.tools.wire import constraints, parsing, routes, sampling
+    from tritspec.tools.wire.completions import bodies
 
 MAX_MEGABYTES, MAX_SECONDS = 1024, 10  # for the process, and for one input
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -284,9 +285,9 @@ def batch_samples(folder):
     body |= {"prediction": {"type": "content", "content": [{"type": "text", "text": "the"}]}}
     plain = {"id": 1, "prompt": ["the", [5]], "echo": True, "logprobs": 1, "n": 2, "logit_bias": {"5": 1}}
     plain |= {"stop": ["e"], "temperature": 1, "top_k": 2, "top_p": 0.5, "seed": 1, "presence_penalty": 1}
-    samples, words = [], words_of(rows, bodies, parsing, requests, sampling, chat)
+    samples, words = [], words_of(rows, bodies, constraints, parsing, routes, sampling, chat)
     words += sorted(bodies.ChatBody.model_fields | bodies.CompletionBody.model_fields)
-    for row in {"custom_id": "a", "method": "POST", "url": requests.CHAT, "body": body}, plain:
+    for row in {"custom_id": "a", "method": "POST", "url": routes.CHAT, "body": body}, plain:
         source.write_text(json.dumps(row))
         samples.append(Sample(source, run_afresh, words))
     run_afresh()

@@ -36,9 +36,9 @@ class _Task:
 
 
 class Job:
-    """Names the model to load, and the `defaults` that stand in for the fields that a row leaves out."""
+    """Names the model to load, and the `defaults` and `thinking` that stand in for what a row leaves out."""
 
-    def __init__(self, options: LoadOptions, defaults: SamplingParams) -> None:
+    def __init__(self, options: LoadOptions, defaults: SamplingParams, thinking: bool | None = None) -> None:
         # An actor has another working folder, and so may the run that resumes.
         found: dict[str, Any] = {}
         for name in _PATHS:
@@ -47,6 +47,7 @@ class Job:
                 found[name] = os.path.abspath(path)
         self.options = replace(options, **found)
         self.defaults = defaults
+        self.thinking = thinking
         self.name = short_name(os.fspath(options.model))
 
     def options_digest(self) -> str:
@@ -54,7 +55,14 @@ class Job:
         loading = _changed_fields(self.options, LoadOptions(self.options.model))
         for name in _SEEN_IN_THE_ENGINE | _CHANGE_NO_ANSWER:
             loading.pop(name, None)
-        return digest([loading, _changed_fields(self.defaults, SamplingParams())])[:8]
+        return digest([loading, self.changed_defaults()])[:8]
+
+    def changed_defaults(self) -> dict[str, Any]:
+        """Return the defaults that are set, as they are hashed."""
+        changed = _changed_fields(self.defaults, SamplingParams())
+        if "json_schema" in changed:  # a digest sorts keys, but the order of properties changes an answer
+            changed["json_schema"] = json.dumps(changed["json_schema"])
+        return changed if self.thinking is None else changed | {"thinking": self.thinking}
 
 
 def _changed_fields(given: Any, neutral: Any) -> dict[str, Any]:
@@ -97,11 +105,12 @@ class Answerer:
         if defaults.seed is not None:  # so that a prompt that is repeated gets another sample each time
             defaults = replace(defaults, seed=((defaults.seed << 32) + entry.row) % 2**64)
         try:
-            return _Task(
-                place, entry, row.labels, prepare(self.engine, row.url, row.body, self.job.name, defaults)
+            call = prepare(
+                self.engine, row.url, row.body, self.job.name, defaults, thinking=self.job.thinking
             )
         except ApiError as error:
             return _Task(place, entry, row.labels, _refused(entry, row.labels, error))
+        return _Task(place, entry, row.labels, call)
 
     def _output_row(self, task: _Task) -> Json:
         """Return OpenAI's shape, with the id first."""

@@ -6,6 +6,7 @@ are answered again, and compared. The old rows stay as they are, and the new one
 
 import json
 import logging
+import re
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -23,6 +24,8 @@ _SAMPLING = (
     *("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "ignore_eos"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "logprobs"),
 )
+# Version 1 left a model's reasoning in the content, between these markers and with white space around them.
+_REASONING_FRAME = re.compile(r"</?think>|\[/?THINK\]|\s")
 
 
 class Answered(NamedTuple):
@@ -33,7 +36,8 @@ class Answered(NamedTuple):
 def settings_digest(job: Job) -> str:
     sampling = {name: getattr(job.defaults, name) for name in _SAMPLING}
     loading = [getattr(job.options, name) for name in _LOADING]
-    return digest([*loading, sampling])[:8]
+    # No job of version 1 had a later default, so one that is set must give another digest.
+    return digest([*loading, job.changed_defaults() | sampling])[:8]
 
 
 class Sample:
@@ -81,6 +85,8 @@ def differing_row(answerer: Answerer, sample: Sequence[Answered]) -> int | None:
             doubtful = doubtful or entry.row
         elif list(map(_text, _choices(old))) == list(map(_text, _choices(new))):
             confirmed = True
+        elif any(map(_stopped_in_the_reasoning, _choices(old), _choices(new))):
+            continue
         elif all(map(_differ_only_by_an_end_token, _choices(old), _choices(new))):
             doubtful = doubtful or entry.row
         else:
@@ -118,9 +124,16 @@ def _differ_only_by_an_end_token(old: Json, new: Json) -> bool:
     return _text(longer) == _text(shorter)
 
 
+def _stopped_in_the_reasoning(old: Json, new: Json) -> bool:
+    """Version 1 looked for stop strings in the reasoning too."""
+    reasoning = _REASONING_FRAME.sub("", new.get("message", {}).get("reasoning_content", ""))
+    return bool(reasoning) and old["finish_reason"] == "stop" and reasoning.startswith(_text(old))
+
+
 def _text(choice: Json) -> str:
-    text: str = choice["message"]["content"] if "message" in choice else choice["text"]
-    return text.lstrip(" ")  # version 1 left a space before a SentencePiece model's reply
+    if message := choice.get("message"):
+        return _REASONING_FRAME.sub("", message.get("reasoning_content", "") + (message["content"] or ""))
+    return str(choice["text"]).lstrip(" ")  # version 1 left a space before a SentencePiece model's reply
 
 
 def _choices(row: Json) -> list[Json]:

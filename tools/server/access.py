@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from ipaddress import ip_address
+from itertools import product
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -34,11 +35,10 @@ class Access:
         return replace(self, hosts=hosts if self.hosts or loopback else None)
 
     def check_key(self, headers: Headers) -> None:
-        given = _bearer_token(headers).encode()
-        if self.keys and not any(hmac.compare_digest(given, key.encode()) for key in self.keys):
-            raise ApiError(
-                "the API key is wrong or missing: send it as a bearer token", 401, None, "invalid_api_key"
-            )
+        pairs = product(_keys_sent(headers), self.keys)
+        if self.keys and not any(hmac.compare_digest(sent.encode(), key.encode()) for sent, key in pairs):
+            message = "the API key is wrong or missing: send it as a bearer token, or in x-api-key"
+            raise ApiError(message, 401, code="invalid_api_key")
 
     def check_host(self, headers: Headers) -> None:
         """Stop DNS rebinding, in which a web page points its own name at this machine."""
@@ -82,12 +82,14 @@ def client_identity(request: Request) -> list[object]:
     A proxy's headers are added to the peer's address and never replace it, so forging one only shares less.
     """
     headers = request.headers
-    return [_bearer_token(headers), client_address(request), *map(headers.getlist, _IDENTIFYING)]
+    return [_keys_sent(headers), client_address(request), *map(headers.getlist, _IDENTIFYING)]
 
 
-def _bearer_token(headers: Headers) -> str:
+def _keys_sent(headers: Headers) -> list[str]:
+    """Return the bearer token and Anthropic's header. Some clients send both, with a key in only one."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    return token.strip() if scheme.lower() == "bearer" else ""
+    bearer = token.strip() if scheme.lower() == "bearer" else ""
+    return sorted({bearer, headers.get("x-api-key", "")} - {""})
 
 
 def _host_name(authority: str) -> str | None:

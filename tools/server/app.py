@@ -14,7 +14,17 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..engine.engine import Engine
-from ..wire import CHAT, COMPLETIONS, ApiError, Json, parse_json, prepare, server_defaults
+from ..wire import (
+    COUNT_TOKENS,
+    ROUTES,
+    ApiError,
+    Json,
+    count_tokens,
+    error_body,
+    parse_json,
+    prepare,
+    server_defaults,
+)
 from . import tokens
 from .access import Access, client_identity
 from .calls import Calls
@@ -38,13 +48,17 @@ Result = TypeVar("Result")
 
 
 def create_app(
-    engine: Engine, calls: Calls, name: str, access: Access, sampling: Mapping[str, Any]
+    engine: Engine,
+    calls: Calls,
+    name: str,
+    access: Access,
+    sampling: Mapping[str, Any],
+    thinking: bool | None = None,
 ) -> ASGIApp:
-    """Build the application. `sampling` holds the values of `SamplingParams` that the flags set."""
+    """Build the application. The flags set `thinking`, and the values of `SamplingParams` in `sampling`."""
     metrics = Metrics(engine)
     pacer = Pacer(lambda: bool(engine.scheduler.running))
     uploads = Uploads()
-    defaults = {url: server_defaults(engine, url, sampling) for url in (CHAT, COMPLETIONS)}
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "tritspec"}
     card["max_model_len"] = engine.context
 
@@ -60,19 +74,22 @@ def create_app(
             work = pacer.run(lambda: use(parse_json(body)), large=len(body) > LARGE_BODY)
             return await unless_client_leaves(work, request.receive)
 
-    async def complete(url: str, request: Request) -> Response:
-        calls.check_room()  # before the work of tokenizing
-        client = client_identity(request)
-        to_call = partial(prepare, engine, url, model=name, defaults=defaults[url], client=client)
-        return Reply(await with_body(request, to_call), calls, pacer, metrics)
+    def add_generating_route(url: str) -> None:
+        defaults = server_defaults(engine, url, sampling)
+        to_call = partial(prepare, engine, url, model=name, defaults=defaults, thinking=thinking)
 
-    @routes.post(CHAT)
-    async def chat_completions(request: Request) -> Response:
-        return await complete(CHAT, request)
+        @routes.post(url)
+        async def generate(request: Request) -> Response:
+            calls.check_room()  # before the work of tokenizing
+            call = await with_body(request, partial(to_call, client=client_identity(request)))
+            return Reply(call, calls, pacer, metrics)
 
-    @routes.post(COMPLETIONS)
-    async def completions(request: Request) -> Response:
-        return await complete(COMPLETIONS, request)
+    for url in ROUTES:
+        add_generating_route(url)
+
+    @routes.post(COUNT_TOKENS)
+    async def count(request: Request) -> Response:
+        return await with_body(request, lambda body: json_response(count_tokens(engine, body, thinking)))
 
     @routes.get("/v1/models")
     async def models() -> Response:
@@ -150,4 +167,4 @@ def _refusal(scope: Scope, error: Exception, metrics: Metrics) -> Response:
         error = error if isinstance(error, ApiError) else ApiError("the server failed: see its log", 500)
         headers = _HEADERS.get(error.status, {})
     metrics.refusals.labels(error.status).inc()
-    return json_response(error.body, error.status, headers)
+    return json_response(error_body(scope["path"], error), error.status, headers)

@@ -64,7 +64,7 @@ class Calls:
                 loop.call_soon_threadsafe(news.set)
 
         try:
-            self._engine.submit(call.requests, notify, streaming=call.stream)
+            self._engine.submit(call.requests, notify, streaming=call.wants_chunks)
             yield news
         finally:
             call.cancel()

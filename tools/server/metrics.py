@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from ..engine.engine import Engine
 from ..engine.request import Request
+from ..engine.results import FinishReason
 from ..wire import Call
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
@@ -54,17 +55,16 @@ class Metrics:
             yield
         finally:
             for request in call.requests:
-                self._count(request)
+                self._count(request, call.finish_reason(request))
 
-    def _count(self, request: Request) -> None:
+    def _count(self, request: Request, reason: FinishReason | None) -> None:
         stats = request.stats
-        completion = request.completion
         failed = request.error or request.failure
-        outcome = completion.finish_reason if completion else "error" if failed else "cancelled"
+        outcome = reason or ("error" if failed else "cancelled")
         self._ended.labels(outcome).inc()
-        if completion or stats.prefill_seconds:
+        if reason or stats.prefill_seconds:
             for field, counter in self._sums.items():
                 counter.inc(getattr(stats, field))
-        if completion:
+        if reason:
             self._first_token.observe(first := stats.queue_seconds + stats.prefill_seconds)
             self._whole.observe(first + stats.decode_seconds)

@@ -12,7 +12,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from ..wire import ApiError, Call, Json
-from ..wire.lazy_json import encode, encode_in_pieces
+from ..wire.output.lazy_json import encode, encode_in_pieces
 from .calls import Calls
 from .metrics import Metrics
 from .pacing import Pacer
@@ -68,6 +68,7 @@ class Reply(Response):
         while not self._call.done:
             await news.wait()
             news.clear()
+            self._call.follow()
         blocks = self._blocks(_response_pieces(self._call))
         first = await anext(blocks)  # which raises the call's error while there is still time for a status
         if len(first) < BLOCK:
@@ -93,20 +94,22 @@ class Reply(Response):
                         await news.wait()
                 news.clear()
                 # For plain text, a hand-off to another thread would cost more than the work.
-                events, last = await self._pacer.run(call.events) if call.bulky else call.events()
-                if events and call.bulky:
-                    async for block in self._blocks(_event_pieces(events)):
+                bulky = call.bulky
+                events, last = await self._pacer.run(call.events) if bulky else call.events()
+                if events and bulky:
+                    async for block in self._blocks(call.framed(events, lazily=True)):
                         yield block
                 elif events:
-                    yield "".join(f"data: {encode(event)}\n\n" for event in events)
+                    yield "".join(call.framed(events))
                 elif clock() >= comment_due:
-                    yield ": keep-alive\n\n"
+                    yield call.KEEP_ALIVE
                 else:
                     continue
                 comment_due = clock() + KEEP_ALIVE_SECONDS
         except ApiError as error:  # too late for a status, but clients raise this too
-            yield f"data: {encode(error.body)}\n\n"
-        yield "data: [DONE]\n\n"
+            async for block in self._blocks(call.framed(call.error_events(error), lazily=True)):
+                yield block
+        yield call.LAST_LINES
 
     async def _blocks(self, pieces: Iterator[str]) -> AsyncIterator[str]:
         """Join the pieces into blocks. The next is made only once the client has taken the last."""
@@ -128,13 +131,6 @@ def _next_block(pieces: Iterator[str]) -> str:
 
 def _response_pieces(call: Call) -> Iterator[str]:
     yield from encode_in_pieces(call.lazy_response())
-
-
-def _event_pieces(events: list[Json]) -> Iterator[str]:
-    for event in events:
-        yield "data: "
-        yield from encode_in_pieces(event)
-        yield "\n\n"
 
 
 async def _joined(first: str, rest: AsyncIterator[str]) -> AsyncIterator[str]:

@@ -52,6 +52,7 @@ def serve(
     queue: int,
     sampling: Mapping[str, Any],
     ready: Callable[[], None],
+    thinking: bool | None = None,
 ) -> None:
     calls = Calls(engine, queue)
 
@@ -89,7 +90,7 @@ def serve(
     access_log.setLevel(logging.INFO)
     access_log.addFilter(_without_query)
     config = uvicorn.Config(
-        create_app(engine, calls, name, access, sampling),
+        create_app(engine, calls, name, access, sampling, thinking),
         http=LimitedConnection,
         log_config=None,
         lifespan="off",

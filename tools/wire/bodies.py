@@ -1,38 +1,42 @@
-"""Declares the fields that the completion routes take.
+"""Declares the fields that every API takes. Those that are not an API's own are extensions of it.
 
 `SamplingParams` checks the ranges of the sampling values, for Python's callers too.
 """
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 from .errors import ApiError
-from .schema import Body, ListOf, Number, Object, Switch, Whole, expects
+from .parsing import Json
+from .schema import Body, ListOf, Number, Object, Switch, Text, Whole, expects
 
 MAX_CHOICES = 256  # of one call: its prompts times `n`
 MAX_MESSAGES = 10_000
-MAX_TOP_LOGPROBS = 20
-ROLES = ("system", "developer", "user", "assistant", "tool")
 
 Samples = Annotated[int, Field(ge=1, le=MAX_CHOICES), expects(f"a whole number, from 1 to {MAX_CHOICES}")]
-TopLogprobs = Annotated[
-    int, Field(ge=0, le=MAX_TOP_LOGPROBS), expects(f"a whole number, from 0 to {MAX_TOP_LOGPROBS}")
-]
 Truncation = Annotated[int, Field(ge=-1), expects("a whole number, -1 or more")]
 Stops = Annotated[str | ListOf[str | None], expects("a string or a list of strings")]
 StopTokens = Annotated[ListOf[int | None], expects("a list of token ids")]
 Biases = Annotated[Object | list[Any], expects("an object of token ids and numbers, or a list of pairs")]
-Prompt = str | ListOf[int]
-Prompts = Annotated[
-    Prompt | Annotated[ListOf[Prompt], Field(max_length=MAX_CHOICES)],
-    expects(f"a string, a list of token ids, or a list of either with at most {MAX_CHOICES} items"),
-]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Schema = Annotated[Object | bool | str, expects("a JSON schema")]
+Texts = Annotated[ListOf[str], expects("a list of strings")]
+Objects = Annotated[ListOf[Object], expects("a list of objects")]
+ToolChoice = Annotated[str | Object, expects("a string or an object")]
+_Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Effort = Annotated[_Effort, expects(f"one of {', '.join(get_args(_Effort))}")]
 
 
-class StreamOptions(Body):
-    include_usage: Switch = False
+def _check_count(messages: Any, field: ValidationInfo) -> Any:
+    if isinstance(messages, list) and len(messages) > MAX_MESSAGES:
+        cause = f"there are {len(messages):,} messages, and the most is {MAX_MESSAGES:,}"
+        raise ApiError(f"{cause}, so the prompt is too long: leave out the oldest", param=field.field_name)
+    return messages
+
+
+FEW_ENOUGH = AfterValidator(_check_count)
+Messages = Annotated[list[Any], expects("a list"), FEW_ENOUGH]
 
 
 def _text_of(part: object) -> object:
@@ -53,7 +57,7 @@ class Prediction(Body):
 
 
 class GenerationBody(Body):
-    """Holds the fields that chat and plain completions share."""
+    VERBATIM = frozenset({"json_schema", "schema", "guided_json", "json"})
 
     max_tokens: Whole | None = None
     max_completion_tokens: Whole | None = None
@@ -73,13 +77,18 @@ class GenerationBody(Body):
     frequency_penalty: Number | None = None
     logit_bias: Biases | None = None
 
-    n: Samples | None = None
-    n_cmpl: Samples | None = None  # llama.cpp's name
+    response_format: Object | None = None
+    json_schema: Schema | None = None
+    grammar: Text | None = None
+    guided_json: Schema | None = None
+    guided_regex: Text | None = None
+    guided_grammar: Text | None = None
+    guided_choice: Texts | None = None
+    structured_outputs: Object = Field(default_factory=dict)
+
     stream: Switch = False
-    stream_options: StreamOptions = StreamOptions()
     prediction: Annotated[Prediction, expects('{"type": "content", "content": TEXT}')] | None = None
     truncate_prompt_tokens: Truncation | None = None
-    add_special_tokens: Switch = True  # a chat has one BOS either way
 
     # These choose which caches the call shares. Any JSON value can name a scope.
     user: Any = None
@@ -90,37 +99,29 @@ class GenerationBody(Body):
 
     @property
     def samples(self) -> int:
+        return 1
+
+    @property
+    def likeliest(self) -> int | None:
+        """Return the `logprobs` of `SamplingParams`."""
+        return None
+
+    @property
+    def formats(self) -> Mapping[str, Json | None]:
+        """Return the objects that may state the answer's format, by their place in the body."""
+        return {"response_format": self.response_format}
+
+    @property
+    def scope_names(self) -> list[Any]:
+        return [self.user, self.safety_identifier, self.prompt_cache_key, self.cache_salt]
+
+
+class SampledBody(GenerationBody):
+    """Adds the number of samples, for the APIs whose responses can hold several."""
+
+    n: Samples | None = None
+    n_cmpl: Samples | None = None  # llama.cpp's name
+
+    @property
+    def samples(self) -> int:
         return self.n or self.n_cmpl or 1
-
-
-class CompletionBody(GenerationBody):
-    prompt: Prompts
-    echo: Switch = False
-    # Clients that build one body for both routes send false.
-    logprobs: Annotated[TopLogprobs | None, BeforeValidator(lambda top: None if top is False else top)] = None
-
-
-class ChatBody(GenerationBody):
-    # The template sees each message as it was sent, down to the order of its members.
-    messages: Annotated[list[Any], expects("a list")]
-    continue_final_message: Switch | None = None
-    add_generation_prompt: Switch | None = None
-    chat_template_kwargs: Object = Field(default_factory=dict)
-    reasoning_effort: Annotated[Effort, expects(f"one of {', '.join(get_args(Effort))}")] | None = None
-    think: Switch | None = None
-    enable_thinking: Switch | None = None
-    # Clients that build one body for both routes send 0.
-    logprobs: Annotated[Switch, BeforeValidator(lambda wanted: wanted or False)] = False
-    top_logprobs: TopLogprobs = 0
-    return_sources: Switch = False
-
-    @field_validator("messages")
-    @classmethod
-    def _check_messages(cls, messages: list[Any]) -> list[Any]:
-        if len(messages) > MAX_MESSAGES:
-            cause = f"there are {len(messages):,} messages, and the most is {MAX_MESSAGES:,}"
-            raise ApiError(f"{cause}, so the prompt is too long: leave out the oldest", param="messages")
-        for index, message in enumerate(messages):
-            if not isinstance(message, dict) or message.get("role") not in ROLES:
-                raise ApiError(f"messages[{index}] needs a role: one of {', '.join(ROLES)}", param="messages")
-        return messages

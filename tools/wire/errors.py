@@ -1,10 +1,11 @@
 """Gives errors the shape that OpenAI's clients expect."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from ...refimpl.errors import Error
+from ..formats.field_error import FieldError
 
 _TYPES = {
     401: "authentication_error",
@@ -32,11 +33,16 @@ class ApiError(Error):
 
 
 @contextmanager
-def blaming(param: str | None) -> Iterator[None]:
-    """Turn the engine's refusals into 400s that name a field."""
+def blaming(param: str | None, renamed: Mapping[str, str] | None = None) -> Iterator[None]:
+    """Turn the engine's refusals into 400s that name a field.
+
+    That is `param`, unless the engine names one of its own. `renamed` gives the API's names for those.
+    """
     try:
         yield
     except ApiError:
         raise
+    except FieldError as error:
+        raise ApiError(str(error), param=(renamed or {}).get(error.field, error.field)) from None
     except Error as error:
         raise ApiError(str(error), param=param) from None

@@ -1,6 +1,7 @@
 """Parse a request's body, within limits on its size and its depth."""
 
 import json
+from collections.abc import Container
 from typing import Any
 
 from .errors import ApiError
@@ -33,27 +34,27 @@ def json_object(body: object) -> Json:
     return body
 
 
-def normalized(value: Any, depth: int = 0, verbatim: bool = False) -> Any:
+def normalized(value: Any, verbatim: Container[str], depth: int = 0, kept: bool = False) -> Any:
     """Copy a value, leaving out the members of objects that are null, and with 3 for 3.0.
 
-    Tables are saved that way: an empty cell becomes null, and a column that has one becomes floats.
-    A tool call's arguments are the model's own words, so they stay as they are.
+    Tables are saved that way: an empty cell becomes null, and a column that has one becomes floats. In a
+    schema or a call's arguments, a null has a meaning. So all inside the `verbatim` members is `kept`.
 
-    >>> normalized({"n": 3.0, "stop": None, "prompt": [[5.0]], "arguments": {"x": None}})
-    {'n': 3, 'prompt': [[5]], 'arguments': {'x': None}}
+    >>> normalized({"n": 3.0, "stop": None, "prompt": [[5.0]], "schema": {"const": None}}, {"schema"})
+    {'n': 3, 'prompt': [[5]], 'schema': {'const': None}}
     """
-    if isinstance(value, float) and not verbatim:
+    if isinstance(value, float) and not kept:
         return int(value) if value.is_integer() and abs(value) <= 2**53 else value
     if not isinstance(value, dict | list):
         return value
     if depth >= MAX_DEPTH:
         raise _too_deep()
     if isinstance(value, list):
-        return [item if type(item) is int else normalized(item, depth + 1, verbatim) for item in value]
+        return [item if type(item) is int else normalized(item, verbatim, depth + 1, kept) for item in value]
     return {
-        name: normalized(item, depth + 1, verbatim or name == "arguments")
+        name: normalized(item, verbatim, depth + 1, kept or name in verbatim)
         for name, item in value.items()
-        if verbatim or item is not None
+        if kept or item is not None
     }
 
 

@@ -1,4 +1,4 @@
-"""Read the sampling fields, which chat and plain completions share."""
+"""Read the sampling fields, which the APIs share."""
 
 import math
 import re
@@ -9,8 +9,9 @@ from typing import Any
 
 from ...refimpl.errors import Error
 from ..engine.engine import Engine
-from ..engine.params import MAX_BIAS, SamplingParams
+from ..engine.params import CONSTRAINTS, MAX_BIAS, SamplingParams
 from .bodies import GenerationBody
+from .constraints import Constraint
 from .errors import ApiError, blaming
 
 # Each token is checked against the stop strings, in the step that everyone shares.
@@ -22,6 +23,7 @@ BAN = -100  # OpenAI's bias for a ban, which no finite amount is at a high tempe
 _PARAMS = {
     "max_tokens": "max_tokens",
     "max_completion_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
     "n_predict": "max_tokens",
     "min_tokens": "min_tokens",
     "temperature": "temperature",
@@ -30,6 +32,7 @@ _PARAMS = {
     "min_p": "min_p",
     "seed": "seed",
     "stop": "stop",
+    "stop_sequences": "stop",
     "stop_token_ids": "stop_token_ids",
     "ignore_eos": "ignore_eos",
     "repeat_penalty": "repetition_penalty",
@@ -41,12 +44,14 @@ _PARAMS = {
 _TOKEN_ID = re.compile(r"\s*([-+]?\d{1,18})(?:\.0*)?\s*")
 
 
-def sampling_params(engine: Engine, body: GenerationBody, defaults: SamplingParams) -> SamplingParams:
+def sampling_params(
+    engine: Engine, body: GenerationBody, constraint: Constraint | None, defaults: SamplingParams
+) -> SamplingParams:
     """Put the body's sampling values over the defaults, one at a time so that a refusal names its field."""
     limit_is_given = any(_PARAMS.get(name) == "max_tokens" for name in body.model_fields_set)
-    params = defaults
+    params = _constrained(replace(defaults, logprobs=body.likeliest), constraint)
     for name, field in _PARAMS.items():
-        if (value := getattr(body, name)) is not None:
+        if (value := getattr(body, name, None)) is not None:
             with blaming(name):
                 params = replace(params, **{field: _translated(engine, field, value)})
     if params.max_tokens is not None and params.min_tokens > params.max_tokens:
@@ -61,6 +66,17 @@ def with_llama_cpp_spellings(values: Mapping[str, Any]) -> dict[str, Any]:
     """Translate -1 in the fields of `SamplingParams` where llama.cpp and vLLM take it for "none"."""
     none = {"max_tokens": None, "top_k": 0, "seed": None}
     return {name: none[name] if name in none and value == -1 else value for name, value in values.items()}
+
+
+def _constrained(params: SamplingParams, constraint: Constraint | None) -> SamplingParams:
+    """Put the body's constraint in place of the default one, whatever its kind."""
+    if constraint is None:
+        return params
+    values: dict[str, Any] = {
+        kind: constraint.value if kind == constraint.kind else None for kind in CONSTRAINTS
+    }
+    with blaming(constraint.param, dict.fromkeys(CONSTRAINTS, constraint.param)):
+        return replace(params, **values)
 
 
 def _translated(engine: Engine, field: str, value: Any) -> Any:

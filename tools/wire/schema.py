@@ -1,7 +1,7 @@
 """Check a body against a pydantic model, and word the refusal as the rest of the API does."""
 
 import reprlib
-from typing import Annotated, TypeVar
+from typing import Annotated, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, InstanceOf, ValidationError
 from pydantic_core import ErrorDetails
@@ -35,6 +35,7 @@ class Body(BaseModel):
     """Describes a JSON object. No value is converted, so "3" is no number and 1 is not true."""
 
     model_config = ConfigDict(strict=True, frozen=True)
+    VERBATIM: ClassVar[frozenset[str]] = frozenset()  # the members, at any depth, that `normalized` spares
 
 
 AnyBody = TypeVar("AnyBody", bound=Body)
@@ -42,7 +43,7 @@ AnyBody = TypeVar("AnyBody", bound=Body)
 
 def read_body(model: type[AnyBody], body: object) -> tuple[AnyBody, Json]:
     """Return the checked fields, and the rest, which the caller must pass to `refuse_the_rest`."""
-    given: Json = normalized(json_object(body))
+    given: Json = normalized(json_object(body), model.VERBATIM)
     try:
         fields = model.model_validate(given)
     except ValidationError as error:
@@ -52,7 +53,7 @@ def read_body(model: type[AnyBody], body: object) -> tuple[AnyBody, Json]:
 
 
 def _refusal(error: ErrorDetails) -> ApiError:
-    name = str(error["loc"][-1])
+    name = ".".join(map(str, error["loc"]))
     if error["type"] == "missing":
         return ApiError(f"{name} is missing", param=name, code="missing_required_parameter")
     expected = "an object" if error["type"] == "model_type" else error["msg"]

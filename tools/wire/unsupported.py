@@ -1,4 +1,4 @@
-"""Lists the fields of OpenAI, vLLM, llama.cpp and Ollama that tritspec does not implement.
+"""Lists the fields of OpenAI, Anthropic, vLLM, llama.cpp and Ollama that tritspec does not implement.
 
 Clients send many of them with every request. One is refused only if its value would change the result.
 """
@@ -14,6 +14,7 @@ from .parsing import Json
 _IGNORED = {
     # Bookkeeping.
     *("model", "metadata", "store", "service_tier", "priority", "request_id", "session_id", "chat_id"),
+    *("client_metadata", "storage_routing", "stream_options", "inference_geo", "speed", "diagnostics"),
     *("timings_per_token", "return_progress", "sse_ping_interval", "stream_delta_chunk_size"),
     # These choose a completion's scope, and mean nothing to the tokenizer's routes.
     *("user", "safety_identifier", "prompt_cache_key", "cache_salt", "cache_prompt"),
@@ -21,13 +22,15 @@ _IGNORED = {
     *("prompt_cache_retention", "prompt_cache_options", "n_cache_reuse", "id_slot", "slot_id"),
     *("speculative.n_max", "speculative.n_min", "speculative.p_min", "backend_sampling", "keep_alive"),
     *("use_mmap", "use_mlock", "num_thread", "num_batch", "num_gpu", "num_ctx"),
-    *("n_keep", "num_keep", "n_discard"),
+    *("n_keep", "num_keep", "n_discard", "truncation", "context_management", "cache_control"),
+    "t_max_prompt_ms",  # which llama.cpp ignores too
     # Settings of a feature that another field would have to turn on.
     *("mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold", "adaptive_decay"),
     *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
     *("length_penalty", "early_stopping", "truncation_side", "spaces_between_special_tokens"),
     *("parallel_tool_calls", "parse_tool_calls", "function_calling"),
-    *("grammar_lazy", "grammar_triggers", "guided_decoding_backend", "guided_whitespace_pattern"),
+    "max_tool_calls",  # of the tools that OpenAI itself runs
+    *("grammar_triggers", "guided_decoding_backend"),
     *("media_io_kwargs", "mm_processor_kwargs"),
 }
 
@@ -35,7 +38,7 @@ _IGNORED = {
 _OFF_WHEN_EMPTY = {
     *("mirostat", "mirostat_mode", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a"),
     *("use_beam_search", "bad_words", "logits_processors", "lora", "n_indent"),
-    *("grammar", "guided_grammar", "guided_regex", "guided_choice", "structured_outputs"),
+    *("grammar_lazy", "guided_whitespace_pattern", "background", "mcp_servers"),
     *("tools", "functions", "documents", "suffix", "chat_template", "response_fields"),
     *("echo", "top_logprobs", "n_probs", "post_sampling_probs", "include_stop_str_in_output"),
     *("return_tokens", "return_token_ids", "return_tokens_as_token_ids", "return_prompt_text"),
@@ -62,10 +65,9 @@ _OFF_WHEN: Mapping[str, Callable[[Any], bool]] = {
     "skip_special_tokens": _one_of(True),
     "include_reasoning": _one_of(True),
     "reasoning_effort": _one_of("none"),  # of a plain completion, which has no template
-    "reasoning_format": _one_of("none", "auto"),
+    "reasoning_format": _one_of("auto", "deepseek"),
     "tool_choice": _one_of("none", "auto"),
     "function_call": _one_of("none", "auto"),
-    "response_format": _one_of({"type": "text"}, {}),
     "modalities": _one_of(["text"]),
     "verbosity": _one_of("medium"),
 }
@@ -92,6 +94,8 @@ def without_idle_sampling(rest: Json, params: SamplingParams, samples: int, cont
     idle = {
         "best_of": rest.get("best_of") in (1, samples),
         "do_sample": rest.get("do_sample") is True or params.temperature == 0,
+        "grammar_lazy": not params.constraint,
+        "guided_whitespace_pattern": not params.constraint,
         "penalize_nl": rest.get("penalize_nl") is True or not penalized,
         "repeat_last_n": not penalized or window == -1 or (isinstance(window, int) and window >= context),
         "samplers": _keeps_the_order(rest.get("samplers"), params),

@@ -22,6 +22,7 @@ from tritspec import LLM, Error, SamplingParams
 from tritspec.tools.batch import job
 from tritspec.tools.batch.distributed import Actor
 from tritspec.tools.batch.rows import numbered
+from tritspec.tools.batch.version_1 import settings_digest
 from tritspec.tools.cli import main
 from tritspec.tools.engine.llm import engine_of
 from tritspec.tools.engine.loading import LoadOptions
@@ -40,7 +41,7 @@ ROWS = [
     "{not JSON",
     {"custom_id": "d", "messages": MESSAGES, "max_tokens": 1},
     {"custom_id": "e", "prompt": "x" * 300},
-    {"custom_id": "f", "messages": MESSAGES, "tools": [{"type": "function"}]},
+    {"custom_id": "f", "messages": MESSAGES, "mirostat": 2},
     {"prompt": "the rain", "temperature": 1},
     {"prompt": "the rain", "temperature": 1},
 ]
@@ -296,9 +297,27 @@ def test_an_option_that_is_added_later_changes_no_id_at_its_default(tiny, monkey
         return job.Job(LoadOptions(tiny, threads=2), params).options_digest()
 
     before = options(SamplingParams(8))
-    later = dataclasses.make_dataclass("Later", [("grammar", str, "")], bases=(SamplingParams,), frozen=True)
+    later = dataclasses.make_dataclass("Later", [("later", str, "")], bases=(SamplingParams,), frozen=True)
     monkeypatch.setattr(job, "SamplingParams", later)
-    assert options(later(8)) == before != options(later(8, grammar="root"))
+    assert options(later(8)) == before != options(later(8, later="set"))
+
+
+def test_thinking_and_the_order_of_a_schemas_properties_are_part_of_the_job(tiny):
+    schemas = [{"properties": dict.fromkeys(names, True)} for names in ("ab", "ba")]
+    jobs = [job.Job(LoadOptions(tiny), SamplingParams(json_schema=schema)) for schema in schemas]
+    jobs += [job.Job(LoadOptions(tiny), SamplingParams(), thinking) for thinking in (None, True, False)]
+    assert len({each.options_digest() for each in jobs}) == len(set(map(settings_digest, jobs))) == 5
+
+
+def test_rows_with_constraints_and_tools_give_the_same_bytes_each_time(whole, source, tmp_path):
+    model = tiny_models.write_folder(tmp_path / "model", max_position_embeddings=1024)
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    call = {"messages": MESSAGES, "tools": tools, "tool_choice": tools[0], "max_tokens": 100}
+    source.write_text(jsonl([call, {"prompt": "a", "json_schema": {"const": None}}]))
+    data = whole("-m", model)
+    called, constrained = (json.loads(row)["response"]["body"]["choices"][0] for row in data.splitlines())
+    assert (called["message"]["tool_calls"][0]["function"]["name"], constrained["text"]) == ("f", "null")
+    assert whole("-m", model) == data
 
 
 def test_an_actor_with_another_model_answers_nothing(tiny, tmp_path):
@@ -360,7 +379,7 @@ def shutting_down():
 def test_a_passing_failure_is_never_a_rows_answer(run, whole, out, monkeypatch, fail):
     expected = whole()
     with monkeypatch.context() as patch:
-        patch.setattr(job, "prepare", lambda *_: fail())
+        patch.setattr(job, "prepare", lambda *_, **__: fail())
         status, _, err = run()
     assert (status, "stopped at line 1" in err, out.read_bytes()) == (1, True, b"")
     assert (run()[0], out.read_bytes()) == (0, expected)

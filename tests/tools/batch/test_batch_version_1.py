@@ -8,11 +8,15 @@ Rows 4 to 8 are of kinds that later releases answer otherwise.
 
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import tiny_models
 
+from tritspec.tools.batch.rows import Entry
+from tritspec.tools.batch.version_1 import Answered, differing_row
 from tritspec.tools.formats import hub
+from tritspec.tools.formats.lines import Line
 
 SAMPLE = Path(__file__).parent / "version_1"
 BEGUN = (SAMPLE / "answers.jsonl").read_bytes()
@@ -93,3 +97,25 @@ def test_corrected_results_do_not_stop_the_job(resume):
     for earlier in spaced, ended_early, retokenized:
         status, after, _ = resume(earlier)
         assert (status, after.startswith(earlier), after.count(b"\n")) == (0, True, 11)
+
+
+@pytest.mark.parametrize(
+    ("content", "reason", "differs"),
+    [
+        ("<think>\nOne and one.\n</think>\n\nTwo.", "stop", False),
+        ("One and one.\n</think>\n\nTwo.", "stop", False),  # the template had opened it
+        ("<think>\nOne", "stop", False),  # at a stop string
+        ("<think>\nOne and two.\n</think>\n\nTwo.", "stop", True),
+        ("<think>\nOne and one.\n</think>\n\nSix.", "stop", True),
+        ("<think>\nOne", "length", True),
+    ],
+)
+def test_reasoning_that_was_left_in_the_content_is_compared_too(content, reason, differs):
+    def row(reason, **message):
+        choice = {"message": message, "finish_reason": reason}
+        return {"error": None, "response": {"body": {"choices": [choice], "usage": {"prompt_tokens": 5}}}}
+
+    answerer = Mock(**{"engine.files.chat_template": None})
+    answerer.answer.return_value = [json.dumps(row("stop", reasoning_content="One and one.", content="Two."))]
+    old = Answered(Entry(1, Line(1, "{}")), row(reason, content=content))
+    assert differing_row(answerer, [old]) == (1 if differs else None)

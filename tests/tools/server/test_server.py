@@ -212,8 +212,8 @@ def test_bad_input_gets_openais_error_and_the_next_request_works(
 
 def test_the_client_is_told_which_field_is_lacking(server):
     with pytest.raises(openai.BadRequestError) as refusal:
-        chat(server, tools=[{"type": "function", "function": {"name": "f"}}])
-    assert (refusal.value.param, refusal.value.code) == ("tools", "unsupported_parameter")
+        chat(server, max_tokens=1, modalities=["audio"])
+    assert (refusal.value.param, refusal.value.code) == ("modalities", "unsupported_parameter")
 
 
 def test_a_request_that_fails_while_running_is_an_error_in_a_stream_too(server):

@@ -21,7 +21,7 @@ from server_process import Routes, read_response, serving
 from trials import fairness, soak
 
 from tritspec.tools.server import pacing, reply, uploads
-from tritspec.tools.wire import choices
+from tritspec.tools.wire.completions import choices
 
 SHORT = {"prompt": "hello", "max_tokens": 1}
 ENDLESS = {"prompt": "hello", "max_tokens": -1, "ignore_eos": True, "stream": True}

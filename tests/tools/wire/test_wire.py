@@ -157,12 +157,12 @@ def test_fields_become_params(llm, url, fields, params):
 @pytest.mark.parametrize(
     ("url", "field", "value", "complaint"),
     [
-        (CHAT, "tools", [{"type": "function"}], "not supported"),
-        (CHAT, "tool_choice", "required", "not supported"),
-        (CHAT, "response_format", {"type": "json_schema"}, "not supported"),
+        (CHAT, "tools", [{"type": "function"}], r"tools\[0\] must be"),
+        (CHAT, "tool_choice", "required", "no function is on offer"),
+        (CHAT, "response_format", {"type": "json_schema"}, "needs a schema"),
         (CHAT, "echo", True, "not supported"),
-        (CHAT, "grammar", "root ::= 'a'", "not supported"),
-        (COMPLETIONS, "suffix", "end", "not supported"),
+        (CHAT, "grammar", "root ::= 'a'", "line 1"),
+        (COMPLETIONS, "suffix", "end", "filling in the middle"),
         (COMPLETIONS, "best_of", 2, "not supported"),
         (CHAT, "messages", None, "is missing"),
         (CHAT, "messages", [], "one or more"),
@@ -215,6 +215,7 @@ FIELDS = (
     *("logprobs", "top_logprobs", "echo", "stream_options", "prediction", "chat_template_kwargs", "tools"),
     *("ignore_eos", "repetition_penalty", "frequency_penalty", "min_tokens", "stop_token_ids", "user"),
     *("samplers", "repeat_last_n", "best_of", "reasoning_effort", "top_n_sigma", "add_generation_prompt"),
+    *("tool_choice", "response_format", "json_schema", "grammar", "guided_choice", "structured_outputs"),
 )
 words = st.sampled_from(["", "5", "role", "user", "content", "type", "text", "include_usage", "\ud800"])
 any_json = st.recursive(

@@ -55,7 +55,7 @@ def serve(
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8080,
     api_key: Annotated[
         list[str] | None,
-        Option(envvar=KEY_VARIABLE, help="A bearer token that clients must send. Repeat it for one each."),
+        Option(envvar=KEY_VARIABLE, help="A key that clients must send. Repeat it for one each."),
     ] = None,
     allow_host: Annotated[
         list[str] | None, Option(help="A name by which clients reach this server. Repeatable.")
@@ -69,7 +69,7 @@ def serve(
     loading: ModelFlags,
     sampling: SamplingDefaults,
 ) -> None:
-    """Serve OpenAI's API, to many clients at once."""
+    """Serve OpenAI's and Anthropic's APIs, to many clients at once."""
     try:
         from ...server import run
     except ModuleNotFoundError as reason:

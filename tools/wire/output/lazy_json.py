@@ -2,10 +2,18 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 # In ASCII, so that no client can take a U+2028 for the end of a line.
 encode = json.JSONEncoder(separators=(",", ":"), default=list).encode
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Holds JSON that goes into a whole response as it is, so that no number in it is rounded."""
+
+    text: str
 
 
 def materialized(value: Any) -> Any:
@@ -14,6 +22,8 @@ def materialized(value: Any) -> Any:
         return {name: materialized(item) for name, item in value.items()}
     if _is_list_of_objects(value):
         return [materialized(item) for item in value]
+    if isinstance(value, Encoded):
+        return json.loads(value.text)
     return list(value) if isinstance(value, Iterator) else value
 
 
@@ -41,7 +51,7 @@ def encode_in_pieces(value: Any) -> Iterator[str]:
             yield _comma(index) + encode(item)
         yield "]"
     else:
-        yield encode(value)
+        yield value.text if isinstance(value, Encoded) else encode(value)
 
 
 def _is_list_of_objects(value: Any) -> bool:

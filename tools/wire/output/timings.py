@@ -1,7 +1,7 @@
 """Reports a request's speed in llama.cpp's `timings` object."""
 
-from ..engine.results import Stats
-from .parsing import Json
+from ...engine.results import Stats
+from ..parsing import Json
 
 
 def timings(stats: Stats) -> Json:

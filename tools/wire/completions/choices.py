@@ -5,10 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, chain
 
-from ..engine.request import Request
-from ..engine.results import Chunk, FinishReason, Logprob
-from ..formats.tokenizers.tokenizer import Tokenizer
-from .parsing import Json
+from ...engine.request import Request
+from ...engine.results import Completion, FinishReason, Logprob
+from ...formats.tokenizers.tokenizer import Tokenizer
+from ..output.runs import Kind, Run, runs_of, take_chunks
+from ..parsing import Json
 
 UNLIKELY = -9999.0  # JSON has no infinity
 
@@ -35,57 +36,68 @@ class Choice(ABC):
     OBJECT: str
     CHUNK_OBJECT: str
 
-    def __init__(
-        self, request: Request, index: int, spellings: Spellings, echo: str | None, sources: bool
-    ) -> None:
-        self._sources = sources
+    def __init__(self, request: Request, index: int, spellings: Spellings) -> None:
         self.request = request
         self._index = index
         self._spellings = spellings
         self._tokenizer = spellings.tokenizer
-        self._echo = echo  # the prompt's text, if it goes before the output
-        self._prompt = request.prompt
         self._scored = request.params.logprobs is not None
         self._begun = False
-        self.bulky = self._scored or echo is not None  # its entries can be far longer than its output
+        self.bulky = self._scored  # its entries can be far longer than its output
 
     def whole(self) -> Json:
-        completion = self.request.completion
-        assert completion is not None
-        return self._entry(completion.text, completion.logprobs or [], completion.finish_reason, whole=True)
+        assert self.request.completion is not None
+        return self._whole(self.request.completion)
 
     def pieces(self) -> Iterator[Json]:
         """Yield the output since the last call. The finish reason has a piece to itself, as at OpenAI."""
-        chunks = [self.request.chunks.popleft() for _ in range(len(self.request.chunks))]
-        text = "".join(chunk.text for chunk in chunks)
-        logprobs = [entry for chunk in chunks for entry in chunk.logprobs or ()]
-        if text or logprobs or (chunks and (self._sources or not self._begun)):
-            yield self._entry(text, logprobs, None, whole=False) | self._sources_of(chunks)
-            self._begun = True
+        chunks = take_chunks(self.request)
+        for run in runs_of(chunks):
+            if self._shows(run) or not self._begun:
+                yield self._piece(run, None)
+                self._begun = True
         if chunks and (completion := chunks[-1].completion):
-            yield self._entry("", [], completion.finish_reason, whole=False) | self._sources_of([])
+            yield self._piece(Run(Kind.TEXT, []), completion.finish_reason)
 
-    def _sources_of(self, chunks: list[Chunk]) -> Json:
-        if not self._sources:
-            return {}
-        shown = (chunk for chunk in chunks if chunk.tokens or chunk.text)
-        return {"sources": [{"text": one.text, "reasoning": False, "drafter": one.source} for one in shown]}
+    def _shows(self, run: Run) -> bool:
+        return not run.is_empty or bool(run.logprobs)
 
     @abstractmethod
-    def _entry(
-        self, text: str, logprobs: list[Logprob], reason: FinishReason | None, whole: bool
-    ) -> Json: ...
+    def _whole(self, completion: Completion) -> Json: ...
+
+    @abstractmethod
+    def _piece(self, run: Run, reason: FinishReason | None) -> Json: ...
 
 
 class ChatChoice(Choice):
-    ID_PREFIX = "chatcmpl"
+    ID_PREFIX = "chatcmpl-"
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
-    def _entry(self, text: str, logprobs: list[Logprob], reason: FinishReason | None, whole: bool) -> Json:
-        message = {"role": "assistant", "content": text, "refusal": None}
-        if self._begun and not whole:
-            message = {} if reason else {"content": text}
+    def __init__(self, request: Request, index: int, spellings: Spellings, with_sources: bool) -> None:
+        super().__init__(request, index, spellings)
+        self._with_sources = with_sources
+
+    def _whole(self, completion: Completion) -> Json:
+        message: Json = {"role": "assistant", "content": completion.text, "refusal": None}
+        if completion.reasoning:
+            message["reasoning_content"] = completion.reasoning
+        if calls := completion.tool_calls:
+            message["content"] = completion.text or None
+            message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in calls]
+        return self._entry({"message": message}, completion.logprobs or [], completion.finish_reason)
+
+    def _shows(self, run: Run) -> bool:
+        return super()._shows(run) or bool(self._with_sources and _sources(run))
+
+    def _piece(self, run: Run, reason: FinishReason | None) -> Json:
+        opening = {} if self._begun else {"role": "assistant", "content": "", "refusal": None}
+        piece: Json = {"delta": opening | ({} if reason else _delta(run))}
+        if self._with_sources:
+            piece["sources"] = _sources(run)
+        return self._entry(piece, run.logprobs, reason)
+
+    def _entry(self, output: Json, logprobs: list[Logprob], reason: FinishReason | None) -> Json:
         content = (
             self._token(entry.token, entry.logprob)
             | {"top_logprobs": [self._token(*other) for other in entry.top.items()]}
@@ -93,7 +105,7 @@ class ChatChoice(Choice):
         )
         return {
             "index": self._index,
-            "message" if whole else "delta": message,
+            **output,
             "logprobs": {"content": content, "refusal": None} if self._scored else None,
             "finish_reason": reason,
         }
@@ -103,13 +115,47 @@ class ChatChoice(Choice):
         return {"token": self._spellings[token], "logprob": _finite(logprob), "bytes": data}
 
 
+def _call(call_id: str | None, name: str | None, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _delta(run: Run) -> Json:
+    """Write a run. Only a call's first piece has its id and name, since clients join all strings."""
+    call = run.call
+    if call is None:
+        return {"reasoning_content" if run.kind is Kind.REASONING else "content": run.text}
+    piece = _call(call.id, call.name, run.text) if call.id else {"function": {"arguments": run.text}}
+    return {"tool_calls": [{"index": call.index} | piece]}
+
+
+def _sources(run: Run) -> list[Json]:
+    """List the drafter of each token. Text that was held back may come with no token of its own."""
+    reasoning = run.kind is Kind.REASONING
+    return [
+        {"text": chunk.reasoning + chunk.text, "reasoning": reasoning, "drafter": chunk.source}
+        for chunk in run.chunks
+        if chunk.tokens or chunk.reasoning or chunk.text
+    ]
+
+
 class TextChoice(Choice):
-    ID_PREFIX = "cmpl"
+    ID_PREFIX = "cmpl-"
     OBJECT = "text_completion"
     CHUNK_OBJECT = "text_completion"
 
-    def _entry(self, text: str, logprobs: list[Logprob], reason: FinishReason | None, whole: bool) -> Json:
-        first = whole or not self._begun
+    def __init__(self, request: Request, index: int, spellings: Spellings, echo: str | None) -> None:
+        super().__init__(request, index, spellings)
+        self._echo = echo  # the prompt's text, if it goes before the output
+        self._prompt = request.prompt
+        self.bulky |= echo is not None
+
+    def _whole(self, completion: Completion) -> Json:
+        return self._entry(completion.text, completion.logprobs or [], completion.finish_reason, first=True)
+
+    def _piece(self, run: Run, reason: FinishReason | None) -> Json:
+        return self._entry(run.text, run.logprobs, reason, first=not self._begun)
+
+    def _entry(self, text: str, logprobs: list[Logprob], reason: FinishReason | None, first: bool) -> Json:
         echoed = self._echo if first and self._echo else ""
         return {
             "index": self._index,

@@ -1,0 +1,1 @@
+"""Speaks OpenAI's chat completions and plain completions."""

@@ -1,0 +1,1 @@
+"""Holds what the APIs share in writing a response."""
