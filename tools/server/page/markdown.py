@@ -5,6 +5,7 @@ which it starts, so that the page can send only the end of an answer that is sti
 """
 
 import re
+import time
 from collections.abc import Iterable
 from functools import cache
 from typing import TYPE_CHECKING, Annotated
@@ -15,11 +16,13 @@ from ...wire.unsupported import refuse_the_rest
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
+    from markdown_it.ruler import StateBase
     from markdown_it.rules_inline import StateInline
     from markdown_it.token import Token
 
 MAX_TEXTS = 256
-MAX_CHARACTERS = 500_000  # of all the texts of a request
+MAX_CHARACTERS = 200_000  # of all the texts of a request
+MAX_SECONDS = 5  # of CPU time for a request. A short text can stand for a huge table, whose rows are padded.
 MAX_DEPTH = 32  # of a tree. Deeper markup is dropped, and its text is kept.
 
 Node = Json | str
@@ -42,7 +45,8 @@ def markdown_trees(body: Json) -> Json:
     if len(fields.texts) > MAX_TEXTS or sum(map(len, fields.texts)) > MAX_CHARACTERS:
         limits = f"{MAX_TEXTS} strings, of {MAX_CHARACTERS} characters in all"
         raise ApiError(f"texts takes at most {limits}: send less at once", 413, "texts")
-    return {"trees": [_nested(_parser().parse(text)) for text in fields.texts]}
+    environment = {"deadline": time.thread_time() + MAX_SECONDS}
+    return {"trees": [_nested(_parser().parse(text, environment)) for text in fields.texts]}
 
 
 @cache
@@ -50,8 +54,19 @@ def _parser() -> "MarkdownIt":
     from markdown_it import MarkdownIt
 
     parser = MarkdownIt("js-default", {"html": False})  # CommonMark, with tables and strikethrough
+    # A link's definition would be hidden from the reader, and be copied into the reply at each of its uses.
+    parser.disable("reference")
     parser.inline.ruler.before("escape", "math", _math)
+    parser.block.ruler.before("table", "deadline", _check_deadline)
+    parser.inline.ruler.before("text", "deadline", _check_deadline)
     return parser
+
+
+def _check_deadline(state: "StateBase", *position: object) -> bool:
+    """Act as a rule that is tried before every other, and never matches."""
+    if time.thread_time() > state.env["deadline"]:
+        raise ApiError(f"texts takes over {MAX_SECONDS} seconds to parse: send less at once", 413, "texts")
+    return False
 
 
 def _math(state: "StateInline", silent: bool) -> bool:
