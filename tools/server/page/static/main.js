@@ -12,6 +12,9 @@ import { wireSettingsDialog } from "./views/settings-dialog.js";
 import { Sidebar } from "./views/sidebar.js";
 import { Transcript } from "./views/transcript.js";
 
+// The browser often shares its cores with the model, so each frame that it draws costs tokens.
+const FRAME_MILLISECONDS = 100;
+
 const library = new Library();
 const sidebar = new Sidebar(library);
 const composer = new Composer({ send, stop, editLast });
@@ -19,7 +22,8 @@ const transcript = new Transcript({ edit, regenerate, carryOn, choose, retry });
 
 let current = library.create();
 let model = null;
-let frame = null;
+let renderTimer = null;
+let renderedAt = -Infinity;
 
 // What the user can do
 
@@ -128,21 +132,22 @@ async function navigate() {
 }
 
 function render() {
-  cancelAnimationFrame(frame);
-  frame = null;
+  clearTimeout(renderTimer);
+  renderTimer = null;
+  renderedAt = performance.now();
   const coloured = settings.get("colour") === "on";
   const { title } = current.header;
-  document.title = title ? `${title} · tritspec` : "tritspec";
+  setText(document.querySelector("title"), title ? `${title} · tritspec` : "tritspec");
   document.documentElement.dataset.theme = settings.get("theme");
   byId("colour").ariaPressed = String(coloured);
-  setText(byId("model"), model?.id ?? "tritspec");
+  setText(byId("model"), model?.id.split("/").at(-1) ?? "tritspec");
   transcript.show(current, { coloured, context: model?.max_model_len });
   composer.show(library.has(current.id) ? current.id : "", current.answering !== null);
   notifyOfStorage(library, settings);
 }
 
 function renderSoon() {
-  frame ??= requestAnimationFrame(render);
+  renderTimer ??= setTimeout(render, Math.max(0, renderedAt + FRAME_MILLISECONDS - performance.now()));
 }
 
 function onKey(event) {

@@ -7,7 +7,8 @@ const TITLE_LENGTH = 80;
 export class Conversation {
   answering = null; // while this tab writes an answer: its `message`, and a function to `stop` it
   failure = null; // after an answer has failed: its `error`, and the `parent` and `start` for a retry
-  #messages = new Map();
+  #messages = new Map(); // by id
+  #families = new Map(); // from a parent's id to its children, oldest first
   #library;
 
   constructor(library, header, messages) {
@@ -50,7 +51,7 @@ export class Conversation {
   /** Show a new message. It is stored only by `save`. */
   add(fields) {
     const message = newMessage({ ...fields, conversation: this.id });
-    this.#messages.set(message.id, message);
+    this.#place(message);
     this.header.chosen = message.id;
     this.header.updated = message.created;
     this.header.title ||= titleFrom(message.content);
@@ -69,13 +70,14 @@ export class Conversation {
   /** Take back a message that was never stored, and show the branch of the id `chosen` again. */
   discard(message, chosen) {
     this.#messages.delete(message.id);
+    this.#families.set(message.parent, this.#siblings(message));
     this.header.chosen = chosen;
     this.changed();
   }
 
   /** Take in a message from storage, or its latest state from another tab. */
   adopt(message) {
-    if (message.id !== this.answering?.message.id) this.#messages.set(message.id, message);
+    if (message.id !== this.answering?.message.id) this.#place(message);
   }
 
   save(...records) {
@@ -86,9 +88,18 @@ export class Conversation {
     this.#library.changed();
   }
 
+  #place(message) {
+    const family = [...this.#siblings(message), message].sort((a, b) => a.created - b.created);
+    this.#messages.set(message.id, message);
+    this.#families.set(message.parent, family);
+  }
+
+  #siblings(message) {
+    return this.#children(message.parent).filter(({ id }) => id !== message.id);
+  }
+
   #children(parent) {
-    const children = [...this.#messages.values()].filter((message) => message.parent === parent);
-    return children.sort((a, b) => a.created - b.created);
+    return this.#families.get(parent) ?? [];
   }
 }
 

@@ -20,6 +20,7 @@ export class MessageView {
   #legendTokens = 0;
   #message;
   #state;
+  #key;
 
   /** `actions` has the functions `edit`, `regenerate`, `carryOn` and `choose`, which each take a message. */
   constructor(actions) {
@@ -46,8 +47,14 @@ export class MessageView {
    * and `isWriting`, whether its conversation `isBusy`, and whether tokens are `coloured`.
    */
   show(message, state) {
+    // Only an answer that is being written changes in place, so most of a long conversation is skipped.
+    const key = JSON.stringify({ ...state, versions: state.versions.length, open: this.#parts.fold.open });
+    const isShown = message === this.#message && key === this.#key && !state.isWriting;
     this.#message = message;
     this.#state = state;
+    this.#key = key;
+    if (isShown) return;
+
     this.root.className = `message ${message.role}`;
     this.root.ariaBusy = String(state.isWriting);
     setText(this.#parts.author, message.role === "user" ? "You" : "Assistant");
