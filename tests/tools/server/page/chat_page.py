@@ -2,8 +2,10 @@
 
 import json
 from pathlib import Path
+from urllib.parse import urljoin
 
 from playwright.sync_api import expect
+from server_process import KEY
 
 # Only this name resolves. It is not localhost, so the page lacks a secure context, as on a home network.
 HOST = "chat.test"
@@ -27,6 +29,12 @@ HELD_STREAM = """() => {
     };
 }"""
 
+CLEAR_STORAGE = """() => {
+    localStorage.clear();
+    sessionStorage.clear();
+    return new Promise((resolve) => (indexedDB.deleteDatabase("tritspec").onsuccess = () => resolve()));
+}"""
+
 
 def event(content="", reasoning="", finish=None, sources=(), **fields):
     delta = {"content": content, "reasoning_content": reasoning}
@@ -42,13 +50,21 @@ class Tab:
     def __init__(self, page, url):
         self.page = page
         self.requests = []
+        self.faults = []
         self.prompt = page.get_by_role("textbox", name="Message", exact=True)
         self.questions = page.locator(".user .content")
         self.answers = page.locator(".assistant .content")
         self.titles = page.locator("#conversations a")
         self.notices = page.locator("#notices")
         self.failure = page.locator("#failure")
-        page.on("request", lambda request: self.requests.append(request))
+        self._listeners = {
+            "request": lambda request: self.requests.append(request),
+            "pageerror": lambda error: self.faults.append(error),
+            "console": lambda line: "Content Security" in line.text and self.faults.append(line.text),
+        }
+        for name, listener in self._listeners.items():
+            page.on(name, listener)
+        page.add_init_script(f"localStorage['tritspec.api_key'] ??= '{KEY}'")
         page.goto(url)
         self._loaded()
 
@@ -62,6 +78,14 @@ class Tab:
     def reload(self):
         self.page.reload()
         self._loaded()
+
+    def leave(self):
+        """Leave the page as a new one, with nothing stored."""
+        self.page.unroute_all()
+        self.page.goto(urljoin(self.page.url, "health"))
+        self.page.evaluate(CLEAR_STORAGE)
+        for name, listener in self._listeners.items():
+            self.page.remove_listener(name, listener)
 
     def script(self, *replies):
         """Answer the next requests in the server's place: with a text, or with Playwright's arguments."""

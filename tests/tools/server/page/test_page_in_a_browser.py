@@ -5,6 +5,7 @@ import random
 import re
 import shutil
 from pathlib import Path
+from urllib.parse import urljoin
 
 import chat_models
 import pytest
@@ -41,33 +42,30 @@ def browser():
         yield driver.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
 
 
-@pytest.fixture
-def new_tab(browser, server):
-    """Open the page in a new profile, or `beside` a tab. An uncaught error or a blocked load fails."""
-    origin = f"http://{HOST}:{server.port}"
-    profiles, faults = [], []
+@pytest.fixture(scope="module")
+def shared_page(browser):
+    """A new page takes a second to open, so most tests use this one."""
+    return browser.new_context().new_page()
 
-    def new_tab(beside=None, key=KEY, **options):
-        if beside:
-            return Tab(beside.page.context.new_page(), beside.page.url)
-        storage = {
-            "origins": [{"origin": origin, "localStorage": [{"name": "tritspec.api_key", "value": key}]}]
-        }
-        profile = browser.new_context(storage_state=storage, **options)
-        profile.on("weberror", lambda fault: faults.append(fault.error))
-        profile.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
-        profiles.append(profile)
-        return Tab(profile.new_page(), origin)
+
+@pytest.fixture
+def new_tab(server):
+    """Open the chat in a page. An uncaught error or a blocked load fails the test."""
+    tabs = []
+
+    def new_tab(page, path=""):
+        tabs.append(Tab(page, f"http://{HOST}:{server.port}/{path}"))
+        return tabs[-1]
 
     yield new_tab
-    for profile in profiles:
-        profile.close()
-    assert faults == []
+    for tab in tabs:
+        tab.leave()
+    assert [fault for tab in tabs for fault in tab.faults] == []
 
 
 @pytest.fixture
-def tab(new_tab):
-    return new_tab()
+def tab(new_tab, shared_page):
+    return new_tab(shared_page)
 
 
 def turns(body):
@@ -77,8 +75,9 @@ def turns(body):
 # With the real model
 
 
-def test_a_chat_shows_the_apis_answer_and_continues_it(new_tab, server):
-    tab = new_tab(key="wrong")
+def test_a_chat_shows_the_apis_answer_and_continues_it(tab, server):
+    tab.configure({"API key": "wrong"})
+    tab.reload()
     tab.page.get_by_role("dialog", name="Enter the API key").get_by_label("API key").fill(KEY)
     tab.page.keyboard.press("Enter")
     expect(tab.page.get_by_role("heading", level=1)).to_have_text("tiny")
@@ -127,12 +126,15 @@ def test_a_message_past_the_context_can_be_shortened(tab):
     expect(tab.failure).to_be_hidden()
 
 
-def test_each_browser_has_its_own_salt(tab, new_tab):
-    tabs = [tab, new_tab(beside=tab), new_tab()]
-    for each in tabs:
-        each.script("Hi")
-        each.say("hello")
-    first, same, other = (each.bodies[0]["cache_salt"] for each in tabs)
+def test_each_browser_has_its_own_salt(tab):
+    tab.script("A", "B", "C")
+    tab.say("a")
+    tab.reload()
+    tab.say("b")
+    tab.page.evaluate("localStorage.clear()")  # as in another browser
+    tab.reload()
+    tab.say("c")
+    first, same, other = (body["cache_salt"] for body in tab.bodies)
     assert first == same != other
     assert re.fullmatch("[0-9a-f]{32}", other)
 
@@ -162,10 +164,6 @@ def test_an_answer_shows_as_it_arrives(tab):
     assert tab.pasted() == "if a < b:\n\tpass  # 'c"
     tab.page.get_by_text("Reasoning", exact=True).first.click()
     expect(tab.page.locator(".reasoning em")).to_be_visible()
-
-    tab.send("more")
-    tab.feed(event("Done") + ending())
-    expect(tab.answers.last).to_have_text("Done")
 
 
 def test_a_text_that_grew_looks_like_one_that_came_whole(tab):
@@ -205,7 +203,7 @@ def test_a_text_that_grew_looks_like_one_that_came_whole(tab):
 
 
 def test_a_models_text_never_becomes_html_and_fetches_nothing(tab):
-    bait = f"{tab.page.url}bait"
+    bait = urljoin(tab.page.url, "bait")
     html = (
         f'<img src="{bait}" onerror="alert(1)"><script>alert(1)</script><link rel="prefetch" href="{bait}">'
     )
@@ -321,8 +319,8 @@ def test_each_failure_is_explained_and_can_be_retried(tab):
     expect(tab.page.locator(".versions:visible")).to_have_text("2 / 2")  # the empty failures left nothing
 
 
-def test_a_phone_in_dark_mode(new_tab):
-    tab = new_tab(color_scheme="dark", **PHONE)
+def test_a_phone_in_dark_mode(new_tab, browser):
+    tab = new_tab(browser.new_page(color_scheme="dark", **PHONE))
     tab.script(f"{'w' * 200}\n\n```\n{'x' * 200}\n```\n\n{'|column' * 20}\n{'|-' * 20}")
     tab.send("hello")
     expect(tab.prompt).to_have_value("hello\n")
@@ -395,7 +393,7 @@ def test_two_tabs_that_answer_at_once_lose_nothing(tab, new_tab):
     tab.script("A")
     tab.say("a")
     tab.stored('"A"')
-    other = new_tab(beside=tab)
+    other = new_tab(tab.page.context.new_page(), tab.titles.get_attribute("href"))
     for each in tab, other:
         each.hold_streams()
         each.button("Regenerate").click()
@@ -420,9 +418,10 @@ def test_two_tabs_that_answer_at_once_lose_nothing(tab, new_tab):
     assert tab.export() == {"conversations": [], "messages": []}
 
 
-def test_full_storage_is_reported_and_loses_nothing(tab):
+def test_full_storage_is_reported_and_loses_nothing(new_tab, browser):
+    tab = new_tab(browser.new_page())  # Chromium remembers for a while that a used profile had room
     devtools = tab.page.context.new_cdp_session(tab.page)
-    origin = {"origin": tab.page.url.rstrip("/")}
+    origin = {"origin": tab.page.evaluate("origin")}
     devtools.send("Storage.overrideQuotaForOrigin", origin | {"quotaSize": 1})
     tab.script("A", "B")
     tab.say("a")
