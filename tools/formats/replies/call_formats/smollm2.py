@@ -14,7 +14,7 @@ _AFTER_TOOLS = """</tools>
 
 When a function can help with the user's request, reply with the calls only, as a JSON list in this form:
 <tool_call>[{"name": "function_name", "arguments": {"argument_name": "value"}}]</tool_call>
-The results will come back between <tool_response> tags. Then answer the user in plain words."""
+Once you have the results, or if no function fits, answer the user in plain words."""
 
 
 def _is_used_by(probe: Probe) -> bool:
@@ -36,5 +36,5 @@ SMOLLM2 = CallFormat(
     end="]</tool_call>",
     no_call="[]</tool_call>",
     system_message=_system_message,
-    result="<tool_response>\n$result\n</tool_response>",
+    result="The function returned: $result",  # the model would copy tags that it has never seen
 )
