@@ -54,6 +54,7 @@ class Tab:
         self.prompt = page.get_by_role("textbox", name="Message", exact=True)
         self.questions = page.locator(".user .content")
         self.answers = page.locator(".assistant .content")
+        self.note = page.locator(".note:visible")
         self.titles = page.locator("#conversations a")
         self.notices = page.locator("#notices")
         self.failure = page.locator("#failure")

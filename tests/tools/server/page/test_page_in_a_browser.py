@@ -9,6 +9,7 @@ from urllib.parse import urljoin
 
 import chat_models
 import pytest
+import tiny_models
 
 pytest.importorskip("fastapi")
 pytest.importorskip("openai")
@@ -22,6 +23,7 @@ expect = playwright.expect
 expect.set_options(timeout=20_000)
 
 CONTEXT = 100_000
+TEMPLATE = tiny_models.TEMPLATE + "{% if add_generation_prompt and enable_thinking %}<think>{% endif %}"
 SAMPLE = json.loads(Path(__file__).with_name("chats-1.json").read_text())
 PHONE = {"viewport": {"width": 360, "height": 640}, "is_mobile": True, "has_touch": True}
 
@@ -29,7 +31,9 @@ PHONE = {"viewport": {"width": 360, "height": 640}, "is_mobile": True, "has_touc
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """At temperature 0, this model never ends an answer."""
-    model = chat_models.write_model(tmp_path_factory.mktemp("page") / "tiny", context=CONTEXT)
+    model = chat_models.write_model(
+        tmp_path_factory.mktemp("page") / "tiny", template=TEMPLATE, context=CONTEXT
+    )
     with serving(model, "--api-key", KEY, "--allow-host", HOST, "--temp", "0") as server:
         yield server
         assert "Traceback" not in server.log()
@@ -103,12 +107,27 @@ def test_a_chat_shows_the_apis_answer_and_continues_it(tab, server):
     assert tab.answers.text_content().startswith(expected)
 
 
+def test_reasoning_is_switched_on_and_folded(tab, server):
+    tab.button("Settings").click()
+    tab.page.get_by_role("combobox", name="Reasoning").select_option("On")
+    tab.page.get_by_label("Max tokens").fill("5")
+    tab.button("Save").click()
+    tab.say("hello")
+    expect(tab.note).to_contain_text("This answer was cut off")
+    expect(tab.answers).to_have_text([""])
+    tab.button("Drafts").click()
+    tab.page.locator(".assistant summary").click()
+    whole = server.http.post("/v1/chat/completions", json=tab.bodies[0] | {"stream": False}).json()
+    reasoning = whole["choices"][0]["message"]["reasoning_content"]
+    expect(tab.page.locator(".reasoning .tokens")).to_have_text(reasoning)
+
+
 def test_escape_stops_the_model_and_keeps_its_words(tab, server):
     tab.send("hello")
     expect(tab.answers).to_have_text([re.compile(r"\w")])
     tab.page.keyboard.press("Escape")
     server.wait_for(running=0, waiting=0)
-    expect(tab.page.get_by_text("You stopped this answer.")).to_be_visible()
+    expect(tab.note).to_contain_text("You stopped this answer.")
     tab.stored('"stopped"')
     words = tab.export()["messages"]
     tab.reload()
@@ -383,7 +402,7 @@ def test_a_reload_in_mid_answer_keeps_what_had_arrived(tab):
     expect(tab.answers).to_have_text(["So far"])
     tab.reload()
     expect(tab.answers).to_have_text(["So far"])
-    expect(tab.page.get_by_text("This answer is unfinished.")).to_be_visible()
+    expect(tab.note).to_contain_text("This answer is unfinished.")
     tab.script(", so good")
     tab.button("Continue").click()
     expect(tab.answers).to_have_text(["So far, so good"])
