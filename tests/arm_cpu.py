@@ -28,17 +28,17 @@ needs_arm_tools = pytest.mark.skipif(
     reason="needs Debian's qemu-user and binutils-aarch64-linux-gnu",
 )
 
-# The block starts with a call's function and three arguments. Then come code, and the twins.
+# The block starts with a call's function and six arguments. Then come code, and the twins.
 BASE, PAGE, TWINS, SIZE = 1 << 30, 1 << 16, 1 << 26, 1 << 29
 
 # Map the block from an open file. Then make one call for each byte that is read, and echo the byte.
 SERVER = """
     mov x0, {base}; mov x1, {size}; mov x2, 7; mov x3, 0x11; mov x4, {file}; mov x5, 0
     mov x8, 222; svc 0; mov x19, x0                             // mmap: RWX, shared and fixed
-1:  mov x0, 0; add x1, x19, 32; mov x2, 1; mov x8, 63; svc 0    // read
+1:  mov x0, 0; add x1, x19, 56; mov x2, 1; mov x8, 63; svc 0    // read
     cbz x0, 2f
-    ldp x9, x0, [x19]; ldp x1, x2, [x19, 16]; blr x9
-    mov x0, 1; add x1, x19, 32; mov x2, 1; mov x8, 64; svc 0    // write
+    ldp x9, x0, [x19]; ldp x1, x2, [x19, 16]; ldp x3, x4, [x19, 32]; ldr x5, [x19, 48]; blr x9
+    mov x0, 1; add x1, x19, 56; mov x2, 1; mov x8, 64; svc 0    // write
     b 1b
 2:  mov x8, 93; svc 0                                           // exit
 """
@@ -115,7 +115,7 @@ class ArmCpu:
         arrays = [(start, owner.ravel("K").view(np.uint8)) for start, owner in owners if owner is not None]
         for start, array in arrays:
             self._memory[start : start + len(array)] = array
-        self._memory[:32].view(np.int64)[:] = words
+        self._memory[:56].view(np.int64)[:] = *words, 0, kernel.WHOLE, 0
         self._qemu.stdin.write(b".")
         if not self._qemu.stdout.read(1):
             raise ChildProcessError(f"the {self.model} stopped with status {self._qemu.wait()}")

@@ -2,7 +2,8 @@
 
 An emitter is a Python function that builds one native function. Its first parameter is the `Kernel`. Its
 other positional parameters arrive at run time, typed by their annotations. Its keyword-only parameters
-are fixed when it is compiled. Threads share the work by running the function on different items.
+are fixed when it is compiled. Threads share the work by running the function on different items, and where
+those are too few, on different parts of an item.
 """
 
 import inspect
@@ -10,13 +11,14 @@ import math
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-from typing import Annotated, Any, cast, get_args
+from typing import Annotated, Any, NamedTuple, Self, cast, get_args
 
 import numpy as np
+from llvmlite import ir
 from numpy.typing import NDArray
 
 from .targets import Target
-from .vector import F32, I8, I16, I32, I64, Builder, Pointer, Type, Value, bits_of
+from .vector import F32, I8, I16, I32, I64, POINTER, VOID, Builder, Pointer, Type, Value, bits_of
 
 Int = Annotated[Value, I64]
 Float = Annotated[Value, F32]
@@ -30,12 +32,30 @@ Emitter = Callable[..., None]
 Array = NDArray[Any]
 Count = NDArray[np.int64]  # [1]: a number that native code reads, and that may change from step to step
 
+WHOLE = 1 << 40  # where the only part of an item stops: past any extent
+
+
+class Cut(NamedTuple):
+    """Says that an item may be computed in parts, each a range of `extent` that starts at a whole `grain`."""
+
+    extent: int | Count
+    grain: int
+    parts_a_thread: int = 1  # that are worth their overhead; with more, the threads finish closer together
+
 
 class Kernel(Builder):
+    """A CPU's function of (arguments, item, thread, start, stop, upcoming).
+
+    A call that has a `Cut` computes only the part from `start` to `stop`, which may pass the item's end.
+    A call that reads weights may prefetch `upcoming`, the weights that its thread will read next.
+    """
+
     def __init__(self, name: str, target: Target) -> None:
-        super().__init__(name)
+        super().__init__(name, ir.FunctionType(VOID, [POINTER, I64, I64, I64, I64, POINTER]))
         self.target = target
-        self.item, self.thread = (Value(self, raw) for raw in self.function.args[1:])
+        _, *numbers, upcoming = self.function.args
+        self.item, self.thread, self.start, self.stop = (Value(self, raw) for raw in numbers)
+        self.upcoming = Pointer(self, upcoming, I8)
 
 
 class Call:
@@ -45,6 +65,17 @@ class Call:
         self.emitter = emitter
         self.arguments = arguments
         self.constants = tuple(constants.items())
+        self.cut: Cut | None = None
+        self.weights: str | None = None
+
+    def in_parts(self, extent: int | Count, grain: int, parts_a_thread: int = 1) -> Self:
+        self.cut = Cut(extent, grain, parts_a_thread)
+        return self
+
+    def reading(self, parameter: str) -> Self:
+        """Name the parameter that holds each item's weights in a row, so that threads can prefetch them."""
+        self.weights = parameter
+        return self
 
     def position(self, parameter: str) -> int:
         """Where the emitter's parameter of this name is, among the arguments and the words."""

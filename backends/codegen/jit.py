@@ -12,7 +12,7 @@ import numpy as np
 from ..cache import CODE_SOURCE, Entry
 from ..checkpoint import digest
 from .arm import arm_features
-from .call import Call, Emitter, address, build
+from .call import WHOLE, Call, Emitter, address, build
 from .targets import TARGETS, Target
 
 _LOCK = threading.Lock()
@@ -63,15 +63,14 @@ def function_address(target: Target, call: Call) -> int:
 def bind(target: Target, call: Call, hold_gil: bool = False) -> Callable[..., None]:
     """The call as a Python function of (item, thread). A very short call is faster if it keeps the GIL."""
     prototype = ctypes.PYFUNCTYPE if hold_gil else ctypes.CFUNCTYPE
-    function = prototype(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)(
-        function_address(target, call)
-    )
+    signature = prototype(None, ctypes.c_void_p, *[ctypes.c_int64] * 4, ctypes.c_void_p)
+    function = signature(function_address(target, call))
     words = np.array(call.words(), np.int64)
 
     def run(
         item: int = 0, thread: int = 0, *, keep_alive: object = (call, words), at: int = address(words)
     ) -> None:
-        function(at, item, thread)
+        function(at, item, thread, 0, WHOLE, None)
 
     return run
 

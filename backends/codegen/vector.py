@@ -89,6 +89,9 @@ class Value:
         assert isinstance(model, Value), "one side must give the type"
         return Value(self.k, self.k.ir.select(self.raw, model.like(if_true).raw, model.like(if_false).raw))
 
+    def ceil_div(self, divisor: "Operand") -> "Value":
+        return (self + divisor - 1) // divisor
+
     def at_least(self, low: "Operand") -> "Value":
         """The larger of the two. A NaN in `self` stays, as it does in `at_most`."""
         return (self < low).select(low, self)
@@ -178,6 +181,10 @@ class Pointer:
         """The pointer that is stored here."""
         return Pointer(self.k, self.k.ir.load(self.raw, typ=POINTER), element)
 
+    def unless(self, condition: Value, other: "Pointer") -> "Pointer":
+        """This address, or the other one if the condition holds."""
+        return Pointer(self.k, self.k.ir.select(condition.raw, other.raw, self.raw), self.element)
+
     def __getitem__(self, index: Value | int) -> Value:
         return (self + index).load(None)
 
@@ -212,9 +219,9 @@ class Pointer:
                 name = f"llvm.masked.store.{_suffix(vector(value.element, value.lanes))}.p0"
                 k.call(name, VOID, value, self, k.constant(I32, 1), k.first_lanes(available, value.lanes))
 
-    def prefetch(self) -> None:
-        """Start reading this cache line. Any address will do: a prefetch never faults."""
-        self.k.call("llvm.prefetch.p0", VOID, self, *(self.k.constant(I32, n) for n in (0, 3, 1)))
+    def prefetch(self, level: int = 1) -> None:
+        """Start reading this line into a level of the cache. Any address will do: a prefetch never faults."""
+        self.k.call("llvm.prefetch.p0", VOID, self, *(self.k.constant(I32, n) for n in (0, 4 - level, 1)))
 
     def atomic_load(self) -> Value:
         return Value(self.k, self.k.ir.load_atomic(self.raw, "seq_cst", 8, typ=self.element))
@@ -225,11 +232,9 @@ class Pointer:
 
 
 class Builder:
-    """One function, alone in its module. On a CPU it takes (pointer, int64, int64)."""
+    """One function, alone in its module."""
 
-    SIGNATURE = ir.FunctionType(VOID, [POINTER, I64, I64])
-
-    def __init__(self, name: str, signature: Type = SIGNATURE) -> None:
+    def __init__(self, name: str, signature: Type) -> None:
         self.module = ir.Module(name)
         self.function = ir.Function(self.module, signature, name)
         self.function.attributes.add("nounwind")

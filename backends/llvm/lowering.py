@@ -7,6 +7,7 @@ or they go row by row, so that one thread can take a row through all of them.
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,8 +24,9 @@ from .kernels.by_row import row_kernel
 from .kernels.inputs import prepare_inputs, prepared_bytes
 from .kernels.linear import linear
 from .kernels.rowwise import select
+from .kernels.tiles import Phase
 from .runtime.kv import store
-from .runtime.program import ParallelLoop
+from .runtime.program import ParallelLoop, common_cut
 from .runtime.step import StepInputs
 
 
@@ -86,11 +88,23 @@ class Schedule:
             source = self._quantize(x, matrix.format) if isinstance(matrix.format, Layout) else x
             return Task(linear, (source, matrix, rows), result, rows, items=len(matrix.panels))
         if node.operation.split == "heads":
-            query, key, value = arguments
-            stored = self._add(Task(self._store, (key, value, node.kv_layer), Buffer((0, 0)), rows))
-            arguments = [query, stored, node.kv_layer]
-            return Task(self._attend, arguments, result, rows, inputs.tile_items, node.options)
+            return self._lower_attention(node, arguments, result, rows)
         return Task(row_kernel(node.operation), arguments, result, rows, options=node.options)
+
+    def _lower_attention(self, node: Node, arguments: Sequence[Task], result: Buffer, rows: Buffer) -> Task:
+        """Each step gives its items either to the whole kernel or to the two phases."""
+        query, key, value = arguments
+        tiles = self._inputs.tile_buffers
+
+        def phase(name: Phase, after: Task, items: Buffer, own: Buffer) -> Task:
+            kernel = partial(self._attend, name, node.kv_layer)
+            return Task(kernel, (query, after, result), own, rows, items, node.options)
+
+        ready = self._add(Task(self._store, (key, value, node.kv_layer), Buffer((0, 0)), rows))
+        if self._inputs.may_split_tiles:
+            ready = self._add(phase("scores", ready, tiles.split_items, tiles.new_scores()))
+            self._add(phase("mix", ready, tiles.split_items, Buffer((0, 0))))
+        return phase("whole", ready, tiles.whole_items, result)
 
     def _argument(self, source: Input) -> Any:
         if isinstance(source, Node):
@@ -112,9 +126,13 @@ class Schedule:
     def _store(self, key: Array, value: Array, layer: int, out: Array) -> Call:
         return store(key, value, self._inputs.storage, layer)
 
-    def _attend(self, query: Array, stored: Array, layer: int, out: Array, **options: Any) -> Call:
-        """`stored` is empty. It is an argument so that attention waits for the keys and values."""
-        return attention(query, self._inputs.storage, layer, self._inputs.tiles, out, **options)
+    def _attend(
+        self, phase: Phase, layer: Any, query: Array, ready: Array, result: Array, out: Array, **options: Any
+    ) -> Call:
+        """`ready` is the result of the task that the phase waits for. Only "mix" reads it."""
+        inputs = self._inputs
+        scores = out if phase == "scores" else ready
+        return attention(phase, query, inputs.storage, layer, inputs.tiles, scores, result, **options)
 
     def _add(self, task: Task) -> Task:
         """Put a task in the first stage that has its sources ready, and keep them alive until then."""
@@ -136,6 +154,7 @@ def loops_of(groups: Sequence[Sequence[Task]]) -> list[ParallelLoop]:
     for group in groups:
         first = group[0]
         items = count(first.items) if isinstance(first.items, int) else (first.items or first.rows).array
-        loops.append(ParallelLoop([task.call() for task in group], items, waits=first.stage != stage))
+        calls = [task.call() for task in group]
+        loops.append(ParallelLoop(calls, items, common_cut(calls), waits=first.stage != stage))
         stage = first.stage
     return loops

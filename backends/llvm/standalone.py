@@ -23,9 +23,11 @@ from ..codegen.arena import Buffer, allocate
 from ..codegen.call import Array, Call, as_rows, convert_arrays, count
 from ..codegen.panels import Packed, prepared
 from ..codegen.targets import Target
-from .kernels import attention, inputs, linear, trits
+from .kernels import inputs, linear, trits
+from .kernels.attention import attention
 from .kernels.by_row import row_kernel
 from .kernels.sample import Sampler
+from .kernels.tiles import TileBuffers, Tiles
 from .kernels.top_k import top_k
 from .runtime import kv
 from .runtime.pool import Pool
@@ -44,7 +46,7 @@ class SingleKernels:
         return Pool(self.target, self._threads)
 
     def _run(self, call: Call, items: int) -> None:
-        self._pool.run(Program(self.target, [ParallelLoop([call], count(items))]))
+        self._pool.run(Program(self.target, [ParallelLoop([call], count(items), call.cut)]))
 
     def kernels(self) -> Kernels:
         """Return a kernel for every operation in the table."""
@@ -140,19 +142,23 @@ class SingleKernels:
         storage_buffers = kv.Storage.plan(1, kv_heads, head_dim, slots, 1, slots, max(slots, len(views)))
         # A step reserves a whole context for each row's branch, and here every slot is stored as a row.
         storage_buffers[-1] = Buffer((1 + sum(len(view.branch) for view in views),), np.int32)
-        tile_buffers = attention.Tiles.plan(len(views) * group_size, self._threads, head_dim, slots)
-        allocate([*storage_buffers, *tile_buffers])
+        tile_buffers = TileBuffers.plan(len(views) * group_size, self._threads, head_dim, slots)
+        scores = tile_buffers.new_scores()
+        allocate([*storage_buffers, *tile_buffers, scores])
         storage = kv.Storage(*(buffer.array for buffer in storage_buffers))
-        tiles = attention.Tiles(*(buffer.array for buffer in tile_buffers))
+        tiles = Tiles(*(buffer.array for buffer in tile_buffers))
         storage.page_table[0] = np.arange(kv.pages_for(slots))[::-1]  # as in a step, pages lie in any order
 
         storage.describe([Place(0, slot, slot, View(slot + 1)) for slot in range(slots)])
         rows = [np.ascontiguousarray(part.reshape(slots, -1), np.float32) for part in (keys, values)]
         self._run(kv.store(rows[0], rows[1], storage, layer=0), slots)
 
-        storage.describe([Place(0, 0, 0, view) for view in views])
-        tiles.deal([0] * len(views), kv_heads, group_size)
-        self._run(attention.attention(queries, storage, 0, tiles, out, **options), int(tiles.items[0]))
+        places = [Place(0, 0, 0, view) for view in views]
+        storage.describe(places)
+        tiles.deal(places, kv_heads, group_size)
+        items = int(tiles.whole_items[0] + tiles.split_items[0])
+        for phase in tiles.phases:
+            self._run(attention(phase, queries, storage, 0, tiles, scores.array, out, **options), items)
         return out
 
 

@@ -1,4 +1,4 @@
-"""The one loop that serves every elementwise operation. An item is one row."""
+"""The one loop that serves every elementwise operation. An item is one row, and a part some columns."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +9,8 @@ from ....refimpl.arithmetic import Floats
 from ...codegen.call import Call, FloatPointer, Int, Kernel
 from ...codegen.formulas import Expression, evaluate, expression_of
 
+_GRAIN = 64  # columns: a whole number of the loop's steps on any target
+
 
 def elementwise(formula: Callable[..., Any], *arguments: Floats | float, out: Floats) -> Call:
     """Apply a formula to arrays [rows, width] and to its settings. The second array may be a bias [width]."""
@@ -17,7 +19,8 @@ def elementwise(formula: Callable[..., Any], *arguments: Floats | float, out: Fl
     expression = expression_of(formula, len(arrays), settings)
     x, y = arrays[0], arrays[-1]
     y_stride = x.shape[1] if y.ndim == 2 else 0
-    return Call(_emit_elementwise, x, y, y_stride, out, x.shape[1], arrays=len(arrays), expression=expression)
+    call = Call(_emit_elementwise, x, y, y_stride, out, x.shape[1], arrays=len(arrays), expression=expression)
+    return call.in_parts(x.shape[1], _GRAIN)
 
 
 def _emit_elementwise(
@@ -35,6 +38,6 @@ def _emit_elementwise(
     out += k.item * width
     has_exp = any(step.name == "our exp" for step in expression)
     lanes = (4 if has_exp else 2) * k.target.lanes  # more vectors side by side hide the series' long latency
-    with k.loop(width, step=lanes) as i:
+    with k.loop(k.stop.at_most(width), step=lanes, start=k.start) as i:
         values = [(row + i).load(lanes, width - i) for row in rows]
         (out + i).store(evaluate(expression, values), width - i)

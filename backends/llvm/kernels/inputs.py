@@ -95,9 +95,10 @@ def prepare_inputs(x: Floats, layout: Layout, out: NDArray[np.uint8]) -> Call:
 
 
 def quantize_inputs(x: Floats, layout: Layout, out: NDArray[np.uint8]) -> Call:
-    """Quantise the inputs, with one item for each row."""
+    """Quantise the inputs, with one item for each row. A part of a real row is some of its groups."""
     columns, row_bytes = x.shape[1] // layout.parts, out.shape[1] // layout.parts
-    return Call(_emit_quantize_inputs, x, columns, out, row_bytes, layout=layout)
+    call = Call(_emit_quantize_inputs, x, columns, out, row_bytes, layout=layout)
+    return call.in_parts(columns, layout.group) if layout.parts == 1 else call
 
 
 def _emit_quantize_inputs(
@@ -105,20 +106,17 @@ def _emit_quantize_inputs(
 ) -> None:
     with k.loop(layout.parts) as part:
         row = k.item * layout.parts + part
-        _quantize_row(
-            k, InputBlock(layout, k.target), x + row * columns, columns, out + row * row_bytes, row_bytes
-        )
+        _quantize_row(k, InputBlock(layout, k.target), x + row * columns, columns, out + row * row_bytes)
 
 
-def _quantize_row(
-    k: Kernel, block: InputBlock, x: Pointer, columns: Value, out: Pointer, row_bytes: Value
-) -> None:
+def _quantize_row(k: Kernel, block: InputBlock, x: Pointer, columns: Value, out: Pointer) -> None:
     layout = block.layout
+    stop = k.stop.at_most(columns)
 
     def chunk_at(column: Value) -> Value:
         return (x + column).load(CHUNK, columns - column)
 
-    with k.loop(columns, step=layout.group) as first:
+    with k.loop(stop, step=layout.group, start=k.start) as first:
         codes = out + first // layout.group * block.size
 
         # Compared as integers, sizes keep their order, and a NaN is the largest.
@@ -138,8 +136,8 @@ def _quantize_row(
                 codes[column] = rounded.to(I8)
 
     # A pass of its own, so that it never waits for the stores above.
-    with k.loop(row_bytes, step=block.size) as offset:
-        _add_sums(k, block, out + offset)
+    with k.loop(stop, step=layout.group, start=k.start) as first:
+        _add_sums(k, block, out + first // layout.group * block.size)
 
 
 def _add_sums(k: Kernel, block: InputBlock, codes: Pointer) -> None:

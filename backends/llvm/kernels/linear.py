@@ -1,6 +1,7 @@
 """Generate the matrix product for any bit width, code table, group size, scale layout and row count.
 
-An item is one panel of outputs. The rows pass over it a tile at a time, while it is in the cache.
+An item is one panel of outputs. The rows pass over it a tile at a time, while it is in the cache. A part
+of an item is some of its tiles.
 """
 
 from collections.abc import Callable
@@ -21,6 +22,8 @@ from .inputs import InputBlock
 from .prefetch import Prefetch, weight_prefetch
 
 HALVES = range(2)  # a panel is two vectors wide
+_GRAIN = 16  # rows: enough to pay for a second thread's reading the same panel
+_PARTS_A_THREAD = 16
 
 Tile = dict[tuple[int, int], Variable]  # a vector of sums for each (input row, half of the panel)
 
@@ -29,7 +32,8 @@ def linear(x: Array, matrix: Packed, rows: Count, out: Floats) -> Call:
     """Multiply, with one item a panel. `x` is float32 for a dense matrix, or else from `prepare_inputs`."""
     inputs = x.view(np.uint8)
     arguments = inputs, inputs.shape[1], rows, matrix.panels, matrix.panels.shape[1], out, matrix.shape[0]
-    return Call(_emit_linear, *arguments, format=matrix.format)
+    call = Call(_emit_linear, *arguments, format=matrix.format)
+    return call.reading("panels").in_parts(rows, _GRAIN, _PARTS_A_THREAD)
 
 
 def _emit_linear(
@@ -52,11 +56,12 @@ def _emit_linear(
     parts = format.parts if isinstance(format, Layout) else 1
     inputs_are_float = isinstance(format, Layout) and format.inputs == "float"
     tile_rows = 1 if inputs_are_float else k.target.tile_rows // parts
-    tiles = (rows + (tile_rows - 1)) // tile_rows
-    first = k.zeros(rows.element)
+    tiles = rows.ceil_div(tile_rows)
+    first_tile, stop_tile = (row.at_most(rows) * tiles // rows.at_least(1) for row in (k.start, k.stop))
+    first = Variable(rows * first_tile // tiles.at_least(1))
 
-    with k.loop(tiles) as tile:
-        height = (rows - first + (tiles - tile - 1)) // (tiles - tile)  # even tiles: 5 rows are 3 + 2
+    with k.loop(stop_tile, start=first_tile) as tile:
+        height = rows * (tile + 1) // tiles - first  # even tiles: 5 rows are 2 + 3
         for size in range(1, tile_rows + 1):
             with k.when(height.equals(size)):
                 xs = [inputs + (first + row) * row_bytes for row in range(size)]

@@ -31,13 +31,13 @@ def weight_prefetch(
     tile: Value,
     tiles: Value,
 ) -> Prefetch:
-    """The tiles take turns to fetch the next panel, so memory is busy during all of them."""
+    """The tiles take turns to fetch the upcoming panel, so memory is busy during all of them."""
     streams = _streams(k, format, rows)
     turns = tiles * streams
-    distances = [panel_bytes + panel_bytes * (tiles * stream + tile) // turns for stream in range(streams)]
+    starts = [k.upcoming + panel_bytes * (tiles * stream + tile) // turns for stream in range(streams)]
     if streams == 1:  # a lone tile then does best just ahead of itself
-        distances = [tiles.equals(1).select(_lead(format, k.target.panel), distances[0])]
-    starts, pace = [panel + distance for distance in distances], turns.like(2**16) // turns + 1
+        starts = [starts[0].unless(tiles.equals(1), panel + _lead(format, k.target.panel))]
+    pace = turns.like(2**16) // turns + 1
     return lambda offset, size: _fetch(starts, offset * pace >> 16, size)
 
 
@@ -54,6 +54,11 @@ def page_prefetch(k: Kernel, pages: HeadPages, slot: Value, slots: Value, values
             pages.keys(page % count) + (page // count + int(values)) * size + stream * size // streams
         )
     return lambda offset, halves: _fetch(starts, offset // streams, halves)
+
+
+def prefetch_from(start: Pointer) -> Prefetch:
+    """For one stream, which begins at `start`."""
+    return lambda offset, size: _fetch([start], offset, size)
 
 
 def _fetch(starts: Sequence[Pointer], offset: Value, size: int) -> None:

@@ -1,6 +1,10 @@
-"""The small operations that cross lanes. An item is one row, so a chain of them needs no barrier."""
+"""The small operations that cross lanes. An item is one row, so a chain of them needs no barrier.
+
+Those that treat each head or run of columns alone can compute part of a row.
+"""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +15,14 @@ from ...codegen.call import Call, Float, FloatPointer, Int, IntPointer, Kernel
 from ...codegen.vector import F32, I32, Value
 
 
+def _runs(k: Kernel, columns: Value, length: Value) -> AbstractContextManager[Value]:
+    """Loop over the runs of this length in the part, as offsets into an array [rows, columns]."""
+    row = k.item * columns
+    return k.loop(row + k.stop.at_most(columns), step=length, start=row + k.start)
+
+
 def rms_norm(x: Floats, gain: Floats, epsilon: float, out: Floats) -> Call:
-    return Call(_emit_rms_norm, x, x.shape[1], gain, len(gain), epsilon, out)
+    return Call(_emit_rms_norm, x, x.shape[1], gain, len(gain), epsilon, out).in_parts(x.shape[1], len(gain))
 
 
 def _emit_rms_norm(
@@ -24,7 +34,7 @@ def _emit_rms_norm(
     epsilon: Float,
     out: FloatPointer,
 ) -> None:
-    with k.loop((k.item + 1) * columns, step=width, start=k.item * columns) as run:
+    with _runs(k, columns, width) as run:
         inverse_root = _inverse_root(k, lambda i: (x + run + i).load(STRIDES, width - i), width, epsilon)
         with k.loop(width, step=STRIDES) as i:
             values, gains = (x + run + i).load(STRIDES, width - i), (gain + i).load(STRIDES, width - i)
@@ -77,7 +87,9 @@ def _inverse_root(k: Kernel, values_at: Callable[[Value], Value], width: Value, 
 
 
 def rope(x: Floats, table: Floats, out: Floats, unrotated: int = 0) -> Call:
-    return Call(_emit_rope, x, x.shape[1], table, table.shape[2], unrotated, out)
+    pairs = table.shape[2]
+    call = Call(_emit_rope, x, x.shape[1], table, pairs, unrotated, out)
+    return call.in_parts(x.shape[1], 2 * pairs + unrotated)
 
 
 def _emit_rope(
@@ -92,7 +104,7 @@ def _emit_rope(
     lanes = k.target.lanes
     table += k.item * pairs * 2
     head_dim = pairs * 2 + unrotated
-    with k.loop((k.item + 1) * columns, step=head_dim, start=k.item * columns) as head:
+    with _runs(k, columns, head_dim) as head:
         with k.loop(pairs, lanes) as i:
             sources = x + head, x + head + pairs, table, table + pairs
             a, b, cos, sin = ((source + i).load(lanes, pairs - i) for source in sources)
@@ -103,20 +115,20 @@ def _emit_rope(
 
 
 def hadamard(x: Floats, out: Floats) -> Call:
-    return Call(_emit_hadamard, x, out, x.shape[1])
+    return Call(_emit_hadamard, x, out, x.shape[1]).in_parts(x.shape[1], POINTS)
 
 
 def _emit_hadamard(k: Kernel, x: FloatPointer, out: FloatPointer, width: Int) -> None:
     x += k.item * width
     out += k.item * width
     whole = width - width % POINTS
-    with k.loop(whole, step=POINTS) as i:
+    with k.loop(k.stop.at_most(whole), step=POINTS, start=k.start) as i:
         run = (x + i).load(POINTS)
         for distance in DISTANCES:  # the second of a pair is a - b, which is a + -b to the bit
             signs = k.constant(I32, [-(2**31) if lane & distance else 0 for lane in range(POINTS)], POINTS)
             run = run.shuffle([lane ^ distance for lane in range(POINTS)]) + (run.view(I32) ^ signs).view(F32)
         (out + i).store(run * (1 / 8))
-    with k.loop(width, start=whole) as i:
+    with k.loop(k.stop.at_most(width), start=k.start.at_least(whole)) as i:
         out[i] = x[i]
 
 

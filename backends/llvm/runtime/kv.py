@@ -169,9 +169,10 @@ class HeadPages:
 
 
 def store(key: Floats, value: Floats, storage: Storage, layer: int) -> Call:
-    """One item for each row."""
+    """An item is one row, and a part is some of its heads."""
     where = *storage.layer(layer), storage.page_table, storage.rows
-    return Call(_emit_store, key, value, storage.kv_heads, *where, head_dim=storage.head_dim)
+    call = Call(_emit_store, key, value, storage.kv_heads, *where, head_dim=storage.head_dim)
+    return call.in_parts(key.shape[1], storage.head_dim)
 
 
 def _emit_store(
@@ -188,7 +189,7 @@ def _emit_store(
 ) -> None:
     row = rows + k.item * ROW_WORDS
     slot = k.index(row[SLOT])
-    with k.loop(kv_heads) as head:
+    with k.loop(kv_heads.at_most(k.stop // head_dim), start=k.start // head_dim) as head:
         pages = HeadPages(layer, page_size, page_table + row[PAGES], head, head_dim)
         key_at, value_at, source = pages.key(slot), pages.value(slot), (k.item * kv_heads + head) * head_dim
         for first in range(0, head_dim, k.target.lanes):

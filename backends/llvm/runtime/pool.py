@@ -32,8 +32,7 @@ class Pool:
 
     def _start(self) -> None:
         self._running = threading.Lock()
-        self._control = np.zeros(workers.CLAIMS + self.threads * workers.MAX_LOOPS, np.int64)
-        self._control[workers.THREADS] = self.threads
+        self._control = workers.control_block(self.threads)
         self._control[workers.YIELD] = _yield_address()
         self._lead = bind(self.target, Call(workers.emit_lead, self._control))
         serve = bind(self.target, Call(workers.emit_serve, self._control))

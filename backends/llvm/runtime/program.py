@@ -1,26 +1,45 @@
 """A step as data: a table of parallel loops, each a few calls to be made on every work item."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
 from ...checkpoint import Progress, no_progress
-from ...codegen.call import Call, Count, address
+from ...codegen.call import WHOLE, Call, Count, Cut, address, count
 from ...codegen.jit import function_address
 from ...codegen.targets import Target
 
-# The words of a loop, and of a call, in the tables that the thread pool reads.
-ITEMS, CALLS, CALL_COUNT, WAITS, FIRST_ITEM = range(LOOP_WORDS := 5)
-FUNCTION, ARGUMENTS = range(CALL_WORDS := 2)
+# The words of a loop, in the table that the thread pool reads. WEIGHTS is the address of a call's argument.
+ITEMS, CALLS, CALL_COUNT, WAITS, FIRST_ITEM, EXTENT, GRAIN, PARTS_A_THREAD, WEIGHTS, ITEM_BYTES = range(10)
+# Those that each run writes for itself: see `stages.py`.
+SPAN, PARTS, FIRST_PART, STOP_PART, NEXT_STAGE = range(10, 15)
+LOOP_WORDS = 16
+# The words of a call. Calls lie end to end in the order of use, so that a thread can prefetch them.
+FUNCTION, CALL_WORDS, ARGUMENTS = range(3)
+
+_UNCUT = Cut(count(1), WHOLE)
 
 
 @dataclass(frozen=True)
 class ParallelLoop:
-    calls: Sequence[Call]  # made in order on one item, by one thread
+    calls: Sequence[Call]  # made in order on one part of an item, by one thread
     items: Count
+    cut: Cut | None = None  # without one, each item is a single part
     waits: bool = True  # at a barrier, for every earlier loop to finish
-    first_item: int = 0  # where the loop is one part of an operation
+    first_item: int = 0  # where the loop is one piece of an operation
+
+
+def common_cut(calls: Sequence[Call]) -> Cut | None:
+    """Find a cut that suits all the calls. If there are several, each must cut a row by its columns."""
+    cuts = [call.cut for call in calls if call.cut]
+    if len(cuts) < len(calls):
+        return None
+    if len(cuts) == 1:
+        return cuts[0]
+    return Cut(max(int(cut.extent) for cut in cuts), math.lcm(*(cut.grain for cut in cuts)))
 
 
 class Program:
@@ -35,25 +54,47 @@ class Program:
             functions[kernel] = function_address(target, call)
             progress("Compiling kernels", done, len(distinct))
 
-        self._arguments = [np.array(call.words(), np.int64) for call in calls]
-        self._calls = np.zeros((len(calls), CALL_WORDS), np.int64)
-        self._calls[:, FUNCTION] = [functions[call.emitter, call.constants] for call in calls]
-        self._calls[:, ARGUMENTS] = [address(words) for words in self._arguments]
+        words: list[int] = []
+        self._call_starts: list[int] = []
+        for call in calls:
+            self._call_starts.append(len(words))
+            words += functions[call.emitter, call.constants], ARGUMENTS + len(call.arguments), *call.words()
+        self._calls = np.array(words, np.int64)
+        self._first_calls = list(accumulate((len(loop.calls) for loop in loops), initial=0))
 
-        sizes = np.array([len(loop.calls) for loop in loops])
-        self._first_calls = np.cumsum(sizes) - sizes
+        self._extents: list[Count] = []
         self._table = np.zeros((len(loops), LOOP_WORDS), np.int64)
-        self._table[:, ITEMS] = [address(loop.items) for loop in loops]
-        self._table[:, CALLS] = address(self._calls) + self._calls.strides[0] * self._first_calls
-        self._table[:, CALL_COUNT] = sizes
-        self._table[:, WAITS] = [loop.waits for loop in loops]
-        self._table[:, FIRST_ITEM] = [loop.first_item for loop in loops]
+        calls_address = address(self._calls)
+        for index in range(len(loops)):
+            self._describe(index, calls_address)
         self.address = address(self._table)
+
+    def _describe(self, index: int, calls_address: int) -> None:
+        loop = self.loops[index]
+        extent, grain, parts_a_thread = loop.cut or _UNCUT
+        self._extents.append(count(extent) if isinstance(extent, int) else extent)
+        words = self._table[index]
+        words[ITEMS] = address(loop.items)
+        words[CALLS] = calls_address + 8 * self._call_starts[self._first_calls[index]]
+        words[CALL_COUNT] = len(loop.calls)
+        words[WAITS] = loop.waits
+        words[FIRST_ITEM] = loop.first_item
+        words[EXTENT] = address(self._extents[-1])
+        words[GRAIN] = grain
+        words[PARTS_A_THREAD] = parts_a_thread
+        words[WEIGHTS] = calls_address + 8 * self._call_starts[self._first_calls[index]]  # any readable word
+        for position, call in enumerate(loop.calls):
+            if call.weights:
+                words[WEIGHTS] = calls_address + 8 * self._word(index, position, call.weights)
+                words[ITEM_BYTES] = np.asarray(call.arguments[call.position(call.weights)]).strides[0]
 
     def __len__(self) -> int:
         return len(self.loops)
 
     def point(self, loop: int, call: int, parameter: str, at: int) -> None:
         """Give one of a call's pointers another address, between runs."""
-        words = self._arguments[int(self._first_calls[loop]) + call]
-        words[self.loops[loop].calls[call].position(parameter)] = at
+        self._calls[self._word(loop, call, parameter)] = at
+
+    def _word(self, loop: int, call: int, parameter: str) -> int:
+        start = self._call_starts[self._first_calls[loop] + call]
+        return start + ARGUMENTS + self.loops[loop].calls[call].position(parameter)

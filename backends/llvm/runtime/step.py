@@ -11,7 +11,7 @@ from ....refimpl.rope import Rotation
 from ...codegen.arena import Buffer
 from ...contract import ModelPlan
 from ...graph import StepInput
-from ..kernels.attention import Tiles
+from ..kernels.tiles import TileBuffers, Tiles, are_split
 from .kv import Storage
 
 
@@ -28,8 +28,9 @@ class StepInputs:
 
         room = plan.context, plan.sequences, plan.capacity or plan.sequences * plan.context
         self._storage = Storage.plan(config.layers, config.kv_heads, config.head_dim, *room, self.most_rows)
-        self._tiles = Tiles.plan(self.most_rows * self._group_size, threads, config.head_dim, plan.context)
-        _, self.tile_items, _ = self._tiles
+        queries = self.most_rows * self._group_size
+        self.tile_buffers = TileBuffers.plan(queries, threads, config.head_dim, plan.context)
+        self.may_split_tiles = are_split(config.kv_heads, threads, plan.context)
 
     def buffer_for(self, source: StepInput | Rotation) -> Buffer:
         if source not in self._named:
@@ -40,7 +41,7 @@ class StepInputs:
         return self._named[source]
 
     def buffers(self) -> list[Buffer]:
-        return [self.row_count, self.wanted_count, *self._named.values(), *self._tiles, *self._storage]
+        return [self.row_count, self.wanted_count, *self._named.values(), *self.tile_buffers, *self._storage]
 
     # These two exist once the buffers are allocated.
     @cached_property
@@ -49,7 +50,7 @@ class StepInputs:
 
     @cached_property
     def tiles(self) -> Tiles:
-        return Tiles(*(buffer.array for buffer in self._tiles))
+        return Tiles(*(buffer.array for buffer in self.tile_buffers))
 
     def describe(self, rows: Sequence[Row], places: Sequence[Place]) -> int:
         """Write down a step's rows, and return how many of them want logits."""
@@ -68,5 +69,5 @@ class StepInputs:
                 case Rotation():
                     buffer.array[: len(rows)] = source.table(positions)
         self.storage.describe(places)
-        self.tiles.deal([row.sequence for row in rows], self._config.kv_heads, self._group_size)
+        self.tiles.deal(places, self._config.kv_heads, self._group_size)
         return len(wanted)

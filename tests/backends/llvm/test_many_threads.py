@@ -20,11 +20,13 @@ def test_each_golden_model_keeps_its_bits(name, threads):
 
 
 def prefill_and_decode(path, backend, threads, memory_budget=None):
-    plan = ModelPlan(open_model(path).checkpoint, context=256)
+    """The single rows come late enough for attention to be split."""
+    plan = ModelPlan(open_model(path).checkpoint, context=3 * MAX_ROWS)
     [model] = load_models(get_backend(backend), [plan], threads, memory_budget=memory_budget)
-    tokens = np.random.default_rng(0).integers(model.config.vocabulary, size=MAX_ROWS + 12).tolist()
+    tokens = np.random.default_rng(0).integers(model.config.vocabulary, size=2 * MAX_ROWS + 12).tolist()
     logits = []
-    for piece in tokens[:MAX_ROWS], *([token] for token in tokens[MAX_ROWS:]):
+    full_steps = tokens[:MAX_ROWS], tokens[MAX_ROWS : 2 * MAX_ROWS]
+    for piece in *full_steps, *([token] for token in tokens[2 * MAX_ROWS :]):
         logits.append(model.step(chain(piece, logits=len(piece))).logits.copy())
         model.cache.commit(0, range(len(piece)))
     return np.concatenate(logits)
@@ -32,6 +34,6 @@ def prefill_and_decode(path, backend, threads, memory_budget=None):
 
 @many_threads
 @pytest.mark.parametrize("memory_budget", [None, "1GB"])
-def test_a_full_step_and_single_rows_have_the_references_bits(tiny, threads, memory_budget):
+def test_full_steps_and_single_rows_have_the_references_bits(tiny, threads, memory_budget):
     expected = prefill_and_decode(tiny, "numpy", 1)
     assert_same_bits(prefill_and_decode(tiny, "llvm", threads, memory_budget), expected)

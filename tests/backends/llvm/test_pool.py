@@ -36,6 +36,24 @@ def emit_meet(k, arrived: LongPointer, met: LongPointer):
         waiting.leave_if(met[k.item].equals(2) | round.equals(2**32 - 1))
 
 
+LEADING, WORKED, YIELDED = range(3)
+
+
+def wait_some_seconds_for(k, flag):
+    with k.forever() as waiting, k.loop(2**34) as round:
+        waiting.leave_if((flag.atomic_load() > 0) | round.equals(2**34 - 1))
+
+
+def emit_outlast_the_worker(k, state: LongPointer):
+    """Each thread waits for the other, so neither takes both items."""
+    with k.when(k.thread > 0):
+        (state + WORKED).atomic("add", 1)
+        wait_some_seconds_for(k, state + LEADING)
+    with k.when(k.thread.equals(0)):
+        (state + LEADING).atomic("add", 1)
+        wait_some_seconds_for(k, state + YIELDED)
+
+
 def relay(pool, items, loops=40):
     """Each loop reads what another item wrote in the last, so a missed barrier or a repeated item shows."""
     cells = np.zeros((loops + 1, items), np.int64)
@@ -94,6 +112,32 @@ def test_dropping_a_pool_ends_its_threads(busy, monkeypatch):
     for worker in workers:
         worker.join(10)
     assert [worker.is_alive() for worker in workers] == [False, False]
+
+
+def test_a_run_does_not_wait_for_a_worker_that_has_yielded_its_core(monkeypatch):
+    """The leader's item lasts until the worker, which has finished the other, is stuck in a yield."""
+    state = np.zeros(3, np.int64)
+    leader, released = threading.get_ident(), threading.Event()
+
+    @ctypes.CFUNCTYPE(None)
+    def never_come_back():
+        if state[WORKED] and threading.get_ident() != leader:
+            state[YIELDED] = 1
+            released.wait(20)
+            state[YIELDED] = 2
+        time.sleep(0.001)  # so that the worker does not tire before the run opens
+
+    address = ctypes.cast(never_come_back, ctypes.c_void_p).value
+    monkeypatch.setattr("tritspec.backends.llvm.runtime.pool._yield_address", lambda: address)
+    before = set(threading.enumerate())
+    pool = Pool(best_target(), 2)
+    [worker] = set(threading.enumerate()) - before
+    pool.run(Program(pool.target, [ParallelLoop([Call(emit_outlast_the_worker, state)], count(2))]))
+    assert state[YIELDED] == 1
+    assert relay(pool, 5) == [40] * 5
+    del pool
+    released.set()
+    worker.join(10)
 
 
 def test_idle_workers_sleep():

@@ -15,6 +15,7 @@ from tritspec.backends.codegen.jit import best_target
 from tritspec.backends.codegen.panels import pack
 from tritspec.backends.contract import ModelPlan
 from tritspec.backends.graph import Tracer
+from tritspec.backends.llvm.kernels import tiles
 from tritspec.backends.llvm.lowering import Schedule, loops_of
 from tritspec.backends.llvm.runtime.kv import PagedCache
 from tritspec.backends.llvm.runtime.pool import Pool
@@ -175,6 +176,13 @@ def test_a_random_graph_has_the_references_bits(seed, pool):
     native = check_graph(seed, pool)
     starts = [buffer.array.ctypes.data for buffer in native.buffers if buffer.size]
     assert len(set(starts)) < len(starts), "no buffer was used again, so the arena was not tested"
+
+
+@pytest.mark.parametrize("seed", range(20, 23))
+def test_a_random_graph_keeps_its_bits_when_its_items_are_cut_into_parts(seed, monkeypatch):
+    monkeypatch.setattr(tiles, "SHORTEST_SPLIT", 0)
+    native = check_graph(seed, Pool(best_target(), 48))
+    assert native.inputs.tiles.phases == ("scores", "mix")
 
 
 def test_a_buffer_that_is_freed_a_stage_early_is_noticed(pool, monkeypatch):
