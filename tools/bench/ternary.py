@@ -151,7 +151,10 @@ def _products(
         ]
         return Program(
             target,
-            [preparing, *(ParallelLoop([call], count(panels[0]), not i) for i, call in enumerate(calls))],
+            [
+                preparing,
+                *(ParallelLoop([call], count(panels[0]), waits=not i) for i, call in enumerate(calls)),
+            ],
         )
 
     programs = cycle([program() for _ in range(_copies(megabytes, matrices * math.prod(panels)))])

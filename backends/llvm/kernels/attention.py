@@ -203,7 +203,7 @@ class _Tile:
         parts = Scratch(pages.head_dim)
         with k.loop(self.size) as member:
             query = self._query(member)
-            for cell in parts.total, *range(parts.mixed, parts.mixed + dimensions.count, lanes):
+            for cell in parts.total, *range(parts.mixed, parts.mixed + dimensions.size, lanes):
                 query.own[cell] = k.constant(F32, 0, lanes)
             stop = bounds.shared_start.at_most(query.stop)
             mix_alone(k, pages, dimensions, query, self.branches, query.start, stop)
@@ -215,6 +215,6 @@ class _Tile:
         with k.loop(self.size) as member:
             query = self._query(member)
             mix_alone(k, pages, dimensions, query, self.branches, bounds.shared_stop, query.stop)
-            for d in range(0, dimensions.count, lanes):
-                mixed = (query.own + parts.mixed + d).load(min(lanes, dimensions.count - d))
+            for d in range(0, dimensions.size, lanes):
+                mixed = (query.own + parts.mixed + d).load(min(lanes, dimensions.size - d))
                 out[query.offset + dimensions.first + d] = mixed / query.own[parts.total]

@@ -28,7 +28,7 @@ class Dimensions(NamedTuple):
     """Those of a value that are being mixed."""
 
     first: Value
-    count: int
+    size: int
 
 
 def _vectors_at_once(k: Kernel, queries: int, most: int) -> int:
@@ -102,7 +102,7 @@ def mix_shared(
     lanes = target.lanes
     head_dim = pages.head_dim
     parts = Scratch(head_dim)
-    is_part = dimensions.count < head_dim
+    is_part = dimensions.size < head_dim
     width = _vectors_at_once(k, len(scratches), head_dim) * lanes
     with k.loop(stop, step=PAGE, start=start - start % PAGE) as first:
         values = pages.values(first // PAGE) + dimensions.first
@@ -110,8 +110,8 @@ def mix_shared(
             prefetch = prefetch_from(pages.values(_next_page(first, stop)) + dimensions.first)
         else:
             prefetch = _prefetch(k, pages, first, start, stop, values=True)
-        for dimension in range(0, dimensions.count, width):
-            dims = range(dimension, min(dimension + width, dimensions.count), lanes)
+        for dimension in range(0, dimensions.size, width):
+            dims = range(dimension, min(dimension + width, dimensions.size), lanes)
             cells = [*(parts.mixed + d for d in dims), *([parts.total] if dimension == 0 else [])]
             sums = {
                 (q, cell): Variable((own + cell).load(lanes))
@@ -122,7 +122,7 @@ def mix_shared(
                 if not is_part:
                     prefetch(slot * (len(dims) * lanes) + dimension * PAGE, len(dims) * lanes)
                 elif dimension == 0:
-                    prefetch(slot * head_dim, dimensions.count)
+                    prefetch(slot * head_dim, dimensions.size)
                 vectors = {d: target.from_half((values + slot * head_dim + d).load(lanes)) for d in dims}
                 for q, own in enumerate(scratches):
                     weight = (own + parts.scores + first)[slot].splat(lanes)
@@ -154,7 +154,7 @@ def mix_alone(
             slot.set(k.index((branches + query.record[kv.BRANCH])[position - prefix]))
         value = pages.value(slot) + dimensions.first
         weight = query.own[position + parts.scores]
-        for d in range(0, dimensions.count, lanes):
+        for d in range(0, dimensions.size, lanes):
             total = (query.own + parts.mixed + d).load(lanes)
             vector = k.target.from_half((value + d).load(lanes))
             query.own[parts.mixed + d] = k.target.add_exact_product(total, weight, vector)

@@ -9,7 +9,7 @@ import pytest
 import tiny_models
 
 from tritspec import LLM, Error
-from tritspec.tools.bench import serving
+from tritspec.tools.bench import scaling, serving
 from tritspec.tools.bench.harness import peer, race, timing
 from tritspec.tools.bench.harness.peer import LlamaCpp
 from tritspec.tools.bench.harness.peer_drafts import LENGTHS, Contest
@@ -94,14 +94,42 @@ def test_the_peer_gets_the_draft_length_that_suits_it_best(contest, monkeypatch)
     assert contest.best_length(100, lambda done, length: (length, 0)) == 1
 
 
-def test_steps_are_compared_with_the_peers_better_setting(run, model):
+def test_steps_are_compared_with_the_peers_best_setting(run, model):
     status, output, _ = run("bench", "-m", model, "-p", 16, "--rows", 4, "-r", 1, "--json", *PEER)
     report = json.loads(output)
     assert (status, report["peer"]) == (0, f"llama-cpp-python {llama_cpp.__version__}")
     times = {name: side["step_ms"]["4"] for name, side in report["sides"].items()}
-    best = min(times["llama.cpp -fa off"], times["llama.cpp -fa on"])
+    settings = [f"-fa {flash}{repack}" for flash in ("off", "on") for repack in ("", " --no-repack")]
+    best = min(times[f"llama.cpp {setting}"] for setting in settings)
     assert report["speedup"]["step"]["4"] == pytest.approx(best / times["tritspec"])
     assert re.search(r"4-row step.* \d+\.\d\dx", run("bench", "-m", model, "-p", 16, "-r", 1, *PEER)[1])
+
+
+def test_each_thread_count_is_compared_with_the_peers_best_setting(model, monkeypatch):
+    """The sides run for real, but a table stands in for the clock."""
+    costs = {"tritspec": 1.0, "llama.cpp -fa on --no-repack": 3.0, "llama.cpp -fa off": 3.5}
+    timed = set()
+
+    def seconds(run, *arguments):
+        run(*arguments)
+        side = run.__self__
+        is_peer = isinstance(side, LlamaCpp)
+        threads = llama_cpp.llama_n_threads(side._llama.ctx) if is_peer else side._model._pool.threads
+        timed.add(side.name)
+        return costs.get(side.name, 9.0) / threads
+
+    monkeypatch.setattr(scaling, "seconds", seconds)
+    monkeypatch.setattr("tritspec.backends.llvm.runtime.bandwidth.SIZE", 1 << 22)
+    report = scaling.measure_scaling(model, [2, 1], with_peer=True, prompt=8, depth=4, rounds=2)
+    assert len(timed) == 5
+    for threads in 1, 2:
+        assert report[threads]["prefill"] == {
+            "rate": 8 * threads,
+            "scaling": threads,
+            "peer": "llama.cpp -fa on --no-repack",
+            "peer_rate": pytest.approx(8 * threads / 3),
+            "speedup": 3,
+        }
 
 
 def test_requests_race_all_three_of_the_peers_ways(run, model):

@@ -3,7 +3,7 @@ import json
 import pytest
 import tiny_models
 
-from tritspec.tools.bench import breakdown, replay, runtime
+from tritspec.tools.bench import breakdown, replay, runtime, scaling
 from tritspec.tools.bench.harness.workload import read_workload
 from tritspec.tools.engine.drafting import settings
 from tritspec.tools.engine.drafting.settings import DraftSettings
@@ -50,6 +50,17 @@ def test_the_runtime_report(tiny, tmp_path, prompts, capsys):
     assert [
         report[name]["identical"] for name in ("draft model", "draft model, apart", "other draft model")
     ] == [2] * 3
+
+
+def test_the_scaling_report_has_each_thread_count(tiny, capsys, monkeypatch):
+    monkeypatch.setattr("tritspec.backends.llvm.runtime.bandwidth.SIZE", 1 << 22)
+    monkeypatch.setattr("tritspec.tools.bench.harness.timing.SETTLE_SECONDS", 0)
+    scaling.main(str(tiny), [3, 1], prompt=8, depth=16, rounds=1)
+    report = json.loads(capsys.readouterr().out)["threads"]
+    assert list(report) == ["1", "3"]
+    assert report["1"]["decode"]["scaling"] == 1
+    prefills = [figures["prefill"] for figures in report.values()]
+    assert prefills[1]["scaling"] == pytest.approx(prefills[1]["rate"] / prefills[0]["rate"])
 
 
 def test_a_breakdown_finds_time_in_every_part(tiny, prompts, capsys):

@@ -2,8 +2,10 @@
 
 import ctypes
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
@@ -29,16 +31,30 @@ def _library() -> Any:
     return llama_cpp
 
 
+def every_setting(path: Path, threads: int, context: int) -> list["LlamaCpp"]:
+    """Load the model in four ways. Flash attention and repacking each help some figures and harm others."""
+    return [LlamaCpp(path, threads, context, *setting) for setting in product((False, True), (True, False))]
+
+
 class LlamaCpp:
-    def __init__(self, path: Path, threads: int, context: int, flash_attention: bool) -> None:
+    def __init__(
+        self, path: Path, threads: int, context: int, flash_attention: bool, repack: bool = True
+    ) -> None:
         if path.is_dir():
             raise Error(f"llama.cpp needs a GGUF file, and {path} is a folder: give a .gguf model")
-        self.name = f"llama.cpp -fa {'on' if flash_attention else 'off'}"
+        self.name = f"llama.cpp -fa {'on' if flash_attention else 'off'}{'' if repack else ' --no-repack'}"
+        library = _library()
+        model_settings = library.llama_model_default_params()
+        model_settings.use_extra_bufts = repack  # `Llama` has no keyword for it
         settings = {"n_ctx": context, "n_batch": BATCH, "n_threads": threads, "n_threads_batch": threads}
         try:
-            self._llama = _library().Llama(str(path), flash_attn=flash_attention, verbose=False, **settings)
+            with patch.object(library.llama_cpp, "llama_model_default_params", return_value=model_settings):
+                self._llama = library.Llama(str(path), flash_attn=flash_attention, verbose=False, **settings)
         except ValueError as reason:
             raise Error(f"llama.cpp could not load {path}: {reason}") from reason
+
+    def use_threads(self, threads: int) -> None:
+        self._llama._ctx.set_n_threads(threads, threads)
 
     def run(self, tokens: Sequence[int], position: int, every_row: bool = False) -> list[Floats]:
         """Drop the cache from `position` on, run the tokens, and return the last logits or all of them."""

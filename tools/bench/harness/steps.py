@@ -50,6 +50,10 @@ def weight_bytes(model: Model) -> int:
     return sum(math.prod(packed_shape(t.format, t.shape, 1)) for t in tensors.values() if len(t.shape) == 2)
 
 
+def decode_bytes(model: Model, depth: int) -> int:
+    return weight_bytes(model) + depth * kv_bytes(model.config)
+
+
 def measure_steps(
     loaded: Loaded,
     peers: Sequence[Side],
@@ -93,11 +97,11 @@ def measure_steps(
         }
 
     def speedup(rows: int) -> float:
-        """Compare us with the peer's better setting for this row count."""
+        """Compare us with the peer's best setting for this row count."""
         best = min((times[peer.name, rows] for peer in peers), key=median)
         return median_ratio(best, times[Ours.name, rows])
 
-    step_bytes = weight_bytes(model) + depth * kv_bytes(model.config)
+    step_bytes = decode_bytes(model, depth)
     bandwidth = max(*bandwidths, step_bytes / min(times[Ours.name, 1]))
     report = {
         "depth": depth,

@@ -103,14 +103,13 @@ def _row_counts(text: str) -> list[int]:
 def _steps(
     flags: ModelFlags, steps: StepFlags, with_peer: bool, progress: "Progress"
 ) -> tuple["Loaded", dict[str, Any]]:
-    from ...bench.harness.peer import LlamaCpp
+    from ...bench.harness.peer import every_setting
     from ...bench.harness.steps import measure_steps
 
     row_counts = _row_counts(steps.rows)
     context = steps.depth + row_counts[-1]
     loaded = _load(flags, progress, context=context, draft="none")
-    flash_settings = (False, True) if with_peer else ()
-    peers = [LlamaCpp(loaded.files.path, loaded.threads, context, flash) for flash in flash_settings]
+    peers = every_setting(loaded.files.path, loaded.threads, context) if with_peer else []
     return loaded, measure_steps(
         loaded, peers, steps.depth, row_counts, steps.rounds or STEP_ROUNDS, progress
     )
