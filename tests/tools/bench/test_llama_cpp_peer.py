@@ -10,6 +10,7 @@ import tiny_models
 
 from tritspec import LLM, Error
 from tritspec.tools.bench import scaling, serving
+from tritspec.tools.bench.figures import structured
 from tritspec.tools.bench.harness import peer, race, timing
 from tritspec.tools.bench.harness.peer import LlamaCpp
 from tritspec.tools.bench.harness.peer_drafts import LENGTHS, Contest
@@ -154,3 +155,23 @@ def test_the_server_is_compared_with_a_step_of_four_rows(model, monkeypatch, cap
     [ratio] = re.findall(r"four clients, plain: ([\d.]+)x llama.cpp's better setting", output)
     assert len(rates) == 2
     assert float(ratio) == pytest.approx(1e6 / max(rates), rel=0.01)
+
+
+def test_both_sides_of_the_structured_benchmark_keep_to_the_schema(model, monkeypatch, capsys):
+    schema = {"type": "array", "items": {"enum": ["the first", "another"]}, "minItems": 3, "maxItems": 3}
+    monkeypatch.setattr(structured, "SCHEMA", schema)
+    answers = []
+
+    def recording(*arguments):
+        runs = race.race(*arguments)
+        answers.extend(run.tokens for run in runs.values())
+        return runs
+
+    monkeypatch.setattr(structured, "race", recording)
+    structured.main(model, peer=True, prompts=1)
+    report = json.loads(capsys.readouterr().out)
+    tokenizer = load(LoadOptions(model)).files.tokenizer
+    values = [json.loads(tokenizer.decode(tokens)) for tokens in answers]
+    assert [len(value) for value in values] == [3] * 4
+    assert {item for value in values for item in value} <= {"the first", "another"}
+    assert (report["drafts"]["same"], 0.3 < report["forced_share"] < 1) == (1, True)

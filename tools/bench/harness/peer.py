@@ -53,6 +53,10 @@ class LlamaCpp:
         except ValueError as reason:
             raise Error(f"llama.cpp could not load {path}: {reason}") from reason
 
+    @property
+    def vocabulary(self) -> Any:
+        return self._llama._model.vocab
+
     def use_threads(self, threads: int) -> None:
         self._llama._ctx.set_n_threads(threads, threads)
 
