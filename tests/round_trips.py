@@ -90,7 +90,7 @@ def messages_trip(clients, stream, forced):
 TRIPS = {"chat": chat_trip, "responses": responses_trip, "messages": messages_trip}
 
 
-def agent_trip(clients, api, stream, forced):
+def agent_trip(clients, api, stream, forced, **settings):
     """Run an agent. One that is `forced` has a typed output, for which it requires a call in every turn."""
     from pydantic_ai import Agent, UsageLimits
 
@@ -106,7 +106,10 @@ def agent_trip(clients, api, stream, forced):
         async for _ in events:
             pass
 
-    options = {"usage_limits": UsageLimits(request_limit=4), "model_settings": {"max_tokens": MAX_TOKENS}}
+    options = {
+        "usage_limits": UsageLimits(request_limit=4),
+        "model_settings": {"max_tokens": MAX_TOKENS} | settings,
+    }
     result = asyncio.run(agent.run(QUESTION, event_stream_handler=drain if stream else None, **options))
     return Trip(cities, result.output)
 

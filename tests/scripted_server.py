@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from collections import deque
 from contextlib import contextmanager
 
@@ -60,13 +61,15 @@ class Script:
         self._spellings = [tokenizer.token_bytes(token) for token in range(tokenizer.size)]
         self._waiting = deque()
         self._replies = {}
+        self._pause = 0
         choose = Request.choose
         monkeypatch.setattr(
             Request, "choose", lambda request, _, sample: choose(request, self._logits(request), sample)
         )
 
-    def say(self, *replies):
-        """Queue replies. The last is repeated for any further requests."""
+    def say(self, *replies, pause=0):
+        """Queue replies. The last is repeated for any further requests. Each token takes `pause` seconds."""
+        self._pause = pause
         self._waiting = deque(replies)
 
     @property
@@ -75,6 +78,7 @@ class Script:
         return self._tokenizer.decode(self.requests[-1].prompt)
 
     def _logits(self, request):
+        time.sleep(self._pause)
         if request not in self._replies:
             self.requests.append(request)
             self._replies[request] = self._waiting.popleft() if len(self._waiting) > 1 else self._waiting[0]

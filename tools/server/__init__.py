@@ -1,1 +1,1 @@
-"""Serves OpenAI's API: it puts HTTP around `wire`, with one thread that steps the engine."""
+"""Serves the APIs: it puts HTTP around `wire`, with one thread that steps the engine."""

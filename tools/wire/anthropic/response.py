@@ -12,6 +12,7 @@ from ..output.runs import Kind
 from ..parsing import Json
 from .errors import anthropic_error
 
+_SIGNATURE = "unsigned"  # never checked, but clients send thinking back as text unless it has one
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {  # the type, and the field that holds the text
     Kind.REASONING: ("thinking_delta", "thinking"),
@@ -31,7 +32,7 @@ class MessageCall(BlocksCall):
         return [anthropic_error(error)]
 
     def _finished(self, completion: Completion) -> Json:
-        content = [_content(block, _input(block)) for block in self._blocks]
+        content = [_content(block, done=True) for block in self._blocks]
         return self._head | {"content": content, **_ending(completion), "usage": self._usage()}
 
     def _opening_events(self) -> list[Json]:
@@ -40,14 +41,18 @@ class MessageCall(BlocksCall):
         return [{"type": "message_start", "message": self._head | unset | {"usage": usage}}]
 
     def _block_start(self, block: Block) -> list[Json]:
-        return [{"type": "content_block_start", "index": block.index, "content_block": _content(block, {})}]
+        content = _content(block, done=False)
+        return [{"type": "content_block_start", "index": block.index, "content_block": content}]
 
     def _block_delta(self, block: Block, text: str) -> Json:
         kind, name = _DELTAS[block.kind]
-        return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, name: text}}
+        return _delta_event(block, {"type": kind, name: text})
 
     def _block_stop(self, block: Block) -> list[Json]:
-        return [{"type": "content_block_stop", "index": block.index}]
+        stop = {"type": "content_block_stop", "index": block.index}
+        if block.kind is Kind.REASONING:
+            return [_delta_event(block, {"type": "signature_delta", "signature": _SIGNATURE}), stop]
+        return [stop]
 
     def _closing_events(self, completion: Completion) -> list[Json]:
         delta = {"type": "message_delta", "delta": _ending(completion), "usage": self._usage()}
@@ -64,11 +69,16 @@ class MessageCall(BlocksCall):
         }
 
 
-def _content(block: Block, arguments: object) -> Json:
+def _delta_event(block: Block, delta: Json) -> Json:
+    return {"type": "content_block_delta", "index": block.index, "delta": delta}
+
+
+def _content(block: Block, done: bool) -> Json:
     if block.kind is Kind.CALL:
+        arguments = _input(block) if done else {}
         return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
     if block.kind is Kind.REASONING:
-        return {"type": "thinking", "thinking": block.text, "signature": ""}
+        return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE if done else ""}
     return {"type": "text", "text": block.text}
 
 

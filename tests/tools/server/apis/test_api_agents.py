@@ -21,12 +21,13 @@ def test_pydantic_ai_calls_a_tool_and_gets_a_typed_result(clients, script, api, 
 
 
 @STREAMS
-@pytest.mark.parametrize("api", ["chat", "responses"])
+@pytest.mark.parametrize("api", APIS)
 def test_pydantic_ai_sends_reasoning_back_as_reasoning(clients, script, api, stream):
     script.say(
         "<think>Look it up.</think>\n\n" + written_calls({"city": "Oslo"}, name="get_weather"), "Mild."
     )
-    assert agent_trip(clients, api, stream, forced=False).answer == "Mild."
+    settings = {"anthropic_thinking": {"type": "adaptive"}}
+    assert agent_trip(clients, api, stream, forced=False, **settings).answer == "Mild."
     assert "assistant\n<think>Look it up.</think><tool_call>" in script.prompt
 
 

@@ -45,7 +45,7 @@ def test_the_middle_is_filled_in_and_each_ending_is_named(fill, script):
 
 def test_a_line_with_too_little_indentation_ends_the_suggestion_and_its_request(fill, script):
     block = "turn [\n\n\t   1,\n    ]"
-    script.say(block + "\n  g()" + "x" * CONTEXT)
+    script.say(block + "\n  g()" + "x" * CONTEXT, pause=0.005)
     result = fill(n_indent=4)
     assert (result["content"], result["stop_type"]) == (block, "limit")
     assert script.requests[0].completion is None
