@@ -10,6 +10,7 @@ import anthropic
 import httpx
 import numpy as np
 import openai
+import pydantic
 import tiny_models
 import uvicorn
 from server_process import KEY, Routes
@@ -33,12 +34,21 @@ TEMPLATE = (
     "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
 )
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+OSLO = {"city": "Oslo"}
+LIMA = {"city": "Lima"}
+
+
+class Place(pydantic.BaseModel):
+    city: str
 
 
 def written_calls(*arguments, name="weather"):
     """Return the calls as the template and its model write them."""
     objects = (json.dumps({"name": name, "arguments": each}) for each in arguments)
     return "\n".join(f"<tool_call>\n{text}\n</tool_call>" for text in objects)
+
+
+FULL_REPLY = "<think>Two cities.</think>\n\nLet me look.\n" + written_calls(OSLO, LIMA)
 
 
 def write_model(path, tags=(*TAGS, *FIM_TAGS)):

@@ -112,10 +112,10 @@ def whole(run, out):
 
 @contextmanager
 def started(command, out, **keywords):
-    """A process, once it has written a row."""
+    """A process, once it has written an answer. An output of only failed rows would not be resumed."""
     with subprocess.Popen(command, **keywords) as process:
         try:
-            while not (out.exists() and out.stat().st_size):
+            while not (out.exists() and b'"error": null}\n' in out.read_bytes()):
                 assert process.poll() is None
                 time.sleep(0.01)
             yield process

@@ -3,18 +3,11 @@
 import json
 
 import openai
-import pydantic
 import pytest
-from scripted_server import CITY, written_calls
+from scripted_server import CITY, FULL_REPLY, LIMA, OSLO, Place, written_calls
 
 HELLO = [{"role": "user", "content": "Hello"}]
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": CITY}}
-OSLO, LIMA = {"city": "Oslo"}, {"city": "Lima"}
-FULL_REPLY = "<think>Two cities.</think>\n\nLet me look.\n" + written_calls(OSLO, LIMA)
-
-
-class Place(pydantic.BaseModel):
-    city: str
 
 
 @pytest.fixture(params=["whole", "streamed"])

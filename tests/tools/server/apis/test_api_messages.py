@@ -4,21 +4,14 @@ import json
 from itertools import groupby
 
 import anthropic
-import pydantic
 import pytest
-from scripted_server import CITY, CONTEXT, events_of, written_calls
+from scripted_server import CITY, CONTEXT, FULL_REPLY, LIMA, OSLO, Place, events_of, written_calls
 from server_process import KEY
 
 HELLO = [{"role": "user", "content": "Hello"}]
 BODY = {"model": "any", "max_tokens": 500, "messages": HELLO}
 WEATHER = {"name": "weather", "input_schema": CITY}
 THINKING = {"type": "enabled", "budget_tokens": 1024}
-OSLO, LIMA = {"city": "Oslo"}, {"city": "Lima"}
-FULL_REPLY = "<think>Two cities.</think>\n\nLet me look.\n" + written_calls(OSLO, LIMA)
-
-
-class Place(pydantic.BaseModel):
-    city: str
 
 
 @pytest.fixture(params=["whole", "streamed"])

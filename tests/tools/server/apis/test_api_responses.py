@@ -4,17 +4,10 @@ import json
 from itertools import groupby
 
 import openai
-import pydantic
 import pytest
-from scripted_server import CITY, CONTEXT, events_of, written_calls
+from scripted_server import CITY, CONTEXT, FULL_REPLY, LIMA, OSLO, Place, events_of, written_calls
 
 WEATHER = {"type": "function", "name": "weather", "parameters": CITY, "strict": False}
-OSLO, LIMA = {"city": "Oslo"}, {"city": "Lima"}
-FULL_REPLY = "<think>Two cities.</think>\n\nLet me look.\n" + written_calls(OSLO, LIMA)
-
-
-class Place(pydantic.BaseModel):
-    city: str
 
 
 @pytest.fixture(params=["whole", "streamed"])
