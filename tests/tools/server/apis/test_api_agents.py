@@ -40,6 +40,8 @@ def smol_clients(smol):
 @pytest.mark.slow
 @STREAMS
 @pytest.mark.parametrize("api", APIS)
-def test_a_real_model_makes_a_forced_call_and_reads_its_result(smol_clients, api, stream):
+def test_a_real_model_makes_a_forced_call_and_answers_after_its_result(smol_clients, api, stream):
+    """So small a model may say anything. trials/tool_round_trips.py has a larger one use the result."""
     trip = TRIPS[api](smol_clients, stream, forced=True)
-    assert (trip.cities, "17" in trip.answer) == (["Oslo"], True)
+    assert trip.cities == ["Oslo"]
+    assert trip.answer.strip()
