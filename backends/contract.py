@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ..refimpl.arithmetic import Floats
 from ..refimpl.decoder import DecoderConfig
+from ..refimpl.domain import check_array
 from ..refimpl.errors import Error
 from ..refimpl.kv import Ledger, Row
 from ..refimpl.operations import REFERENCE, Kernels
@@ -56,8 +57,15 @@ class Model(ABC):
         self.cache = cache
         self.waited = 0.0  # seconds that the last call stood still for streamed weights
 
-    def step(self, rows: Sequence[Row]) -> Outputs:
-        """Run `rows`, which stay pending in the cache. A step that fails rolls its sequences back."""
+    def step(self, rows: Sequence[Row], *, hidden: Floats | None = None) -> Outputs:
+        """Run `rows`, which stay pending in the cache. A step that fails rolls its sequences back.
+
+        A draft head, and no other model, takes a `hidden` state for each row.
+        """
+        if self.config.takes_hidden:
+            check_array("hidden", hidden, np.float32, len(rows), self.config.width)
+        elif hidden is not None:
+            raise Error("only a draft head takes hidden states")
         self._check_tokens([row.token for row in rows], self.plan.step_rows)
         if (wanted := sum(row.logits for row in rows)) > MAX_ROWS:
             raise Error(f"up to {MAX_ROWS} rows of a step may want logits, not {wanted}")
@@ -65,7 +73,7 @@ class Model(ABC):
             if not 0 <= row.sequence < self.plan.sequences:
                 raise Error(f"sequence {row.sequence} is not one of the model's {self.plan.sequences}")
         try:
-            return self._step(rows)
+            return self._step(rows) if hidden is None else self._step_from(rows, hidden)
         except BaseException:
             for sequence in {row.sequence for row in rows}:
                 self.cache.rollback(sequence)
@@ -88,6 +96,9 @@ class Model(ABC):
         for token in tokens:
             if not 0 <= token < self.config.vocabulary:
                 raise Error(f"token id {token} is outside the vocabulary of {self.config.vocabulary}")
+
+    def _step_from(self, rows: Sequence[Row], hidden: Floats) -> Outputs:
+        raise Error("this backend cannot run a draft head")
 
     @abstractmethod
     def _embed(self, tokens: NDArray[np.int32]) -> Floats: ...

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..refimpl.arithmetic import Floats
-from ..refimpl.decoder import decoder, head
+from ..refimpl.decoder import TABLES, decoder, head
 from ..refimpl.eager import EagerOps
+from ..refimpl.experts import STACKS
 from ..refimpl.kv import KVCache, Row
 from ..refimpl.operations import REFERENCE
 from ..refimpl.weights import LowBit, Matrix, Plane
@@ -25,7 +26,7 @@ class EagerModel(Model):
     cache: KVCache
 
     def __init__(self, plan: ModelPlan, backend: Backend, progress: Progress) -> None:
-        super().__init__(plan, KVCache(plan.context))
+        super().__init__(plan, KVCache(plan.context, plan.checkpoint.config.states))
         # The plan and the weights are checked as they load, so a step runs the bare formulas.
         self._kernels = {name: inspect.unwrap(kernel) for name, kernel in REFERENCE.items()}
         for name in backend.kernels:
@@ -39,16 +40,20 @@ class EagerModel(Model):
         if prepare := backend.prepare:
             # `embed` reads the table as it is stored, so a tied head gets a prepared copy.
             stored, embed = self._weights["embedding"], self._kernels["embed"]
-            tables = ("positions",) if self.config.tied_head else ("positions", "embedding")
+            tables = set(TABLES) - ({"embedding"} if self.config.tied_head else set())
             for name, tensor in tensors.items():
-                if len(tensor.shape) == 2 and name not in tables:
+                # Only `linear` takes the prepared form, so the experts' matrices stay as they are stored.
+                if len(tensor.shape) == 2 and name not in tables and not name.endswith(STACKS):
                     self._weights[name] = prepare(self._weights[name])
             prepared = self._weights["embedding"]
             self._kernels["embed"] = lambda table, ids: embed(stored if table is prepared else table, ids)
 
     def _step(self, rows: Sequence[Row]) -> Outputs:
+        return self._step_from(rows, None)
+
+    def _step_from(self, rows: Sequence[Row], hidden: Floats | None) -> Outputs:
         with np.errstate(all="ignore"):  # infinities and NaNs are results like any other
-            states, logits = decoder(self._ops(rows), self.config)
+            states, logits = decoder(self._ops(rows, hidden), self.config)
         return self._outputs(logits)._replace(hidden=tuple(states[layer] for layer in self.plan.taps))
 
     def _head(self, hidden: Floats) -> Outputs:
@@ -58,8 +63,8 @@ class EagerModel(Model):
     def _embed(self, tokens: NDArray[np.int32]) -> Floats:
         return np.asarray(self._kernels["embed"](self._weights["embedding"], tokens))
 
-    def _ops(self, rows: Sequence[Row]) -> EagerOps:
-        return EagerOps(self.config, self._weights, self.cache, rows, self._kernels)
+    def _ops(self, rows: Sequence[Row], hidden: Floats | None = None) -> EagerOps:
+        return EagerOps(self.config, self._weights, self.cache, rows, self._kernels, hidden)
 
     def _outputs(self, logits: Floats) -> Outputs:
         return Outputs(logits, self._kernels["top_k"](logits, min(TOP_K, self.config.vocabulary)))

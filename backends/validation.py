@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from ..refimpl.decoder import DecoderConfig, weight_shapes
+from ..refimpl.decoder import TABLES, DecoderConfig, weight_shapes
 from ..refimpl.domain import MAX_VOCABULARY, MAX_WINDOW, check_array, check_integer, check_setting, described
 from ..refimpl.errors import Error
+from ..refimpl.expert_domain import check_stack
+from ..refimpl.experts import STACKS
 from ..refimpl.weight_domain import check_dense_type, check_layout, check_matrix, check_table
 from ..refimpl.weights import Layout, LowBit, Matrix
 from .checkpoint import Checkpoint, Format, StoredTensor
@@ -64,12 +66,12 @@ def _check_config(config: DecoderConfig) -> None:
     if config.encoder and not is_square:
         raise Error("an encoder's config must have kv_heads = heads, and heads * head_dim = width")
     rotated = 0 if config.learns_positions else config.head_dim - config.unrotated
-    for name, frequencies in vars(config).items():
-        if name.endswith("rope_frequencies") and rotated and 2 * len(frequencies) != rotated:
-            raise Error(
-                f"a config needs one RoPE frequency for each pair of its {rotated} rotated dimensions, "
-                f"not {len(frequencies)}"
-            )
+    if rotated and 2 * len(config.rope_frequencies) != rotated:
+        raise Error(
+            f"a config needs one RoPE frequency for each pair of its {rotated} rotated dimensions, "
+            f"not {len(config.rope_frequencies)}"
+        )
+    config.check()
 
 
 def _check_optional_fields(config: DecoderConfig) -> None:
@@ -104,8 +106,10 @@ def _check_tensors(checkpoint: Checkpoint) -> None:
             if len(shape) == 2 and tensor.format not in formats_seen:
                 _check_format(tensor.format)
                 formats_seen.add(tensor.format)
-            if name in ("embedding", "positions"):
+            if name in TABLES:
                 check_table(tensor.format)
+            if name.endswith(STACKS):
+                check_stack(tensor.format)
         except Error as error:
             raise Error(f"weight {name}: {error}") from error
 

@@ -45,6 +45,7 @@ def attention(
     *,
     window: int = 0,
     scale: float | None = None,
+    sinks: Floats | None = None,
 ) -> Floats:
     """softmax(q K^T * scale) V, for each row and head (spec ATTN-1).
 
@@ -58,15 +59,21 @@ def attention(
 
     >>> attention(np.float32([[1]]), keys, values, [View(3)], window=2).tolist()
     [[52.0]]
+
+    A sink is one more score for each head. It takes its share of the softmax, and has no value (spec ATTN-3):
+
+    >>> attention(np.float32([[1]]), keys, values, [View(1)], sinks=np.float32([0])).tolist()
+    [[1.0]]
     """
     rows = []
     for query, view in zip(queries, views, strict=True):
         slots = view.slots()[-window:] if window else view.slots()
-        rows.append(_attend(query, keys[slots].astype(np.float32), values[slots].astype(np.float32), scale))
+        seen = keys[slots].astype(np.float32), values[slots].astype(np.float32)
+        rows.append(_attend(query, *seen, scale, sinks))
     return np.array(rows, np.float32).reshape(queries.shape)  # there may be no rows
 
 
-def _attend(query: Floats, keys: Floats, values: Floats, scale: float | None) -> Floats:
+def _attend(query: Floats, keys: Floats, values: Floats, scale: float | None, sinks: Floats | None) -> Floats:
     """One row. Both factors of every product are float16 values, so float32 holds the product exactly."""
     _, kv_heads, head_dim = keys.shape
     # In grouped-query attention, a group of query heads reads one KV head. That keeps the cache small.
@@ -74,7 +81,9 @@ def _attend(query: Floats, keys: Floats, values: Floats, scale: float | None) ->
 
     products = (query[:, :, d] * keys[:, :, None, d] for d in range(head_dim))
     scores = sum_in_order(products) * score_scale(head_dim, scale)  # [positions, kv_heads, group]
+    if sinks is not None:
+        scores = np.concatenate([sinks.reshape(1, kv_heads, -1), scores])
 
     weights = to_half(exp(scores - scores.max(axis=0))).astype(np.float32)[..., None]
-    mixed = sum_in_order(weights * values[:, :, None, :])  # [kv_heads, group, head_dim]
+    mixed = sum_in_order(weights[-len(values) :] * values[:, :, None, :])  # [kv_heads, group, head_dim]
     return mixed / sum_in_order(weights)

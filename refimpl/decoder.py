@@ -10,11 +10,14 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from . import linear, mlp
 from .attention import attention_options
 from .encoder import encoder, encoder_head, encoder_shapes
+from .hadamard import POINTS
 from .rope import Rotation
 from .scaling import divide, multiply
+from .state import KeysAndValues, States
 
 Tensor = TypeVar("Tensor")  # [rows, width]: an array, or a node of a graph
 Shapes = dict[str, tuple[int, ...]]
+TABLES = ("embedding", "positions", "layer_embedding")  # the matrices whose rows are looked up
 
 
 class Architecture(NamedTuple):
@@ -72,6 +75,22 @@ class DecoderConfig:
         return self.encoder
 
     @property
+    def takes_hidden(self) -> bool:
+        """Whether each row comes with another model's hidden state, as a draft head's rows do."""
+        return False
+
+    @property
+    def states(self) -> States:
+        """All that the model keeps for a sequence."""
+        windows = self.windows or (0,) * self.layers
+        return {
+            layer: KeysAndValues(self.kv_heads, self.head_dim, window) for layer, window in enumerate(windows)
+        }
+
+    def check(self) -> None:
+        """Refuse the values of a subclass's own fields that its model cannot have."""
+
+    @property
     def rotation(self) -> Rotation:
         return Rotation(self.rope_frequencies, self.attention_factor, self.unrotated)
 
@@ -92,7 +111,7 @@ class Ops(Protocol[Tensor]):
     def layer_norm(self, x: Tensor, gain: str, bias: str, epsilon: float) -> Tensor: ...
     def linear(self, x: Tensor, matrix: str) -> Tensor: ...
     def add_bias(self, x: Tensor, bias: str) -> Tensor: ...
-    def hadamard(self, x: Tensor) -> Tensor: ...
+    def hadamard(self, x: Tensor, *, points: int = POINTS) -> Tensor: ...
 
     def rope(self, x: Tensor, *, rotation: Rotation | None = None) -> Tensor:
         """Rotate each row by its position, by default with the config's own rotation."""
@@ -106,6 +125,7 @@ class Ops(Protocol[Tensor]):
         *,
         window: int = 0,
         scale: float | None = None,
+        sinks: str | None = None,
     ) -> Tensor:
         """Store the rows' keys and values in the cache, then let each row attend to what it may see."""
 
@@ -114,6 +134,48 @@ class Ops(Protocol[Tensor]):
 
     def apply(self, formula: Callable[..., Any], *arguments: Tensor | float) -> Tensor:
         """Run any elementwise operation."""
+
+    # The rest is for the models in `models/`. Each runs the reference function of its name, or says more.
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor: ...
+    def concatenate(self, x: Tensor, y: Tensor) -> Tensor: ...
+    def top_k(self, scores: Tensor, k: int) -> Tensor: ...
+    def routing_weights(self, scores: Tensor, chosen: Tensor, softmax: bool, epsilon: float) -> Tensor: ...
+    def expert_linear(self, x: Tensor, matrix: str, chosen: Tensor, experts: int) -> Tensor: ...
+    def expert_rows(self, vectors: str, chosen: Tensor, experts: int) -> Tensor: ...
+    def weighted_sum(self, x: Tensor, weights: Tensor) -> Tensor: ...
+    def width(self, x: Tensor) -> int: ...
+
+    def product(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.apply(linear.product, x, y)
+
+    def scale(self, x: Tensor, gain: str) -> Tensor:
+        """Take the `product` of each row and a weight."""
+
+    def plain_rms_norm(self, x: Tensor, width: int, epsilon: float, gain: float = 1.0) -> Tensor:
+        """Run `rms_norm` with one fixed gain for all of a run's `width` columns."""
+
+    def shared_attention(
+        self, layer: int, query: Tensor, *, window: int = 0, scale: float | None = None
+    ) -> Tensor:
+        """Attend to the keys and values that an earlier layer has stored."""
+
+    def convolve(self, x: Tensor, taps: str) -> Tensor:
+        """Take each row on from its parent's state, which has the name of the taps."""
+
+    def delta_rule(
+        self,
+        memory: str,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        log_decay: Tensor,
+        rate: Tensor,
+        tiled: bool,
+    ) -> Tensor:
+        """Take each row on from its parent's state of that name."""
+
+    def given_hidden(self) -> Tensor:
+        """Return the hidden states that came with the rows."""
 
     # A backend's own `Ops` may predate `apply`, so Llama and RoBERTa call these four by name.
     def add(self, x: Tensor, y: Tensor) -> Tensor:
@@ -151,7 +213,7 @@ def llama(ops: Ops[Tensor], config: DecoderConfig) -> tuple[list[Tensor], Tensor
     hidden = _scaled(ops, ops.embed("embedding"), config.embedding_scale)
     states = []
     for layer in range(config.layers):
-        for branch in _self_attention, _gated_mlp:
+        for branch in self_attention, _gated_mlp:
             change = branch(ops, config, layer, hidden)
             hidden = ops.add(hidden, _scaled(ops, change, config.residual_scale))
         states.append(hidden)
@@ -166,7 +228,7 @@ def llama_head(ops: Ops[Tensor], config: DecoderConfig, hidden: Tensor) -> Tenso
     return ops.add_bias(logits, "head_bias") if "head" in config.biases else logits
 
 
-def _self_attention(ops: Ops[Tensor], config: DecoderConfig, layer: int, hidden: Tensor) -> Tensor:
+def self_attention(ops: Ops[Tensor], config: DecoderConfig, layer: int, hidden: Tensor) -> Tensor:
     x = ops.rms_norm(hidden, f"{layer}.attention_norm", config.norm_epsilon)
     query, key, value = project(ops, config, layer, x, "query", "key", "value")
     if config.head_norms:

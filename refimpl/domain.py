@@ -18,6 +18,7 @@ from .errors import Error
 MAX_GROUP = 2**17  # columns: a whole row, whose dot product still fits 32 bits
 MAX_VOCABULARY = 2**24
 MAX_WINDOW = 2**24
+MAX_POINTS = 4096
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 Arguments = ParamSpec("Arguments")
@@ -87,7 +88,7 @@ def check_rows(x: Any) -> None:
     check_integer("the width of x", x.shape[1], 1)
 
 
-def _check_multiple(name: str, whole: int, unit_name: str, unit: int) -> None:
+def check_multiple(name: str, whole: int, unit_name: str, unit: int) -> None:
     if not 0 < unit <= whole or whole % unit:
         raise Error(f"{name}, {whole}, must be a multiple of {unit_name}, {unit}")
 
@@ -103,10 +104,33 @@ def check_add(x: Any, y: Any) -> None:
     check_array("y", y, np.float32, *(x.shape[1:] if is_bias else x.shape))
 
 
+def check_hadamard(x: Any, *, points: Any = 64) -> None:
+    check_rows(x)
+    check_points(points)
+
+
+def check_points(points: Any) -> None:
+    check_integer("the points of a Hadamard transform", points, 64, MAX_POINTS)
+    if points & (points - 1):
+        raise Error(f"the points of a Hadamard transform must be a power of two, not {points}")
+
+
+def check_columns(x: Any, start: Any, stop: Any) -> None:
+    check_rows(x)
+    check_integer("start", start, 0, x.shape[1] - 1)
+    check_integer("stop", stop, start + 1, x.shape[1])
+
+
+def check_concatenate(x: Any, y: Any) -> None:
+    check_rows(x)
+    check_rows(y)
+    check_array("y", y, np.float32, len(x), None)
+
+
 def check_rms_norm(x: Any, gain: Any, epsilon: Any) -> None:
     check_rows(x)
     check_array("gain", gain, np.float32, None)
-    _check_multiple("the width of x", x.shape[1], "the gain's", len(gain))
+    check_multiple("the width of x", x.shape[1], "the gain's", len(gain))
     check_setting("epsilon", epsilon)
 
 
@@ -121,11 +145,11 @@ def check_rope(x: Any, table: Any, *, unrotated: Any = 0) -> None:
     check_rows(x)
     check_array("table", table, np.float32, len(x), 2, None)
     check_integer("unrotated", unrotated, 0, x.shape[1] - 1)
-    _check_multiple("the width of x", x.shape[1], "the head size", 2 * table.shape[2] + unrotated)
+    check_multiple("the width of x", x.shape[1], "the head size", 2 * table.shape[2] + unrotated)
 
 
 def check_attention(
-    queries: Any, keys: Any, values: Any, views: Any, *, window: Any = 0, scale: Any = None
+    queries: Any, keys: Any, values: Any, views: Any, *, window: Any = 0, scale: Any = None, sinks: Any = None
 ) -> None:
     check_integer("window", window, 0, MAX_WINDOW)
     if scale is not None:
@@ -136,7 +160,9 @@ def check_attention(
         raise Error(f"views must be a list with a View for each row, not {described(views)}")
     check_array("queries", queries, np.float32, len(views), None)
     slots, kv_heads, head_dim = keys.shape
-    _check_multiple("the width of queries", queries.shape[1], "kv_heads * head_dim", kv_heads * head_dim)
+    check_multiple("the width of queries", queries.shape[1], "kv_heads * head_dim", kv_heads * head_dim)
+    if sinks is not None:
+        check_array("sinks", sinks, np.float32, queries.shape[1] // head_dim)
     for view in views:
         _check_view(view, slots)
     if np.isinf(keys).any() or np.isinf(values).any():

@@ -9,9 +9,11 @@ from .arithmetic import Floats
 from .attention import attention_options
 from .decoder import DecoderConfig, Ops
 from .encoder import learned_positions
+from .hadamard import POINTS
 from .kv import KVCache, Row
 from .operations import REFERENCE, Kernels
 from .rope import Rotation
+from .state import KeysAndValues
 
 
 class EagerOps(Ops[Floats]):
@@ -24,12 +26,15 @@ class EagerOps(Ops[Floats]):
         cache: KVCache,
         rows: Sequence[Row],
         kernels: Kernels = REFERENCE,
+        hidden: Floats | None = None,
     ) -> None:
         self.config = config
         self.weights = weights
         self.cache = cache
         self.rows = rows
         self.kernels = kernels
+        self.hidden = hidden  # for a draft head
+        self._states = config.states
         self.places = cache.place(rows)
 
     def _run(self, kernel: str, *arguments: Any, **options: Any) -> Floats:
@@ -65,8 +70,8 @@ class EagerOps(Ops[Floats]):
     def _rope_table(self, rotation: Rotation) -> Floats:
         return rotation.table([place.position for place in self.places])
 
-    def hadamard(self, x: Floats) -> Floats:
-        return self._run("hadamard", x)
+    def hadamard(self, x: Floats, *, points: int = POINTS) -> Floats:
+        return self._run("hadamard", x, **({} if points == POINTS else {"points": points}))
 
     def attention(
         self,
@@ -77,18 +82,89 @@ class EagerOps(Ops[Floats]):
         *,
         window: int = 0,
         scale: float | None = None,
+        sinks: str | None = None,
     ) -> Floats:
-        options = attention_options(window, scale)
+        for i, row in enumerate(self.rows):
+            self.cache.write(row.sequence, layer, key[i], value[i], row.rewrites)
+        options = attention_options(window, scale) | ({"sinks": self.weights[sinks]} if sinks else {})
+        return self._attend(layer, query, options)
+
+    def shared_attention(
+        self, layer: int, query: Floats, *, window: int = 0, scale: float | None = None
+    ) -> Floats:
+        return self._attend(layer, query, attention_options(window, scale))
+
+    def _attend(self, layer: int, query: Floats, options: dict[str, Any]) -> Floats:
+        state = self._states[layer]
+        assert isinstance(state, KeysAndValues)
         mixed = np.empty_like(query)
-        by_head = (-1, self.config.kv_heads, self.config.head_dim)
         for sequence in {row.sequence for row in self.rows}:
             members = [i for i, row in enumerate(self.rows) if row.sequence == sequence]
-            for i in members:
-                self.cache.write(sequence, layer, key[i], value[i], self.rows[i].rewrites)
-            keys, values = (part.reshape(by_head) for part in self.cache.read(sequence, layer))
+            keys, values = (
+                part.reshape(-1, state.kv_heads, state.head_dim) for part in self.cache.read(sequence, layer)
+            )
             views = [self.places[i].view for i in members]
             mixed[members] = self._run("attention", query[members], keys, values, views, **options)
         return mixed
 
+    def convolve(self, x: Floats, taps: str) -> Floats:
+        return self._recur("convolve", taps, [x], self.weights[taps])
+
+    def delta_rule(
+        self,
+        memory: str,
+        query: Floats,
+        key: Floats,
+        value: Floats,
+        log_decay: Floats,
+        rate: Floats,
+        tiled: bool,
+    ) -> Floats:
+        return self._recur("delta_rule", memory, [query, key, value, log_decay, rate], tiled)
+
+    def _recur(self, kernel: str, name: str, inputs: Sequence[Floats], *others: Any) -> Floats:
+        """Run each row alone from its parent's state, and keep the state after it."""
+        results = []
+        for i, (row, place) in enumerate(zip(self.rows, self.places, strict=True)):
+            before = self.cache.recurrent_state(row.sequence, name, row.parent)
+            result, after = self.kernels[kernel](before, *(each[i : i + 1] for each in inputs), *others)
+            self.cache.write_recurrent(row.sequence, name, place.slot, after)
+            results.append(result)
+        return np.concatenate(results)
+
     def select(self, x: Floats) -> Floats:
         return x[[i for i, row in enumerate(self.rows) if row.logits]]
+
+    def scale(self, x: Floats, gain: str) -> Floats:
+        return self._run("product", x, self.weights[gain])
+
+    def plain_rms_norm(self, x: Floats, width: int, epsilon: float, gain: float = 1.0) -> Floats:
+        return self._run("rms_norm", x, np.full(width, gain, np.float32), epsilon)
+
+    def columns(self, x: Floats, start: int, stop: int) -> Floats:
+        return self._run("columns", x, start, stop)
+
+    def concatenate(self, x: Floats, y: Floats) -> Floats:
+        return self._run("concatenate", x, y)
+
+    def top_k(self, scores: Floats, k: int) -> Floats:
+        return self._run("top_k", scores, k)
+
+    def routing_weights(self, scores: Floats, chosen: Floats, softmax: bool, epsilon: float) -> Floats:
+        return self._run("routing_weights", scores, chosen, softmax, epsilon)
+
+    def expert_linear(self, x: Floats, matrix: str, chosen: Floats, experts: int) -> Floats:
+        return self._run("expert_linear", x, self.weights[matrix], chosen, experts)
+
+    def expert_rows(self, vectors: str, chosen: Floats, experts: int) -> Floats:
+        return self._run("expert_rows", self.weights[vectors], chosen, experts)
+
+    def weighted_sum(self, x: Floats, weights: Floats) -> Floats:
+        return self._run("weighted_sum", x, weights)
+
+    def width(self, x: Floats) -> int:
+        return int(x.shape[1])
+
+    def given_hidden(self) -> Floats:
+        assert self.hidden is not None
+        return self.hidden

@@ -2,15 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .arithmetic import Floats, Halves, to_half
 from .attention import View
 from .errors import Error
+from .state import KeysAndValues, Recurrent, States
 
 COMMITTED = -1  # the parent of a row that directly follows its sequence's committed positions
+CHECKPOINTS = 4  # of one sequence
+RECENT = 128  # positions by which a sequence with sliding windows can always be cut back
+
+# One array if every layer has keys and values of one shape, and otherwise one for each state (spec KV-7).
+Snapshot = Any
 
 
 class Row(NamedTuple):
@@ -58,8 +65,14 @@ class Ledger:
     ([(2, 1)], 2)
     """
 
-    def __init__(self, context: int) -> None:
+    def __init__(self, context: int, states: States | None = None) -> None:
+        """Give the model's `states` to a cache that forgets what no later row can read."""
         self.context = context
+        self.states = states or {}
+        self.recurs = any(isinstance(state, Recurrent) for state in self.states.values())
+        self.slides = any(getattr(state, "window", 0) for state in self.states.values())
+        self._checkpoints: dict[int, list[int]] = defaultdict(list)  # rising lengths
+        self._earliest: dict[int, int] = defaultdict(int)  # from which any length is resumable
         self._lengths: dict[int, int] = defaultdict(int)
         self._pending: dict[int, list[_Pending]] = defaultdict(list)
 
@@ -73,6 +86,8 @@ class Ledger:
 
     def place(self, rows: Sequence[Row]) -> list[Place]:
         """Give each row the next free slot, as a pending row of its sequence (spec KV-2)."""
+        if (self.recurs or self.slides) and any(row.visible or row.rewrites is not None for row in rows):
+            raise Error("in a model with recurrent state or sliding windows, a row sees only its ancestors")
         places = [
             self._place(row) if row.rewrites is None else self._reuse(row, row.rewrites) for row in rows
         ]
@@ -120,8 +135,14 @@ class Ledger:
         moves = [(length + row, length + depth) for depth, row in enumerate(path) if row != depth]
         for source, destination in moves:
             self._move(sequence, source, destination)
-        self._resize(sequence, length + len(path))
+        self._keep(sequence, path)
+        self._extend(sequence, length + len(path))
         return moves
+
+    def _extend(self, sequence: int, length: int) -> None:
+        reach = 0 if self.recurs else RECENT if self.slides else length
+        self._earliest[sequence] = max(self._earliest[sequence], length - reach)
+        self._resize(sequence, length)
 
     def rollback(self, sequence: int) -> None:
         """Drop the pending rows (spec KV-4)."""
@@ -131,9 +152,48 @@ class Ledger:
         """Drop the pending rows, and keep only the first `length` positions (spec KV-4)."""
         if not 0 <= length <= self.length(sequence):
             raise Error(f"cannot keep {length} positions of a sequence that has {self.length(sequence)}")
+        if self.resumable(sequence, length) != length:
+            raise Error(
+                f"the state after {length} positions is gone: ask `resumable` where to cut a sequence"
+            )
+        if length < self._earliest[sequence]:
+            self._earliest[sequence] = length
+            self._resume(sequence, length)
+        while self._checkpoints[sequence] and self._checkpoints[sequence][-1] > length:
+            self._discard(sequence, self._checkpoints[sequence].pop())
         self._resize(sequence, length)
 
-    def snapshot(self, sequence: int) -> Halves:
+    def resumable(self, sequence: int, length: int) -> int:
+        """Return the longest prefix, of at most `length` positions, whose state survives (spec KV-9).
+
+        >>> ledger = Ledger(context=8, states={"memory": Recurrent((4,))})
+        >>> for _ in range(3):
+        ...     _ = ledger.place(chain([5, 6])), ledger.commit(0, [0, 1])
+        ...     if ledger.length(0) == 2:
+        ...         ledger.checkpoint(0)
+        >>> [ledger.resumable(0, length) for length in range(7)]
+        [0, 0, 2, 2, 2, 2, 6]
+        """
+        length = min(length, self.length(sequence))
+        if length >= self._earliest[sequence]:
+            return length
+        return max((kept for kept in self._checkpoints[sequence] if kept <= length), default=0)
+
+    def checkpoint(self, sequence: int) -> None:
+        """Keep the sequence resumable at its present length (spec KV-9). It must have no pending rows.
+
+        With too many, the second goes: the first is most likely to end a prefix that others share.
+        """
+        kept, length = self._checkpoints[sequence], self.length(sequence)
+        if self._pending[sequence]:
+            raise Error("a checkpoint cannot be made while rows are pending")
+        if (self.recurs or self.slides) and length and length not in kept:
+            if len(kept) == CHECKPOINTS:
+                self._discard(sequence, kept.pop(1))
+            self._save(sequence, length)
+            kept.append(length)
+
+    def snapshot(self, sequence: int) -> Snapshot:
         """A copy of the committed positions: [layers, 2, positions, kv_heads * head_dim] (spec KV-7).
 
         >>> cache, other = KVCache(context=8), KVCache(context=8)
@@ -144,24 +204,58 @@ class Ledger:
         """
         if not self.length(sequence):
             raise Error("a snapshot needs a committed position")
-        return self._copy_out(sequence)[:, :, : self.length(sequence)]
+        return self.trimmed(self._copy_out(sequence), self.length(sequence))
 
-    def restore(self, sequence: int, snapshot: Halves) -> None:
+    def trimmed(self, snapshot: Snapshot, length: int) -> Snapshot:
+        """Cut keys and values to a length, and put zeros for those before the last window."""
+        if isinstance(snapshot, dict):
+            layers = [name for name, state in self.states.items() if isinstance(state, KeysAndValues)]
+            snapshot = snapshot | {layer: snapshot[layer][:, :length].copy() for layer in layers}
+        else:
+            snapshot = snapshot[:, :, :length].copy()
+        for layer, state in self.states.items():
+            if isinstance(state, KeysAndValues) and state.window:
+                snapshot[layer][:, : max(0, length - state.window)] = 0
+        return snapshot
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether one array holds a snapshot."""
+        return not self.recurs and len({state[:2] for state in self.states.values()}) <= 1
+
+    def restore(self, sequence: int, snapshot: Snapshot) -> None:
         """Replace a sequence with a snapshot of the same model's, from any backend (spec KV-7)."""
-        positions = snapshot.shape[2]
+        positions = self._positions_of(snapshot)
         self.truncate(sequence, 0)
         try:
-            self.place(chain([0] * positions, sequence))
+            self._reserve(sequence, positions)
             self._copy_in(sequence, snapshot)
-            self.commit(sequence, range(positions))
+            self._earliest[sequence] = positions if self.recurs or self.slides else 0
+            self._resize(sequence, positions)
         finally:
             self.rollback(sequence)
 
-    def _copy_out(self, sequence: int) -> Halves:
+    def _positions_of(self, snapshot: Snapshot) -> int:
+        if self.is_uniform and isinstance(snapshot, np.ndarray):
+            return int(snapshot.shape[2])
+        if self.is_uniform or not isinstance(snapshot, dict) or snapshot.keys() != self.states.keys():
+            raise Error("the snapshot is of another model")
+        positions = next(array.shape[1] for name, array in snapshot.items() if isinstance(name, int))
+        for name, state in self.states.items():
+            shape = state.shape if isinstance(state, Recurrent) else (2, positions, prod(state[:2]))
+            if snapshot[name].shape != shape:
+                raise Error("the snapshot is of another model")
+        return int(positions)
+
+    def _reserve(self, sequence: int, positions: int) -> None:
+        """Make room in an empty sequence for `_copy_in`."""
+        self.place(chain([0] * positions, sequence))
+
+    def _copy_out(self, sequence: int) -> Snapshot:
         """The first slots of a sequence, at least as far as its committed ones go."""
         raise Error("this backend cannot copy its cache")
 
-    def _copy_in(self, sequence: int, snapshot: Halves) -> None:
+    def _copy_in(self, sequence: int, snapshot: Snapshot) -> None:
         raise Error("this backend cannot copy its cache")
 
     def _resize(self, sequence: int, length: int) -> None:
@@ -170,13 +264,28 @@ class Ledger:
     def _move(self, sequence: int, source: int, destination: int) -> None:
         """Copy one slot's keys and values, in every layer."""
 
+    def _keep(self, sequence: int, path: Sequence[int]) -> None:
+        """Take the recurrent state on to the end of a path of the pending rows."""
+
+    def _save(self, sequence: int, length: int) -> None:
+        """Keep the present recurrent state and windows, as the checkpoint at this length."""
+
+    def _resume(self, sequence: int, length: int) -> None:
+        """Go back to the checkpoint at this length, or at 0 to a state of zeros."""
+
+    def _discard(self, sequence: int, length: int) -> None:
+        """Free a checkpoint."""
+
 
 class KVCache(Ledger):
     """The plainest storage: a list of (key, value) for each sequence and layer, copied at each read."""
 
-    def __init__(self, context: int) -> None:
-        super().__init__(context)
+    def __init__(self, context: int, states: States | None = None) -> None:
+        super().__init__(context, states)
         self._slots: dict[int, dict[int, list[Halves]]] = defaultdict(lambda: defaultdict(list))
+        # The recurrent states by name: after each pending row or COMMITTED, and at each checkpoint.
+        self._after: dict[int, dict[int, dict[str, Floats]]] = defaultdict(lambda: defaultdict(dict))
+        self._saved: dict[tuple[int, int], dict[str, Floats]] = {}
 
     def write(self, sequence: int, layer: int, key: Floats, value: Floats, slot: int | None = None) -> None:
         """Store a row as float16, by default in the sequence's next slot (spec KV-5)."""
@@ -191,17 +300,49 @@ class KVCache(Ledger):
         keys, values = np.stack(self._slots[sequence][layer], axis=1)
         return keys, values
 
-    def _copy_out(self, sequence: int) -> Halves:
-        return np.array([self.read(sequence, layer) for layer in sorted(self._slots[sequence])])
+    def recurrent_state(self, sequence: int, name: str, row: int = COMMITTED) -> Floats:
+        """The state after a pending row, or after the committed positions (spec KV-8)."""
+        state = self.states[name]
+        assert isinstance(state, Recurrent)
+        found = self._after[sequence][row].get(name)
+        return np.zeros(state.shape, np.float32) if found is None else found
 
-    def _copy_in(self, sequence: int, snapshot: Halves) -> None:
-        for layer, keys_and_values in enumerate(snapshot):
-            self._slots[sequence][layer] = list(keys_and_values.swapaxes(0, 1).copy())
+    def write_recurrent(self, sequence: int, name: str, slot: int, state: Floats) -> None:
+        self._after[sequence][slot - self.length(sequence)][name] = state
+
+    def _keep(self, sequence: int, path: Sequence[int]) -> None:
+        after = self._after[sequence]
+        after[COMMITTED] = after[path[-1] if path else COMMITTED]
+
+    def _save(self, sequence: int, length: int) -> None:
+        self._saved[sequence, length] = self._after[sequence][COMMITTED]
+
+    def _resume(self, sequence: int, length: int) -> None:
+        self._after[sequence][COMMITTED] = self._saved[sequence, length] if length else {}
+
+    def _discard(self, sequence: int, length: int) -> None:
+        del self._saved[sequence, length]
+
+    def _copy_out(self, sequence: int) -> Snapshot:
+        layers = {layer: np.array(self.read(sequence, layer)) for layer in sorted(self._slots[sequence])}
+        if self.is_uniform:
+            return np.array(list(layers.values()))
+        return layers | {name: state.copy() for name, state in self._after[sequence][COMMITTED].items()}
+
+    def _copy_in(self, sequence: int, snapshot: Snapshot) -> None:
+        recurrent = {}
+        for name, array in snapshot.items() if isinstance(snapshot, dict) else enumerate(snapshot):
+            if isinstance(name, str):
+                recurrent[name] = array.copy()
+            else:
+                self._slots[sequence][name] = list(array.swapaxes(0, 1).copy())
+        self._after[sequence][COMMITTED] = recurrent
 
     def _resize(self, sequence: int, length: int) -> None:
         super()._resize(sequence, length)
         for slots in self._slots[sequence].values():
             del slots[length:]
+        self._after[sequence] = defaultdict(dict, {COMMITTED: self._after[sequence][COMMITTED]})
 
     def _move(self, sequence: int, source: int, destination: int) -> None:
         for slots in self._slots[sequence].values():

@@ -94,3 +94,13 @@ def add(x: Floats, y: Floats) -> Floats:
     [[11.0, 22.0], [13.0, 24.0]]
     """
     return x + y
+
+
+@checked(check_add)
+def product(x: Floats, y: Floats) -> Floats:
+    """x * y, element by element, where y is a gate [rows, width] or a gain [width] (spec LINEAR-4).
+
+    >>> product(np.float32([[1, 2], [3, 4]]), np.float32([10, -1])).tolist()
+    [[10.0, -2.0], [30.0, -4.0]]
+    """
+    return x * y

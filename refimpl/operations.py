@@ -5,13 +5,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from . import elementwise, mlp, scaling  # noqa: F401  (importing a module declares its formulas)
+from . import elementwise, gates, mlp, scaling  # noqa: F401  (importing a module declares its formulas)
 from .attention import attention
+from .columns import columns, concatenate
+from .experts import expert_linear, expert_rows, routing_weights, weighted_sum
 from .hadamard import hadamard
 from .inputs import quantize_inputs
-from .linear import add, linear
+from .linear import add, linear, product
 from .norm import layer_norm, rms_norm
 from .packing import pack_base3, pack_trits, unpack_base3, unpack_trits
+from .recurrence import convolve, delta_rule
 from .rope import rope
 from .sampling import sample, top_k
 from .weights import embed
@@ -25,7 +28,9 @@ class Operation:
 
     reference: Callable[..., Any]
     clause: str
-    split: Literal["elements", "rows", "outputs", "heads"]  # what a thread may compute alone
+    split: Literal[
+        "elements", "rows", "outputs", "heads", "experts", "state"
+    ]  # what a thread may compute alone
 
     @property
     def name(self) -> str:
@@ -49,12 +54,21 @@ OPERATIONS = {
         Operation(quantize_inputs, "INPUT-1", "rows"),
         Operation(linear, "LINEAR-1", "outputs"),
         Operation(add, "LINEAR-3", "elements"),
+        Operation(product, "LINEAR-4", "elements"),
         Operation(rms_norm, "NORM-1", "rows"),
         Operation(layer_norm, "NORM-2", "rows"),
         Operation(rope, "ROPE-4", "rows"),
         Operation(attention, "ATTN-1", "heads"),
         *(Operation(formula, clause, "elements") for formula, clause in elementwise.CLAUSES.items()),
         Operation(hadamard, "HADAMARD-1", "rows"),
+        Operation(columns, "COLUMNS-1", "rows"),
+        Operation(concatenate, "COLUMNS-2", "rows"),
+        Operation(convolve, "RECUR-1", "state"),
+        Operation(delta_rule, "RECUR-2", "state"),
+        Operation(routing_weights, "EXPERT-1", "rows"),
+        Operation(expert_linear, "EXPERT-2", "experts"),
+        Operation(expert_rows, "EXPERT-3", "rows"),
+        Operation(weighted_sum, "EXPERT-4", "rows"),
         Operation(top_k, "SAMPLE-1", "rows"),
         Operation(sample, "SAMPLE-6", "rows"),
         Operation(pack_trits, "PACK-1", "rows"),

@@ -4,11 +4,16 @@ Unlike Llama it normalises each branch's result as well as its input, and most l
 """
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from ..decoder import Architecture, DecoderConfig, Ops, Shapes, Tensor, llama_shapes, project
+from ..errors import Error
 from ..mlp import gelu_tanh_gate
 from ..rope import Rotation
 from ..scaling import multiply, soft_cap
+
+if TYPE_CHECKING:
+    from .gemma4 import Gemma4Config
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +24,12 @@ class Gemma3Config(DecoderConfig):
     @property
     def architecture(self) -> Architecture:
         return GEMMA3
+
+    def check(self) -> None:
+        if 2 * len(self.sliding_rope_frequencies) != self.head_dim:
+            raise Error(
+                f"a config needs one sliding RoPE frequency for each pair of its {self.head_dim} dimensions"
+            )
 
 
 def gemma3(ops: Ops[Tensor], config: Gemma3Config) -> tuple[list[Tensor], Tensor]:
@@ -48,7 +59,7 @@ def gemma3(ops: Ops[Tensor], config: Gemma3Config) -> tuple[list[Tensor], Tensor
     return states, gemma3_head(ops, config, ops.select(hidden))
 
 
-def gemma3_head(ops: Ops[Tensor], config: Gemma3Config, hidden: Tensor) -> Tensor:
+def gemma3_head(ops: Ops[Tensor], config: "Gemma3Config | Gemma4Config", hidden: Tensor) -> Tensor:
     x = ops.rms_norm(hidden, "output_norm", config.norm_epsilon)
     logits = ops.linear(x, "embedding" if config.tied_head else "head")
     return logits if config.logit_cap is None else ops.apply(soft_cap, logits, config.logit_cap)

@@ -48,7 +48,7 @@ class CalibrationOps(EagerOps):
             self._last = x, feedback_for(x, self._layout)
         return x @ dequantize(self._rounder(matrix, self._last[1])).T
 
-    def hadamard(self, x: Floats) -> Floats:
+    def hadamard(self, x: Floats, **options: Any) -> Floats:
         return rotate(x)
 
     def silu_gate(self, gate: Floats, up: Floats) -> Floats:
