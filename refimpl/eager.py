@@ -71,6 +71,8 @@ class EagerOps(Ops[Floats]):
         return rotation.table([place.position for place in self.places])
 
     def hadamard(self, x: Floats, *, points: int = POINTS) -> Floats:
+        if not len(x):  # a head may have no rows, which BACKEND-2 does not ask of this kernel
+            return x
         return self._run("hadamard", x, **({} if points == POINTS else {"points": points}))
 
     def attention(

@@ -142,7 +142,7 @@ def _check_reused_memory(backend: Backend, vector: Vector, other: Vector, judge:
 
 def _check_no_rows(backend: Backend, vector: Vector, judge: Judge) -> None:
     first, *rest = vector.arguments
-    if vector.contract.kernel == "add":  # a head adds only biases
+    if vector.contract.kernel in ("add", "product"):  # a head gives them only a bias or a gain
         rest = [np.atleast_2d(rest[0])[0]]
     empty = reference_vector(vector.contract, (np.atleast_2d(first)[:0], *rest))
     try:

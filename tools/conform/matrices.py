@@ -70,14 +70,14 @@ def steps_of(format: Format) -> tuple[int, int]:
 def random_matrix(draw: Source, format: Format, outputs: int, columns: int) -> Matrix:
     """Draw a matrix whose products are about as large as their inputs."""
     if not isinstance(format, Layout):
-        return _stored(draw.floats(outputs, columns, scale=_inverse_root(columns)), format)
+        return _stored(draw.floats(outputs, columns, scale=inverse_root(columns)), format)
 
     rows, width = outputs // format.parts, columns // format.parts
     if width < 1024 < format.group and rows > 512:  # padding each row to its group could take gigabytes
         format = replace(format, group=whole_row(width))
     groups = format.groups(columns)
     size_bits = max(map(abs, format.table)).bit_length() if format.table else format.bits - 1
-    scale = _inverse_root(columns) / 2**size_bits / (64 if format.sub_group else 1)
+    scale = inverse_root(columns) / 2**size_bits / (64 if format.sub_group else 1)
 
     def plane(codes: Bytes) -> Plane:
         parts = {"scales": _stored(draw.floats(rows, groups, scale=scale), format.scale_type)}
@@ -103,7 +103,7 @@ def _random_codes(draw: Source, layout: Layout, rows: int, width: int) -> list[B
     return [draw.integers(-layout.zero, highest, rows, width) for _ in range(layout.planes)]
 
 
-def _inverse_root(columns: int) -> float:
+def inverse_root(columns: int) -> float:
     """Return a power of two near 1 / sqrt(columns), which scales any value exactly."""
     return 2.0 ** (1 - columns.bit_length() // 2)
 

@@ -62,7 +62,7 @@ def test_the_command_writes_what_is_missing_and_nothing_else(tmp_path):
     changed = [str(name) for name in names if (tmp_path / name).read_bytes() != (FOLDER / name).read_bytes()]
     assert set(changed) - {missing} == {"kernels/add.safetensors"}  # a header's order varies between saves
     np.testing.assert_equal(read_values(tmp_path / missing), read_values(FOLDER / missing))
-    assert sum((FOLDER / name).stat().st_size for name in names) < 2_000_000
+    assert sum((FOLDER / name).stat().st_size for name in names) < 2_750_000
 
 
 def test_the_safetensors_library_reads_what_the_readme_describes():

@@ -4,7 +4,7 @@ The sweep, the Hypothesis strategy, the golden vectors and the benchmark cases a
 """
 
 # Importing a module enters its contracts, and the checks run in this order.
-from . import products, rowwise, attention, sampling, packing  # noqa: F401, I001
+from . import products, rowwise, attention, recurrence, experts, sampling, packing  # noqa: F401, I001
 from .table import CONTRACTS
 
 __all__ = ["CONTRACTS"]

@@ -116,3 +116,26 @@ def _windowed_attention(draw: Source, rows: int, slots: int, window: int, group_
 )
 def _scaled_attention(draw: Source, slots: int) -> Arguments:
     return *_attention(draw, 5, slots, 2, 2, head_dim=24), draw.choice(1 / 64, 1.0, 0.3, 0.0)
+
+
+@contract(
+    "attention",
+    Space(
+        {
+            "rows": Dimension(5, 0, (2, 35), overhead=2),
+            "slots": Dimension(20, 2**8, overhead=40, every=2),
+            "group_size": Dimension(3, 0, (2, 8, 9), overhead=8),
+        },
+        budget=2**14,
+        thorough=False,
+    ),
+    large=(3, 1030, 8),
+    timed=((1, 1024, 8),),
+    clause="ATTN-3",
+    variant="sinks",
+    keywords=("sinks",),
+)
+def _attention_with_sinks(draw: Source, rows: int, slots: int, group_size: int) -> Arguments:
+    """Some sinks lie above every score, and some far below."""
+    arguments = _attention(draw, rows, slots, 2, group_size, head_dim=24)
+    return *arguments, draw.floats(2 * group_size, scale=draw.choice(4, 4, 16))

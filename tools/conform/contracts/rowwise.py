@@ -2,14 +2,16 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from ....refimpl.elementwise import CLAUSES, setting_names
+from ....refimpl.hadamard import POINTS
 from ....refimpl.rope import rope_frequencies, rope_table
 from ..contract import Arguments
 from ..sizes import Dimension, Space
-from ..source import VARIED, Source
+from ..source import NOT_FINITE, VARIED, Source
 from .table import COLUMNS, ROWS, contract
 
 
@@ -22,7 +24,11 @@ def _quantize_inputs(draw: Source, rows: int, columns: int, group: int) -> Argum
     return draw.floats(rows, columns), draw.choice(group, group, 256) if group == 32 else group
 
 
-@contract("add", Space(_rowwise().dimensions, 2**19, each_size=(VARIED,) * 2), takes_no_rows=True)
+_TWICE = Space(_rowwise().dimensions, 2**19, each_size=(VARIED,) * 2)  # for both kinds of `y`
+
+
+@contract("product", replace(_TWICE, thorough=False), takes_no_rows=True)
+@contract("add", _TWICE, takes_no_rows=True)
 def _add(draw: Source, rows: int, columns: int) -> Arguments:
     is_bias = draw.choice(False, True)
     return draw.floats(rows, columns), draw.floats(columns) if is_bias else draw.floats(rows, columns)
@@ -90,3 +96,51 @@ for _declared in CLAUSES:
 @contract("hadamard", _rowwise(columns=COLUMNS._replace(usual=134)))
 def _hadamard(draw: Source, rows: int, columns: int) -> Arguments:
     return (draw.floats(rows, columns, scale=4),)
+
+
+@contract(
+    "hadamard",
+    Space(
+        {
+            "rows": Dimension(5, 0, (2, 35)),
+            "doublings": Dimension(1, 0, (2, 3, 4, 5, 6)),
+            "runs": Dimension(2, 0, (3, 17)),
+        },
+        budget=2**8,
+        each_size=(VARIED,) * 2,
+        thorough=False,
+    ),
+    large=(130, 4, 5),
+    timed=((128, 4, 5),),
+    variant="points",
+    keywords=("points",),
+)
+def _wide_hadamard(draw: Source, rows: int, doublings: int, runs: int) -> Arguments:
+    """A row has `runs` runs of 64 * 2^doublings points, or ends within the last or the next."""
+    points = POINTS * 2**doublings
+    columns = runs * points + draw.choice(0, 0, 6, POINTS, -1)
+    return draw.floats(rows, columns, scale=4), points
+
+
+_CUTS = Space(
+    {
+        "rows": Dimension(5, 2**8, overhead=1, every=3),
+        "left": Dimension(21, 2**13, (2560,), overhead=64, every=9),
+        "right": Dimension(38, 2**13, (2560,), overhead=64, every=9),
+    },
+    budget=2**24,
+    moods=("zeros", "edges", NOT_FINITE),
+    thorough=False,
+)
+
+
+@contract("columns", _CUTS, large=(130, 8704, 256), timed=((128, 8704, 256),))
+def _columns(draw: Source, rows: int, left: int, right: int) -> Arguments:
+    """It takes `right` columns, after `left` others or none."""
+    start = draw.choice(left, left, left, 0)
+    return draw.floats(rows, start + right + draw.choice(0, 3, 40)), start, start + right
+
+
+@contract("concatenate", _CUTS, large=(130, 2560, 2560), timed=((128, 2560, 2560),))
+def _concatenate(draw: Source, rows: int, left: int, right: int) -> Arguments:
+    return draw.floats(rows, left), draw.floats(rows, right)
