@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ...refimpl import domain
+from ...refimpl import domain, expert_domain
 from ...refimpl.arithmetic import Bytes, Floats, Halves, split
 from ...refimpl.attention import View
 from ...refimpl.errors import Error
+from ...refimpl.experts import Chosen
 from ...refimpl.kv import Place
 from ...refimpl.operations import OPERATIONS, Kernels, Operation
 from ...refimpl.weight_domain import check_table, check_tokens
@@ -61,10 +62,38 @@ class SingleKernels:
     ) -> Floats:
         """Run an operation whose result has the shape of `x`."""
         operation.check(x, *rest, **options)
-        out = _output(out, x.shape)
-        arguments = convert_arrays(np.ascontiguousarray, (x, *rest))
-        self._run(row_kernel(operation)(*arguments, out=out, **options), len(x))
+        return self._fill_rows(operation.name, _output(out, x.shape), x, *rest, **options)
+
+    def _fill_rows(self, operation: str, out: Floats, *arguments: Any, **options: Any) -> Floats:
+        """Run a row kernel on arguments that have been checked."""
+        contiguous = convert_arrays(np.ascontiguousarray, arguments)
+        self._run(row_kernel(OPERATIONS[operation])(*contiguous, out=out, **options), len(out))
         return out
+
+    def columns(self, x: Floats, start: int, stop: int, out: Floats | None = None) -> Floats:
+        domain.check_columns(x, start, stop)
+        return self._fill_rows("columns", _output(out, (len(x), stop - start)), x, start, stop)
+
+    def concatenate(self, x: Floats, y: Floats, out: Floats | None = None) -> Floats:
+        domain.check_concatenate(x, y)
+        return self._fill_rows("concatenate", _output(out, (len(x), x.shape[1] + y.shape[1])), x, y)
+
+    def routing_weights(
+        self, scores: Floats, chosen: Chosen, softmax: bool, epsilon: float, out: Floats | None = None
+    ) -> Floats:
+        expert_domain.check_routing_weights(scores, chosen, softmax, epsilon)
+        out = _output(out, chosen.shape)
+        return self._fill_rows("routing_weights", out, scores, chosen, softmax, epsilon)
+
+    def expert_rows(self, vectors: Floats, chosen: Chosen, experts: int, out: Floats | None = None) -> Floats:
+        expert_domain.check_expert_rows(vectors, chosen, experts)
+        out = _output(out, (len(chosen), chosen.shape[1] * len(vectors) // experts))
+        return self._fill_rows("expert_rows", out, vectors, chosen, experts)
+
+    def weighted_sum(self, x: Floats, weights: Floats, out: Floats | None = None) -> Floats:
+        expert_domain.check_weighted_sum(x, weights)
+        out = _output(out, (len(x), x.shape[1] // weights.shape[1]))
+        return self._fill_rows("weighted_sum", out, x, weights)
 
     def _elementwise(self, operation: Operation, x: Floats, *rest: Any, out: Floats | None = None) -> Floats:
         """Run a formula on arrays with any number of axes."""

@@ -6,7 +6,7 @@ from functools import partial
 from ....refimpl.operations import Operation
 from ...codegen.call import Call
 from ...codegen.embed import embed
-from . import rowwise
+from . import columns, routing, rowwise
 from .elementwise import elementwise
 from .top_k import top_k
 
@@ -16,7 +16,12 @@ _HAND_WRITTEN: dict[str, Callable[..., Call]] = {
     "layer_norm": rowwise.layer_norm,
     "rope": rowwise.rope,
     "hadamard": rowwise.hadamard,
+    "columns": columns.columns,
+    "concatenate": columns.concatenate,
     "top_k": top_k,
+    "routing_weights": routing.routing_weights,
+    "expert_rows": routing.expert_rows,
+    "weighted_sum": routing.weighted_sum,
 }
 
 
