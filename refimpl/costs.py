@@ -1,9 +1,33 @@
 """What a step of k rows costs on this machine, right now."""
 
 import math
+from collections.abc import Callable
+
+from .decoder import TABLES, DecoderConfig, weight_shapes
+from .experts import STACKS
 
 SHARPNESS = 3  # of the corner between the two bounds
 USUAL_CORNER = 3.5  # rows
+
+Growth = Callable[[int], float]  # the weights that a step of so many rows reads, over those of one row
+
+
+def no_growth(rows: int) -> float:
+    return 1.0
+
+
+def expert_growth(config: DecoderConfig) -> Growth:
+    """Rows that each choose k of E experts at random read E (1 - (1 - k / E)^rows) (spec PLAN-6)."""
+    if not (experts := getattr(config, "experts", 0)):
+        return no_growth
+    sizes = {name: math.prod(shape) for name, shape in weight_shapes(config).items()}
+    stacked = sum(size for name, size in sizes.items() if name.endswith(STACKS))
+    looked_up = sum(sizes.get(name, 0) for name in TABLES) - config.tied_head * sizes["embedding"]
+    always_read = sum(sizes.values()) - stacked - looked_up
+    unchosen = 1 - vars(config)["experts_used"] / experts
+    return lambda rows: (
+        (always_read + stacked * (1 - unchosen**rows)) / (always_read + stacked * (1 - unchosen))
+    )
 
 
 class StepCosts:
@@ -20,13 +44,16 @@ class StepCosts:
     [40, 41, 160]
     """
 
-    def __init__(self) -> None:
+    def __init__(self, growth: Growth = no_growth) -> None:
+        """With experts, `growth` multiplies the wait for memory."""
+        self._growth = growth
         self.memory, self.per_row = USUAL_CORNER, 1.0  # the first step gives them their unit
         self._corrections: dict[int, float] = {}
         self._steps = 0
 
     def seconds(self, rows: int) -> float:
-        bound = math.pow(self.memory**SHARPNESS + (rows * self.per_row) ** SHARPNESS, 1 / SHARPNESS)
+        memory = self.memory * self._growth(rows)
+        bound = math.pow(memory**SHARPNESS + (rows * self.per_row) ** SHARPNESS, 1 / SHARPNESS)
         return bound * math.exp(self._corrections.get(rows, 0.0))
 
     def observe(self, rows: int, seconds: float) -> None:
@@ -35,7 +62,8 @@ class StepCosts:
             self.memory, self.per_row = self.memory * math.exp(error), self.per_row * math.exp(error)
         else:
             error = max(-0.5, min(error, 0.5))  # a descheduled thread says little about the next step
-            blame = 1 / (1 + (self.memory / (rows * self.per_row)) ** SHARPNESS)  # arithmetic's share
+            memory = self.memory * self._growth(rows)
+            blame = 1 / (1 + (memory / (rows * self.per_row)) ** SHARPNESS)  # arithmetic's share
             # Each bound also takes a little of the other's error, and corrections fade. Otherwise a size
             # that once looked slow would never be tried again.
             self.memory *= math.exp(error * (0.05 + 0.2 * (1 - blame)))

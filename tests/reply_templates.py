@@ -40,3 +40,29 @@ SWITCHED = turns() + "{% if enable_thinking is false %}<think>\n\n</think>\n\n{%
 OPENED = turns() + "<think>\n"
 BRACKETS = "Reason between [THINK] and [/THINK]." + turns()
 RESPONSE = "{% if thinking %}Write <think></think> and then <response></response>.{% endif %}" + turns()
+CHANNEL = turns() + "{% if not enable_thinking %}<|channel>thought\n<channel|>{% endif %}"
+
+EACH_ARGUMENT = "{% for key, value in call.function.arguments.items() %}"
+OTHER_SYNTAXES = {
+    "qwen35": LIST_TOOLS
+    + turns(
+        "<tool_call>\n<function={{ call.function.name }}>\n"
+        + EACH_ARGUMENT
+        + "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+    ),
+    "lfm2": "{% if tools %}List of tools: {{ tools | tojson }}{% endif %}" + turns(),
+    "gemma4": LIST_TOOLS
+    + turns(
+        "<|tool_call>call:{{ call.function.name }}{{ '{' }}"
+        + EACH_ARGUMENT
+        + '{{ key }}:<|"|>{{ value }}<|"|>{% endfor %}}<tool_call|>'
+    ),
+}
+HARMONY = (
+    LIST_TOOLS + "{% for message in messages %}"
+    "{% if message.thinking %}<|channel|>analysis<|message|>{{ message.thinking }}<|end|>{% endif %}"
+    "{% if message.tool_calls %}{% set function = message.tool_calls[0].function %}"
+    "<|start|>assistant to=functions.{{ function.name }}<|message|>{{ function.arguments | tojson }}<|call|>"
+    "{% else %}<|start|>{{ message.role }}<|channel|>final<|message|>{{ message.content }}<|end|>{% endif %}"
+    "{% endfor %}<|start|>assistant"
+)

@@ -14,6 +14,16 @@ MARKERS = [
     *("<think>", "</think>", "[THINK]", "[/THINK]", "<tool_call>", "</tool_call>", "<tool_response>"),
     *("</tool_response>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|tool_call|>"),
     *("<|/tool_call|>", "<|tool|>", "<|/tool|>"),
+    *(
+        "<|tool_call_start|>",
+        "<|tool_call_end|>",
+        "<|tool_call>",
+        "<tool_call|>",
+        '<|"|>',
+        "<|channel>",
+        "<channel|>",
+    ),
+    *("<|channel|>", "<|message|>", "<|constrain|>", "<|start|>", "<|end|>", "<|call|>", "<|return|>"),
 ]
 # Plain tokens that straddle the end of a marker, of a call's head or of its arguments.
 STRADDLERS = [">[", ">Ċ", ">ĊĊ", '":', '"}', '"}}', "}}", "}]", "}]</", '{"', '",', ".<", "Ċ<", 'Ġ{"']
@@ -119,3 +129,9 @@ def outcome(request):
     assert "".join(chunk.reasoning for chunk in request.chunks) == completion.reasoning
     named = [(call.name, call.arguments) for call in calls]
     return completion.reasoning, completion.text, named, completion.finish_reason
+
+
+def played(engine, script, params=None, seed=0, **options):
+    """Return the outcome of a script, or None if the grammar does not allow it."""
+    request = request_for(engine, params, **options)
+    return outcome(request) if play(engine, request, script, seed) else None

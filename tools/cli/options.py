@@ -104,7 +104,7 @@ ChatTemplateFile = Annotated[
     Path | None, Option(help="A Jinja template to use in place of the model's own.", rich_help_panel=_MODEL)
 ]
 
-Draft = Annotated[str, Option(help="auto, none, ngram, adapld or model.", rich_help_panel=_DRAFTS)]
+Draft = Annotated[str, Option(help="auto, none, ngram, adapld, model or head.", rich_help_panel=_DRAFTS)]
 DraftModel = Annotated[
     str | None,
     Option(

@@ -12,14 +12,15 @@ from ...backends.budget import budget_bytes
 from ...backends.checkpoint import Checkpoint, Progress, no_progress
 from ...backends.contract import Backend, Model, ModelPlan
 from ...backends.cpu import MAX_THREADS, default_threads
+from ...backends.features import missing_features
 from ...backends.registry import get_backend, load_models, streamer_of
-from ...refimpl.decoder import DecoderConfig
 from ...refimpl.errors import Error
 from ...refimpl.memory import StreamedCosts
+from ...refimpl.state import position_bytes
 from ..formats.model import ModelFiles, open_model
 from .budget import fit_to_budget
 from .drafting.adapld import taps
-from .drafting.settings import DraftSettings, check_mode, settings_for
+from .drafting.settings import MODES, DraftSettings, check_mode, settings_for
 from .drafting.speculator import Speculator
 from .ngram.store import NgramStore
 from .params import require_whole
@@ -78,11 +79,6 @@ class Loaded:
         return Scheduler(self.target, speculator, sequences[: self.at_once], draw)
 
 
-def kv_bytes(config: DecoderConfig) -> int:
-    """Of one position: a float16 key and value for each layer and KV head."""
-    return 4 * config.layers * config.kv_heads * config.head_dim
-
-
 def require_location(name: str, location: object) -> None:
     if not isinstance(location, str | os.PathLike):
         raise Error(f"{name} must be a hub name or a path, not {type(location).__name__}")
@@ -122,7 +118,9 @@ def load(options: LoadOptions, progress: Progress = no_progress) -> Loaded:
         revision=options.revision,
         chat_template=options.chat_template,
     )
-    settings = settings_for(options.draft, has_draft_model, files.checkpoint.weight_count)
+    head = getattr(files, "draft_head", None) if "head" in MODES[options.draft] and not budget else None
+    has_head = bool(head and not missing_features(backend, head))
+    settings = settings_for(options.draft, has_draft_model, files.checkpoint.weight_count, has_head)
     plans = [_target_plan(files.checkpoint, options.context, settings)]
 
     draft_path = None
@@ -136,6 +134,8 @@ def load(options: LoadOptions, progress: Progress = no_progress) -> Loaded:
         draft_path = drafter.path
         draft_context = min(plans[0].context, drafter.checkpoint.config.context)
         plans.append(ModelPlan(drafter.checkpoint, draft_context, SEQUENCES + 1))
+    if head and "head" in settings.sources:
+        plans.append(replace(plans[0], checkpoint=head, taps=(0,)))
 
     at_once = SEQUENCES
     if budget:
@@ -167,7 +167,9 @@ def _target_plan(checkpoint: Checkpoint, context: int | None, settings: DraftSet
     if config.learns_positions and context > config.context:
         raise Error(f"the model has learned only {config.context} positions: give a context of at most that")
     # The cache costs only what is used. Requests that could fill a quarter of memory wait for each other.
-    affordable = psutil.virtual_memory().total // 4 // kv_bytes(config)
+    affordable = psutil.virtual_memory().total // 4 // max(1, position_bytes(config.states))
     shared = max(context, min(SEQUENCES * context, affordable))
-    tapped = taps(settings.adapld, config.layers) if "adapld" in settings.sources else ()
+    tapped: tuple[int, ...] = taps(settings.adapld, config.layers) if "adapld" in settings.sources else ()
+    if "head" in settings.sources and not tapped:
+        tapped = (config.layers - 1,)
     return ModelPlan(checkpoint, context, SEQUENCES + 1, shared + context, tapped)

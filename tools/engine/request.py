@@ -53,6 +53,9 @@ class Request:
         self.limit = context if params.max_tokens is None else min(context, len(prompt) + params.max_tokens)
         self.stats = Stats(prompt_tokens=len(prompt))
         self.read = 0  # how many tokens of the prompt the KV cache holds
+        self.checkpoints: set[int] = (
+            set()
+        )  # the lengths at which its state is saved, if it cannot be cut back
         self.chunks: deque[Chunk] = deque()  # for the caller to take
         self.rows_to_score = len(prompt) - 1 if score_prompt else 0
         self.prompt_logprobs: list[Logprob] = []  # of each token but the first; whole before the first chunk

@@ -14,7 +14,8 @@ from ....backends.codegen.panels import packed_shape
 from ....backends.contract import MAX_ROWS, Model
 from ....backends.llvm.runtime.bandwidth import BandwidthMeter
 from ....refimpl.kv import chain
-from ...engine.loading import Loaded, kv_bytes
+from ....refimpl.state import step_bytes as state_bytes
+from ...engine.loading import Loaded
 from .timing import interleave, median_ratio, seconds, settle
 
 REPEATS = 3  # of a short step in each round, after one that is not timed
@@ -97,7 +98,7 @@ def measure_steps(
         best = min((times[peer.name, rows] for peer in peers), key=median)
         return median_ratio(best, times[Ours.name, rows])
 
-    step_bytes = weight_bytes(model) + depth * kv_bytes(model.config)
+    step_bytes = weight_bytes(model) + state_bytes(model.config.states, depth)
     bandwidth = max(*bandwidths, step_bytes / min(times[Ours.name, 1]))
     report = {
         "depth": depth,

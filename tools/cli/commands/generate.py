@@ -25,6 +25,7 @@ COLOURS = {
     "adapld": 34,
     "recycled": 35,
     "model": 36,
+    "head": 96,
     "grammar": 94,
 }
 

@@ -8,10 +8,12 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from ....refimpl.errors import Error
 from ...formats.field_error import FieldError
+from ...formats.replies.arguments.syntax import SYNTAXES
 from ...formats.replies.reply import Reply
 from ...formats.tokenizers.tokenizer import Tokenizer
 from ..params import SamplingParams
 from .isolation import checked_grammars
+from .lark import lark_terminal
 from .matcher import Matcher
 from .parts import Grammar, Part, compiled, fault_of
 from .reply_grammar import ReplyGrammar
@@ -32,8 +34,19 @@ class Compiler:
         tools = reply.tools
         markers = reply.markers(self._tokenizer)
         answer = _answer_part(params)
+        syntax = reply.call_format.syntax if reply.call_format else "json"
+        quote = (
+            " ".join(map(lark_terminal, markers.split(SYNTAXES[syntax].quote))) if syntax in SYNTAXES else ""
+        )
         arguments = tuple(
-            Part("tools", f"the parameters of {tool.place}", json.dumps(tool.parameters), tool.strict)
+            Part(
+                "tools",
+                f"the parameters of {tool.place}",
+                json.dumps(tool.parameters),
+                tool.strict,
+                syntax,
+                quote,
+            )
             for tool in (tools.allowed if tools else ())
         )
         outlines = {}

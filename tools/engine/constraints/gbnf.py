@@ -5,10 +5,11 @@ recursive becomes one terminal, the root too, and within a terminal any way of m
 own converter leaves the root a rule, and spoils escapes such as \u00e9.
 """
 
-import json
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from .lark import lark_literal
 
 _TOKEN = re.compile(
     r"""(?P<space>\s+|\#[^\n]*)
@@ -133,7 +134,7 @@ def _atom(token: _Token) -> str:
         return "/(?s:.)/" if token.text == "." else token.text
     spellings = _CHARACTER.findall(token.text)
     if token.kind == "literal":
-        return json.dumps("".join(_character(each, token.line) for each in spellings), ensure_ascii=False)
+        return lark_literal("".join(_character(each, token.line) for each in spellings))
 
     negation = "^" if spellings[:1] == ["^"] else ""
     spellings = spellings[len(negation) :]

@@ -12,7 +12,10 @@ from typing import Any, NamedTuple
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from ...formats.field_error import FieldError
+from ...formats.replies.arguments.syntax import SYNTAXES, text_parameters
+from .argument_grammar import ArgumentGrammar
 from .gbnf import GbnfError, is_gbnf, to_lark
+from .lark import lark_literal
 from .schemas import SchemaError, enforceable
 
 Grammar = dict[str, Any]  # an entry of llguidance's list of grammars
@@ -30,6 +33,8 @@ class Part(NamedTuple):
     place: str  # as errors name it
     text: str  # JSON, for a schema or for choices
     strict: bool = True
+    syntax: str = "json"  # in which a tool's arguments are written
+    quote: str = ""  # the Lark terminal of that syntax's quote
 
 
 def grammars_of(parts: Sequence[Part]) -> list[Grammar]:
@@ -62,8 +67,13 @@ def _grammar(part: Part) -> Grammar:
     if part.field == "json_schema":
         return {"json_schema": enforceable(json.loads(part.text), part.strict, _schema_fault)}
     if part.field == "tools":
-        return {"json_schema": enforceable(_as_object(json.loads(part.text)), part.strict, _schema_fault)}
-    if part.field == "regex":
+        parameters = json.loads(part.text)
+        schema = enforceable(_as_object(parameters), part.strict, _schema_fault)
+        if part.syntax not in SYNTAXES:
+            return {"json_schema": schema}
+        grammar = ArgumentGrammar(schema, SYNTAXES[part.syntax], part.quote, part.strict)
+        lark = grammar.lark(text_parameters(parameters, part.strict))
+    elif part.field == "regex":
         pattern = regex_to_lark(part.text, use_ascii="d")  # or else \d would take every script's digits
         lark = f"start: /{pattern}/"
     elif part.field == "choices":
@@ -73,10 +83,6 @@ def _grammar(part: Part) -> Grammar:
     # Its errors wait for the model's tokenizer, since it may name tokens. This shows a crash or a hang.
     compiled(_byte_tokenizer(), [{"lark_grammar": lark}])
     return {"lark_grammar": lark}
-
-
-def lark_literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def _as_object(parameters: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from ...formats.replies.call_formats.format import PLACEHOLDER, CallFormat, bare
 from ...formats.replies.markers import Markers
 from ...formats.replies.reply import Reply
 from ...formats.replies.tools import Toolset
-from .parts import lark_literal
+from .lark import lark_literal, lark_terminal
 
 
 class ReplyGrammar:
@@ -21,19 +21,21 @@ class ReplyGrammar:
 
     def answer(self) -> str:
         """Allow the caller's constraint."""
-        return self._after_reasoning("@answer", exact=True)
+        return self._after_reasoning(f"{self._fixed(self._reply.answer_opener)} @answer", exact=True)
 
     def calls(self, call_format: CallFormat, tools: Toolset, with_text: bool) -> str:
         """Allow calls, and `with_text` any text before them or in their place."""
+        answer_opener = self._fixed(self._reply.answer_opener)
         if not tools.allowed:
-            return self._after_reasoning(self._text_without_calls(call_format, tools), exact=False)
+            text = "TEXT" if answer_opener else self._text_without_calls(call_format, tools)
+            return self._after_reasoning(f"{answer_opener} {text}", exact=False)
         rest = self._call_list(call_format, tools)
         if with_text and call_format.no_call:  # text must follow, or the reply would be empty
             rest = f"({rest} | {self._fixed(call_format.no_call)} /(?s:.*\\S.*)/)"
+        text_may_lead = with_text and not answer_opener
+        options = [f"{(self._text_until if text_may_lead else self._fixed)(call_format.opener)} {rest}"]
         if with_text:
-            options = ["TEXT", f"{self._text_until(call_format.opener)} {rest}"]
-        else:
-            options = [f"{self._fixed(call_format.opener)} {rest}"]
+            options.append(f"{answer_opener} TEXT")
         for call in call_format.bare_calls:
             for index, tool in enumerate(tools.allowed):
                 opener = bare_opener(call, tool)
@@ -68,7 +70,7 @@ class ReplyGrammar:
         items: list[str] = []
         for part in PLACEHOLDER.split(text):
             pieces = self._markers.split(part)
-            items += [meanings[part]] if part in meanings else map(_terminal, pieces)
+            items += [meanings[part]] if part in meanings else map(lark_terminal, pieces)
         return " ".join(items)
 
     def _text_until(self, marker: str) -> str:
@@ -77,12 +79,12 @@ class ReplyGrammar:
     def _lazy(self, marker: str, before: str = "") -> str:
         """Match a marker at its first chance. A lazy terminal wins over free text, which would go on."""
         first, *rest = self._markers.split(marker)
-        lead = before + _terminal(first)
-        if isinstance(first, str):
+        lead = before + lark_terminal(first)
+        if isinstance(first, str) and (before or not rest):  # or else the token after it decides
             name = f"lazy{len(self._rules)}"
             self._rules.append(f"{name}[lazy]: {lead}")
             lead = name
-        return " ".join([lead, *map(_terminal, rest)])
+        return " ".join([lead, *map(lark_terminal, rest)])
 
     def _text_without_calls(self, call_format: CallFormat, tools: Toolset) -> str:
         """Match any text in which no call begins. Text never matches an opener that is a token."""
@@ -93,7 +95,3 @@ class ReplyGrammar:
             return "TEXT"
         self._rules.append(f"NO_CALL: TEXT & ~(({' | '.join(beginnings)}) TEXT)")
         return "NO_CALL"
-
-
-def _terminal(piece: str | int) -> str:
-    return f"<[{piece}]>" if isinstance(piece, int) else lark_literal(piece)

@@ -20,6 +20,9 @@ MAX_LAG = 32  # tokens that the draft model may leave unread until it is next as
 class ModelDrafter(Drafter):
     """Guesses with a draft model, but only below the nodes that `ask` has run, since each costs a step."""
 
+    NAME = "model"
+    SHIFT = 0  # the first token that the model reads
+
     def __init__(
         self, model: Model, costs: StepCosts, sequence: int, tokens: list[int], vocabulary: int
     ) -> None:
@@ -34,13 +37,13 @@ class ModelDrafter(Drafter):
     def guesses(self, path: Path) -> Sequence[Guess]:
         return self._guesses.get(path, ())
 
-    def has_answered(self, path: Path) -> bool:
-        return path in self._rows
+    def can_ask(self, path: Path) -> bool:
+        return path not in self._rows
 
     def seconds_to_ask(self, paths: Sequence[Path]) -> float:
         """Estimate the time of `ask`, which is infinite if the nodes do not fit in the model's context."""
         used = self._model.cache.used(self._sequence)
-        rows = len(paths) + max(0, len(self._tokens) - 1 - used)
+        rows = len(paths) + max(0, len(self._tokens) - self.SHIFT - 1 - used)
         fits = rows <= MAX_ROWS and used + rows <= self._model.cache.context
         return self._costs.seconds(rows) if fits else math.inf
 
@@ -48,7 +51,7 @@ class ModelDrafter(Drafter):
         """Run the model on these nodes, parents first, after any real tokens that it has not read."""
         cache = self._model.cache
         sequence = self._sequence
-        rows = [] if self._rows else self._unread(len(self._tokens) - 1)
+        rows = [] if self._rows else self._unread(len(self._tokens) - self.SHIFT - 1)
         first = cache.used(sequence) - cache.length(sequence)
         for path in paths:
             parent = self._rows[path[:-1]] if path else COMMITTED + len(rows)
@@ -60,7 +63,7 @@ class ModelDrafter(Drafter):
         outputs = self._step(rows)
         for path, choices in zip(paths, top_choices(outputs), strict=True):
             self._guesses[path] = [
-                Guess(token, f"model {level(share, SHARE_LEVELS)}")
+                Guess(token, f"{self.NAME} {level(share, SHARE_LEVELS)}")
                 for token, share in choices[:MAX_GUESSES]
                 if share >= MIN_SHARE and token < self._vocabulary
             ]
@@ -70,27 +73,32 @@ class ModelDrafter(Drafter):
         sequence = self._sequence
         if step.tree and self._rows:
             walked = [step.tree.paths[node] for node in step.path]
-            kept = [self._rows[path] for path in walked if path in self._rows]
-            cache.commit(sequence, [*range(self._rows[()]), *kept])
+            cache.commit(sequence, [*range(self._rows[()]), *self._accepted_rows(walked)])
         self._rows = {}
         self._guesses = {}
 
         # Keeping up with the prompt makes it part of the prefill, and not of the first draft.
-        stop = min(step.position + len(step.kept), cache.context)
+        stop = min(step.position + len(step.kept) - self.SHIFT, cache.context)
         behind = 0 if len(step.kept) > len(step.path) else MAX_LAG
         while stop - cache.length(sequence) > behind:
             rows = self._unread(min(stop, cache.length(sequence) + MAX_ROWS))
             self._step(rows)
             cache.commit(sequence, range(len(rows)))
 
+    def _accepted_rows(self, walked: Sequence[Path]) -> list[int]:
+        return [self._rows[path] for path in walked if path in self._rows]
+
+    def _run(self, rows: list[Row]) -> Outputs:
+        return self._model.step(rows)
+
     def _step(self, rows: list[Row]) -> Outputs:
         start = time.perf_counter()
-        outputs = self._model.step(rows)
+        outputs = self._run(rows)
         self._costs.observe(len(rows), time.perf_counter() - start)
         return outputs
 
     def _unread(self, stop: int) -> list[Row]:
-        tokens = self._tokens[self._model.cache.length(self._sequence) : stop]
+        tokens = self._tokens[self._model.cache.length(self._sequence) + self.SHIFT : stop + self.SHIFT]
         return chain([self._known(token) for token in tokens], self._sequence, logits=0)
 
     def _known(self, token: int) -> int:

@@ -50,7 +50,7 @@ class Session:
         """
         if not (model := self._model):
             return False
-        new = [node for node in nodes if self._may_grow(node.path) and not model.has_answered(node.path)]
+        new = [node for node in nodes if self._may_grow(node.path) and model.can_ask(node.path)]
         gain = 0.0
         for chance, _, path in new:
             best_so_far = chance * max(self.children(path).values(), default=0.0)
@@ -64,7 +64,8 @@ class Session:
             said = model.guesses(path)
             unsaid = self._chances[path].keys() - {guess.token for guess in said}
             self._set_guesses(
-                path, [*self._guesses[path], *said, *(Guess(token, "model against") for token in unsaid)]
+                path,
+                [*self._guesses[path], *said, *(Guess(token, f"{model.NAME} against") for token in unsaid)],
             )
         return True
 

@@ -10,11 +10,12 @@ from ....refimpl.errors import Error
 from .grammar import LIKELY
 
 MODES = {
-    "auto": ("lookup", "ngram", "adapld", "recycled", "model"),
+    "auto": ("lookup", "ngram", "adapld", "recycled", "model", "head"),
     "none": (),
     "ngram": ("ngram",),
     "adapld": ("adapld",),
     "model": ("model",),
+    "head": ("head",),
 }
 
 # Beside the other drafters AdaPLD gains about 2%. Its 0.35 ms is more than that of a smaller model's step.
@@ -35,12 +36,17 @@ class DraftSettings:
         if self.weights is not None:
             return dict(self.weights)
         tables: dict[str, Weights] = json.loads(files(__package__).joinpath("priors.json").read_bytes())
-        together = "+".join(self.sources)
-        names = [together] if together in tables else self.sources
+        sources = ["model" if source == "head" else source for source in self.sources]
+        together = "+".join(sources)
+        names = [together] if together in tables else sources
         weights = {cue: weight for name in names for cue, weight in tables.get(name, {}).items()}
         # A user's prediction is at least as good a text to copy as the sequence's own past.
         copied = {
             cue.replace("lookup", "prediction"): weight for cue, weight in tables.get("lookup", {}).items()
+        }
+        # A multi-token head starts as a draft model does. No weights have been fitted to one.
+        copied |= {
+            cue.replace("model", "head"): weight for cue, weight in weights.items() if "head" in self.sources
         }
         return weights | copied | {LIKELY: LIKELY_WEIGHT}
 
@@ -52,6 +58,14 @@ def check_mode(mode: str, has_draft_model: bool) -> None:
         raise Error("the draft mode 'model' needs a draft model: give one with --draft-model")
 
 
-def settings_for(mode: str, has_draft_model: bool, weights: int) -> DraftSettings:
-    left_out = {"model": not has_draft_model, "adapld": mode == "auto" and weights < ADAPLD_PAYS_FROM}
+def settings_for(mode: str, has_draft_model: bool, weights: int, has_head: bool = False) -> DraftSettings:
+    if mode == "head" and not has_head:
+        raise Error(
+            "the draft mode 'head' needs a model with a multi-token head, and no memory budget: use auto"
+        )
+    left_out = {
+        "model": not has_draft_model,
+        "head": not has_head or (mode == "auto" and has_draft_model),
+        "adapld": mode == "auto" and weights < ADAPLD_PAYS_FROM,
+    }
     return DraftSettings(tuple(source for source in MODES[mode] if not left_out.get(source)))

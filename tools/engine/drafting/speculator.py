@@ -6,7 +6,7 @@ from itertools import islice
 
 from ....backends.contract import MAX_ROWS, Model
 from ....refimpl.acceptance import Guess, Weights, learn
-from ....refimpl.costs import StepCosts
+from ....refimpl.costs import StepCosts, expert_growth
 from ....refimpl.planner import Candidate, best_first, choose
 from ....refimpl.tree import Path, Tree, merge
 from ..ngram.store import NgramStore
@@ -14,6 +14,7 @@ from ..request import Request
 from .adapld import AdaPLDDrafter, States
 from .drafter import Drafter, Verified
 from .grammar import GrammarDrafter
+from .head import HeadDrafter
 from .lookup import LookupDrafter
 from .model import ModelDrafter
 from .ngram import NgramDrafter
@@ -32,7 +33,7 @@ class Speculator:
         self.settings = settings
         self._target = target
         self._draft_model = draft_model
-        self.costs = StepCosts()
+        self.costs = StepCosts(expert_growth(target.config))
         self.draft_costs = StepCosts()
         self._sessions: dict[int, Session] = {}
         self._scopes = Scopes(ngrams)
@@ -63,6 +64,10 @@ class Speculator:
             drafters.append(
                 ModelDrafter(self._draft_model, self.draft_costs, sequence, request.tokens, vocabulary)
             )
+        if "head" in sources and self._draft_model:
+            drafters.append(
+                HeadDrafter(self._draft_model, self._target, self.draft_costs, sequence, request.tokens)
+            )
         return drafters
 
     def start(self, sequence: int, request: Request) -> None:
@@ -72,9 +77,14 @@ class Speculator:
     def truncate(self, sequence: int, length: int) -> None:
         if self._draft_model:
             cache = self._draft_model.cache
-            cache.truncate(sequence, min(length, cache.length(sequence)))
+            shift = HeadDrafter.SHIFT if "head" in self.settings.sources else 0
+            cache.truncate(sequence, cache.resumable(sequence, max(0, length - shift)))
         if not length:
             self._states.pop(sequence, None)
+
+    def checkpoint(self, sequence: int) -> None:
+        if self._draft_model:
+            self._draft_model.cache.checkpoint(sequence)
 
     def plan(self, sequences: Sequence[int], other_rows: int) -> dict[int, Tree]:
         """Plan a tree for each sequence, for a step that also carries `other_rows` rows of prompts."""
@@ -103,7 +113,7 @@ class Speculator:
             else:
                 nodes = list(islice(candidates, min(limit, self.settings.fixed_size)))
                 rate = roots / seconds(0)
-            if "model" not in self.settings.sources:
+            if not {"model", "head"} & set(self.settings.sources):
                 return nodes
             price = rate * (seconds(len(nodes) + 1) - seconds(len(nodes)))
             asked = False

@@ -35,5 +35,6 @@ def _disclosable_prefix(request: Request, earlier: Request) -> int:
     common = common_length(request.tokens, earlier.tokens)
     if request.origin is earlier.origin:
         return common
-    wholes = earlier.stats.prompt_tokens, len(earlier.tokens)  # its prompt, and that with its answer
+    # Its prompt, that with its answer, and the few fixed places at which its state was saved.
+    wholes = earlier.stats.prompt_tokens, len(earlier.tokens), *earlier.checkpoints
     return max([common // PAGE * PAGE, *(whole for whole in wholes if whole <= common)])

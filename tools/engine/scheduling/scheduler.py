@@ -104,7 +104,7 @@ class Scheduler:
             if request.origin in due
         }
         decoding = [sequence for sequence, tokens in unread.items() if len(tokens) == 1]
-        reading = {sequence: len(tokens) for sequence, tokens in unread.items() if len(tokens) > 1}
+        reading = {s: self._readable(s, len(tokens)) for s, tokens in unread.items() if len(tokens) > 1}
         budget = PROMPT_ROWS_WHILE_DECODING if decoding else MAX_ROWS
         if self._shares.contested(origins, time.perf_counter()):
             # A request that arrives waits for the step in hand, so deep rows must not make that a long one.
@@ -119,6 +119,11 @@ class Scheduler:
             feeds.append(_Feed(sequence, known, root, len(known) if self.running[sequence].scoring else 0))
         trees = self.speculator.plan(decoding, other_rows=sum(len(feed.rows()) for feed in feeds))
         return feeds + [_Feed(sequence, [], tree) for sequence, tree in trees.items()]
+
+    def _readable(self, sequence: int, unread: int) -> int:
+        """Count the rows that a prompt may have in this step, which must end at its next checkpoint."""
+        length = self.model.cache.length(sequence)
+        return min([unread, *(stop - length for stop in self.running[sequence].checkpoints if stop > length)])
 
     def _row_cost(self, sequence: int) -> float:
         return row_cost(self.model.cache.length(sequence), self.model.config.width)
@@ -161,6 +166,9 @@ class Scheduler:
             start = time.perf_counter()
             step = Verified(position, kept, feed.tree, path, request.tokens[before:], own)
             self.speculator.observe(feed.sequence, step)
+            if position + len(kept) in request.checkpoints:
+                self.model.cache.checkpoint(feed.sequence)
+                self.speculator.checkpoint(feed.sequence)
             end = time.perf_counter()
             drafting += end - start
             feed.seconds = end - began

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from ....backends.contract import Model
+from ....refimpl.kv import CHECKPOINTS
 from ....refimpl.memory import PAGE
 from ..drafting.speculator import MAX_DRAFTS, Speculator
 from ..request import Request
@@ -11,6 +12,7 @@ from .fairness import Waiting
 from .reuse import may_overwrite, reusable_rows
 
 HEADROOM = 256  # tokens that every request can still gain when another is admitted
+PROMPT_TAIL = 8  # tokens, which cover the opening of an answer and of its reasoning
 PROMPT_ROWS_A_STEP = 4  # that a CPU reads in about the time of one step of decoding
 
 
@@ -80,10 +82,13 @@ class Sequences:
     def _start_or_follow(self, request: Request) -> None:
         shared = dict.fromkeys(self._idle, 0)
         worth = dict.fromkeys(self._idle, 0)
+        longest_common = 0
         for sequence, last in self._idle.items():
             if last:
                 held = self._cache.length(sequence)
-                shared[sequence] = min(held, reusable_rows(request, last))
+                common = min(held, reusable_rows(request, last))
+                longest_common = max(longest_common, common)
+                shared[sequence] = self._cache.resumable(sequence, common)
                 worth[sequence] = shared[sequence] * may_overwrite(request, last, shared[sequence], held)
         sequence = max(self._idle, key=lambda s: (worth[s], not self._cache.length(s)))
         if leader := self._worth_waiting_for(request, shared[sequence]):
@@ -91,11 +96,24 @@ class Sequences:
             return
 
         self._truncate(sequence, shared[sequence])
+        if self._cache.recurs or self._cache.slides:
+            self._plan_checkpoints(request, self._idle[sequence], shared[sequence], longest_common)
         request.start(self._idle[sequence], shared[sequence])
         self._speculator.start(sequence, request)
         self.running[sequence] = request
         del self._idle[sequence]
         self.waiting.remove(request)
+
+    def _plan_checkpoints(self, request: Request, last: Request | None, cached: int, common: int) -> None:
+        """Choose where later requests are likely to part from this one, since its state cannot be cut back.
+
+        One place is where this one parted from the others, as after a system prompt. The other is just
+        before the prompt's end, which a template rewrites in the next turn, and another sample reads again.
+        """
+        inherited = {length for length in (last.checkpoints if last else ()) if length <= cached}
+        wanted = common, request.stats.prompt_tokens - PROMPT_TAIL
+        new = {length for length in wanted if length >= cached + PROMPT_TAIL}
+        request.checkpoints = set(sorted(inherited)[-CHECKPOINTS:]) | new
 
     def _worth_waiting_for(self, request: Request, at_hand: int) -> Request | None:
         """Find a running request that will leave its prefix sooner than this one could read it again."""
@@ -130,5 +148,6 @@ class Sequences:
         self._vacate(sequence)
 
     def _truncate(self, sequence: int, length: int) -> None:
+        length = self._cache.resumable(sequence, length)
         self._speculator.truncate(sequence, length)
         self._cache.truncate(sequence, length)

@@ -32,6 +32,8 @@ class ToolHistory:
         messages = [
             new for index, old in enumerate(conversation) for new in self._rewritten(old, index, mark)
         ]
+        if self.format.between is None:
+            messages = _with_results_after_their_calls(messages)
         if "tool_calls" in conversation[-1]:  # with this key, it is not taken for a message to continue
             messages[-1].setdefault("tool_calls", [])
         if not self.probe.shows_results and self.format.result:
@@ -55,7 +57,8 @@ class ToolHistory:
             content = "\n".join(filter(None, [message["content"], self.format.write(calls, mark)]))
             yield {key: field for key, field in message.items() if key != "tool_calls"} | {"content": content}
         elif self.format.between is None:
-            yield from (message | {"tool_calls": [call]} for call in calls)
+            yield message | {"tool_calls": calls[:1]}
+            yield from ({"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:])
         else:
             yield message | {"tool_calls": calls}
 
@@ -83,6 +86,19 @@ class ToolHistory:
         if "$id" not in self.format.call or (len(given) == 9 and given.isalnum()):
             return fields
         return fields | {key: hashlib.sha256(given.encode()).hexdigest()[:9]}
+
+
+def _with_results_after_their_calls(messages: list[Message]) -> list[Message]:
+    """Pair calls that were made together with their results, since a template may tell them only by order."""
+    places: dict[str, int] = {}
+    order = []
+    for index, message in enumerate(messages):
+        if "tool_calls" in message:
+            places[str(message["tool_calls"][0].get("id"))] = index
+        order.append(
+            places.get(str(message.get("tool_call_id")), index) if message["role"] == "tool" else index
+        )
+    return [messages[index] for index in sorted(range(len(messages)), key=order.__getitem__)]
 
 
 def _arguments(given: object) -> object:

@@ -39,10 +39,11 @@ class ReplyReader:
         self._bare_openers: set[str] = set()
         if reply.tools and reply.tools.allowed and reply.call_format:
             self._call_openers = {markers.marked(reply.call_format.opener)}
-            self._bare_openers = set(reply.call_format.bare_openers(reply.tools.allowed))
+            self._bare_openers = set(map(markers.marked, reply.call_format.bare_openers(reply.tools.allowed)))
             self._call_reader = CallReader(reply.call_format, reply.tools.allowed, markers)
 
         self._state: Callable[[], None] = self._before_answer
+        self._answer_opener = markers.marked(reply.answer_opener)
         self._answer_closer = ""
         if reasoning := reply.reasoning:
             self._opener = markers.marked(reasoning.opener)
@@ -97,7 +98,7 @@ class ReplyReader:
 
     def _in_gap(self) -> None:
         gap = self._gap
-        if not self._constrained:
+        if not self._constrained and not self._answer_opener:
             self._held = self._held.lstrip()
             gap = gap.strip()
             if not self._held:
@@ -113,7 +114,11 @@ class ReplyReader:
             self._state = self._in_calls
         elif self._held.startswith(tuple(openers)):
             self._state = self._after_opener
-        elif not self._may_become(self._held, openers):
+        elif self._answer_opener and self._held.startswith(self._answer_opener):
+            self._held = self._held.removeprefix(self._answer_opener)
+            self.expect_no_calls()
+            self._state = self._in_answer
+        elif not self._may_become(self._held, openers | {self._answer_opener} - {""}):
             if self._constrained:
                 self.expect_no_calls()
             self._state = self._in_answer

@@ -9,17 +9,26 @@ class ReasoningFormat:
     closer: str
     gap: str  # what the model writes between the closer and its answer
     answer_closer: str = ""
+    answer_opener: str = ""  # before a text, with or without reasoning, but not before a call
     by_default: bool = True  # whether the model may reason without being asked to
 
     def is_used_by(self, template: str) -> bool:
         """Tell whether a template's source mentions this format."""
-        return (self.opener in template or self.closer in template) and self.answer_closer in template
+        mentioned = self.opener.strip() in template or self.closer in template
+        return mentioned and self.answer_closer in template and self.answer_opener in template
 
 
 FORMATS = (
     ReasoningFormat("<think>", "</think>", "<response>", "</response>", by_default=False),  # Granite 3.3
     ReasoningFormat("<think>", "</think>", "\n\n"),  # Qwen3, SmolLM3 and DeepSeek-R1's distillations
     ReasoningFormat("[THINK]", "[/THINK]", ""),  # Ministral 3 and Magistral
+    ReasoningFormat("<|channel>thought\n", "<channel|>", ""),  # Gemma 4
+    ReasoningFormat(  # gpt-oss
+        "<|channel|>analysis<|message|>",
+        "<|end|><|start|>assistant",
+        "",
+        answer_opener="<|channel|>final<|message|>",
+    ),
 )
 
 

@@ -1,5 +1,6 @@
 """Turns a conversation into a prompt, and says what the reply to it may hold."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -37,12 +38,13 @@ class Reply:
     opens_message: bool = False  # or else it continues a text
     reasoning: ReasoningFormat | None = None  # None if it cannot have any
     reasoning_is_open: bool = False  # whether the prompt has written the opener
+    answer_opener: str = ""  # that of the reasoning's format, which holds with reasoning off too
     banned_first: tuple[int, ...] = ()  # the token that would open reasoning that is switched off
     tools: Toolset | None = None
     call_format: CallFormat | None = None  # given with `tools`
 
     def markers(self, tokenizer: Tokenizer) -> Markers:
-        texts = self.call_format.texts if self.call_format else []
+        texts = [self.answer_opener, *(self.call_format.texts if self.call_format else [])]
         if reasoning := self.reasoning:
             texts += [reasoning.opener, reasoning.closer, reasoning.gap, reasoning.answer_closer]
         return Markers(tokenizer, texts)
@@ -65,6 +67,8 @@ def encode_chat(
 ) -> EncodedChat:
     """Return the prompt for a conversation. `limit` is that of `Tokenizer.encode`."""
     conversation = read_conversation(messages, JsonCopier())
+    if re.search(r"message\.thinking\b", template.source):
+        conversation = list(map(_with_thinking_field, conversation))
     variables = _variables(options)
     tools = read_tools(options.tools, options.tool_choice, options.parallel_tool_calls)
     has_calls = any("tool_calls" in message or message["role"] == "tool" for message in conversation)
@@ -108,6 +112,13 @@ def _variables(options: ChatOptions) -> dict[str, Any]:
     return dict.fromkeys(_THINKING_SWITCHES, options.thinking) | dict(given)
 
 
+def _with_thinking_field(message: Message) -> Message:
+    """Rename earlier reasoning for gpt-oss and LFM2.5. gpt-oss refuses it beside text and a call."""
+    if "reasoning_content" not in message or ("tool_calls" in message and message["content"]):
+        return message
+    return {"thinking": message["reasoning_content"]} | message
+
+
 def _definition(tool: Tool, source: str) -> dict[str, Any]:
     """Fill in the optional fields that a template reads, since it would fail without them."""
     function = tool.definition["function"]
@@ -128,14 +139,21 @@ def _with_reasoning(
             EncodedChat(ids, replace(reply, reasoning=reasoning, reasoning_is_open=True)) if is_open else chat
         )
 
+    reply = replace(reply, answer_opener=reasoning.answer_opener)
     tail = tokenizer.decode(ids[-_TAIL:]).rstrip()
-    is_open = tail.endswith(reasoning.opener)
+    is_open = tail.endswith(reasoning.opener.rstrip())
     is_off = thinking is not None and not thinking
-    if is_open and is_off:  # the template has no switch
-        return EncodedChat(ids + tokenizer.encode(reasoning.closer + reasoning.gap, add_special=False), reply)
-    if is_off:
-        opener = tokenizer.added_token(reasoning.opener)
+    if tail.endswith(reasoning.closer) and not reasoning.answer_opener:  # Harmony's closer ends every prompt
+        return EncodedChat(ids, reply)
+    if not is_off:
+        may_reason = is_open or thinking or reasoning.by_default
+        return EncodedChat(
+            ids, replace(reply, reasoning=reasoning if may_reason else None, reasoning_is_open=is_open)
+        )
+
+    # It is switched off, and the template has not seen to that.
+    opener = tokenizer.added_token(reasoning.opener)
+    if not is_open and (opener is not None or not reasoning.by_default):
         return EncodedChat(ids, replace(reply, banned_first=() if opener is None else (opener,)))
-    if is_open or ((thinking or reasoning.by_default) and not tail.endswith(reasoning.closer)):
-        return EncodedChat(ids, replace(reply, reasoning=reasoning, reasoning_is_open=is_open))
-    return chat
+    empty = ("" if is_open else reasoning.opener) + reasoning.closer + reasoning.gap
+    return EncodedChat(ids + tokenizer.encode(empty, add_special=False), reply)

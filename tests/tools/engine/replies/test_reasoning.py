@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 from reply_templates import BRACKETS, OPENED, RESPONSE, SWITCHED, turns
-from scripted_replies import USER, load, outcome, play, prompt_text, request_for, write_model
+from scripted_replies import USER, load, outcome, play, played, prompt_text, request_for, write_model
 
 from tritspec import LLM, Error, SamplingParams
 
@@ -26,11 +26,6 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def engine(folder):
     return cache(lambda template, markers="added": load(folder(markers), template))
-
-
-def played(engine, script, params=None, seed=0, **options):
-    request = request_for(engine, params, **options)
-    return outcome(request) if play(engine, request, script, seed) else None
 
 
 @every_kind

@@ -1,10 +1,11 @@
 """Every format of tool calls: what the grammar allows, what the reader makes of it, and the prompt."""
 
 import json
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import reply_templates
+import scripted_replies
 from reply_templates import TOOL_TEMPLATES
 from scripted_replies import TOOLS, USER, load, outcome, play, prompt_text, request_for, tool, write_model
 
@@ -42,6 +43,7 @@ WRITERS = {
     "none of its own": hermes,
     "unknown": hermes,
 }
+played = partial(scripted_replies.played, tools=TOOLS)
 every_format = pytest.mark.parametrize("name", WRITERS)
 both_kinds = pytest.mark.parametrize("markers", ["control", "plain"])
 
@@ -50,12 +52,6 @@ both_kinds = pytest.mark.parametrize("markers", ["control", "plain"])
 def engine(tmp_path_factory):
     folder = cache(lambda markers: write_model(tmp_path_factory.mktemp(markers), markers))
     return cache(lambda name, markers="added": load(folder(markers), TOOL_TEMPLATES.get(name, name)))
-
-
-def played(engine, script, params=None, seed=0, **options):
-    """Return the outcome of a script, or None if the grammar does not allow it."""
-    request = request_for(engine, params, **{"tools": TOOLS} | options)
-    return outcome(request) if play(engine, request, script, seed) else None
 
 
 @every_format

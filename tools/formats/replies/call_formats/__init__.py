@@ -8,15 +8,32 @@ from typing import Any
 from .....refimpl.errors import Error
 from ...templates.chat import plain_text
 from .format import CallFormat, Probe
+from .gemma4 import GEMMA4
 from .granite3 import GRANITE3
+from .harmony import HARMONY
 from .hermes import HERMES
+from .lfm2 import LFM2
 from .llama3 import LLAMA3
 from .ministral3 import MINISTRAL3, MISTRAL_SMALL
 from .mistral_nemo import MISTRAL_NEMO
 from .phi4_mini import PHI4_MINI
+from .qwen35 import QWEN35
 from .smollm2 import SMOLLM2
 
-FORMATS = (SMOLLM2, HERMES, MISTRAL_NEMO, MINISTRAL3, MISTRAL_SMALL, GRANITE3, PHI4_MINI, LLAMA3)
+FORMATS = (
+    SMOLLM2,
+    HERMES,
+    QWEN35,
+    GEMMA4,
+    HARMONY,
+    LFM2,
+    MISTRAL_NEMO,
+    MINISTRAL3,
+    MISTRAL_SMALL,
+    GRANITE3,
+    PHI4_MINI,
+    LLAMA3,
+)
 
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 _TOOL = {"type": "function", "function": {"name": "probe", "description": "TOOL!", "parameters": _PARAMETERS}}

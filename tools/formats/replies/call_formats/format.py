@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...templates.messages import Message
+from ..arguments.syntax import SYNTAXES
 from ..tools import Tool
 
 Mark = Callable[[str], str]  # makes the markers in the format's own text into tokens
@@ -28,7 +29,7 @@ class Probe:
 class CallFormat:
     """Says that a turn's calls are `opener + start + call + between + call + ... + end`.
 
-    In these texts `$name` and `$arguments` stand for the tool's name and its JSON object, `$id` for nine
+    In these texts `$name` and `$arguments` stand for the tool's name and its arguments, `$id` for nine
     letters or digits, and `$space` for a space that may be missing.
     """
 
@@ -37,6 +38,9 @@ class CallFormat:
     opener: str
     start: str = ""
     call: str = '{"name": "$name", "arguments": $arguments}'
+    syntax: str = (
+        "json"  # of the arguments; or one of `SYNTAXES`, and then they have no brackets of their own
+    )
     between: str | None  # None if a turn has one call at most
     end: str = ""
     bare_calls: tuple[str, ...] = ()  # spellings of a call that need no opener, if it is all of the answer
@@ -50,13 +54,30 @@ class CallFormat:
     def texts(self) -> list[str]:
         """List all of the format's own text, in which its markers are."""
         texts = [self.opener, self.start, self.call, self.between, self.end, self.no_call, self.result]
-        return [text for text in texts if text]
+        quote = SYNTAXES[self.syntax].quote if self.syntax in SYNTAXES else None
+        return [text for text in (*texts, *self.bare_calls, quote) if text]
 
     def write(self, calls: Sequence[dict[str, Any]], mark: Mark) -> str:
         """Write earlier calls as the model would have. Their names and arguments stay text."""
-        written = [_filled(self.call, mark, call) for call in calls]
+        written = [self._filled(mark, call) for call in calls]
         start = mark(self.opener + self.start.replace("$space", ""))
         return start + mark(self.between or "\n").join(written) + mark(self.end)
+
+    def _filled(self, mark: Mark, call: dict[str, Any]) -> str:
+        arguments = call["function"]["arguments"]
+        written = as_json(arguments)
+        if self.syntax == "python" and isinstance(arguments, dict):  # no other's templates leave calls out
+            written = ", ".join(
+                f"{key}={as_json(value) if isinstance(value, str) else value}"
+                for key, value in arguments.items()
+            )
+        values = {
+            "$name": call["function"]["name"],
+            "$arguments": written,
+            "$id": call.get("id", ""),
+            "$space": "",
+        }
+        return "".join(values.get(part, mark(part)) for part in PLACEHOLDER.split(self.call))
 
     def bare_openers(self, tools: Sequence[Tool]) -> list[str]:
         return [bare_opener(call, tool) for call in self.bare_calls for tool in tools]
@@ -64,7 +85,7 @@ class CallFormat:
 
 def bare_opener(call: str, tool: Tool) -> str:
     """Return a bare call as far as its arguments. Anything shorter could begin an answer in JSON."""
-    return call.partition(" $arguments")[0].replace("$name", tool.name)
+    return call.partition("$arguments")[0].rstrip().replace("$name", tool.name)
 
 
 def as_json(value: object) -> str:
@@ -73,13 +94,3 @@ def as_json(value: object) -> str:
 
 def with_instructions(system: Message, instructions: str) -> Message:
     return system | {"content": "\n\n".join(filter(None, [system["content"], instructions]))}
-
-
-def _filled(pattern: str, mark: Mark, call: dict[str, Any]) -> str:
-    values = {
-        "$name": call["function"]["name"],
-        "$arguments": as_json(call["function"]["arguments"]),
-        "$id": call.get("id", ""),
-        "$space": "",
-    }
-    return "".join(values.get(part, mark(part)) for part in PLACEHOLDER.split(pattern))

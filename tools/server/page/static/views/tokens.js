@@ -9,6 +9,7 @@ const DRAFTERS = new Map([
   ["adapld", "AdaPLD"],
   ["recycled", "recycled"],
   ["model", "draft model"],
+  ["head", "multi-token head"],
   ["prediction", "prediction"],
   ["grammar", "grammar"],
 ]);

@@ -1,0 +1,1 @@
+"""Turns a call's arguments into JSON as they arrive, whichever syntax the model writes them in."""
