@@ -23,6 +23,19 @@ class Recurrent(NamedTuple):
 States = Mapping[int | str, KeysAndValues | Recurrent]
 
 
+def recurs(states: States) -> bool:
+    return any(isinstance(state, Recurrent) for state in states.values())
+
+
+def forgets(states: States) -> bool:
+    """Say whether a cache may lose what a shorter text would need (spec KV-9).
+
+    >>> forgets({0: KeysAndValues(2, 64)}), forgets({0: KeysAndValues(2, 64, window=512)})
+    (False, True)
+    """
+    return any(isinstance(state, Recurrent) or state.window for state in states.values())
+
+
 def position_bytes(states: States) -> int:
     """Count what one more position of a long text adds to a sequence's state.
 

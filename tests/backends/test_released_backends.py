@@ -10,19 +10,17 @@ from tritspec.tools.conform.suite import matching, run_check
 
 CHECKS = {
     "with_kernels": ["*/top_k", "*/add", "*/linear-f16", "model/*", "tree/*"],
-    "with_a_loader": ["machine/kv", "model/*", "tree/*"],
+    "with_a_loader": ["machine/[!n]*", "model/*", "tree/*"],
 }
-LATER_MODELS = ("gemma3", "gpt2", "granite", "ministral", "phi3")
+RELEASED = ("bitnet", "complex", "llada", "llama", "qwen2", "qwen3", "roberta", "verify")
 
 
 @pytest.mark.parametrize(("name", "pattern"), [(name, each) for name in CHECKS for each in CHECKS[name]])
 def test_it_passes_the_kit(name, pattern):
     backend = getattr(released_backends, name)()
     for check in matching(pattern):
-        is_unsupported = backend.loader and check.subject in (
-            "kv",
-            *LATER_MODELS,
-        )  # its cache is the reference's
+        # The loader's cache is the reference's, and gpt-oss's matrices have a table.
+        is_unsupported = check.subject not in RELEASED if backend.loader else check.subject == "gpt_oss"
         assert run_check(backend, check, examples=4).status == ("unsupported" if is_unsupported else "pass")
 
 

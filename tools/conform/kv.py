@@ -1,40 +1,26 @@
-"""KV transactions: a state machine for every order of them, and a sweep for every size.
+"""KV transactions: a state machine for every order of them. `kv_sweep` tries every size.
 
 A backend's cache shows through its model's logits and its snapshots.
 """
 
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, rule
+from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 
 from ...backends.checkpoint import Checkpoint
-from ...backends.contract import MAX_ROWS, Backend
+from ...backends.contract import Backend
 from ...refimpl.kv import COMMITTED, Row, chain
-from .families import FAMILIES, random_snapshot
+from ...refimpl.state import forgets
 from .judge import Judge
 from .model_pair import ModelPair, model_setup
-from .search import run_machine, search
-from .sizes import Case, Dimension, Space
-from .source import Source
+from .search import run_machine
 from .steps import feed
 
 SEQUENCES, CONTEXT = 2, 200
 _sequences = st.integers(0, SEQUENCES - 1)
 
-SPACE = Space(
-    {
-        "slots": Dimension(30, 2**16, overhead=100, every=5),
-        "rows": Dimension(4, 2**8, overhead=4, every=5),
-        "sequences": Dimension(2, 2**8, overhead=8, every=3),
-        "kv_heads": Dimension(2, 2**3, overhead=32, every=1),
-        "layers": Dimension(2, 2**2, every=1),
-    },
-    budget=2**23,
-    moods=("large", "small", "half ties"),
-    thorough=False,
-)
 
-
-def _lineage(parents: list[int], row: int) -> list[int]:
+def lineage(parents: list[int], row: int) -> list[int]:
+    """Return the path from the root down to a row."""
     path = []
     while row != COMMITTED:
         path.append(row)
@@ -47,6 +33,7 @@ class _Transactions(RuleBasedStateMachine):
         super().__init__()
         self.pair = pair
         self.cache = pair.reference.cache
+        self.forgets = forgets(pair.config.states)
         self.tokens = st.integers(0, pair.config.vocabulary - 1)
         self.parents: list[list[int]] = [[] for _ in range(SEQUENCES)]  # of the pending rows
 
@@ -83,7 +70,7 @@ class _Transactions(RuleBasedStateMachine):
     def commit(self, data: st.DataObject, sequence: int) -> None:
         parents = self.parents[sequence]
         last = len(parents) - 1 - data.draw(st.integers(0, len(parents)))
-        self.pair.commit(sequence, _lineage(parents, last))
+        self.pair.commit(sequence, lineage(parents, last))
         self._probe(sequence)
 
     @rule(data=st.data(), sequence=_sequences, depth=st.integers(1, 3))
@@ -93,7 +80,7 @@ class _Transactions(RuleBasedStateMachine):
         if self._room(sequence) > depth:
             parents = [COMMITTED, COMMITTED, *range(1, depth)]
             self.pair.step([Row(data.draw(self.tokens), sequence, parent) for parent in parents])
-            self.pair.commit(sequence, _lineage(parents, depth))
+            self.pair.commit(sequence, lineage(parents, depth))
         self._probe(sequence)
 
     @rule(sequence=_sequences)
@@ -103,9 +90,19 @@ class _Transactions(RuleBasedStateMachine):
 
     @rule(data=st.data(), sequence=_sequences)
     def truncate(self, data: st.DataObject, sequence: int) -> None:
-        self.pair.truncate(sequence, data.draw(st.integers(0, self.cache.length(sequence))))
+        length = data.draw(st.integers(0, self.cache.length(sequence)))
+        self.pair.truncate(sequence, self.cache.resumable(sequence, length))
         self._probe(sequence)
 
+    @precondition(lambda self: self.forgets)
+    @rule(sequence=_sequences, kept=st.integers(1, 3))
+    def checkpoint(self, sequence: int, kept: int) -> None:
+        """The text goes on after it, so that a later truncation needs it."""
+        self.pair.rollback(sequence)
+        self.pair.checkpoint(sequence)
+        self.read_a_prompt(sequence, kept)
+
+    @precondition(lambda self: not self.forgets)
     @rule(data=st.data(), sequence=_sequences)
     def rewrite(self, data: st.DataObject, sequence: int) -> None:
         if length := self.cache.length(sequence):
@@ -133,60 +130,3 @@ def check_kv(
     judge = judge or Judge()
     setup = model_setup(checkpoint, "KV-2", CONTEXT, SEQUENCES, threads)
     run_machine(lambda: _Transactions(ModelPair(backend, setup, judge)), examples, shrink, seed)
-
-
-def sweep_kv(backend: Backend, examples: int, shrink: bool, seed: int, judge: Judge) -> None:
-    def attempt(case: Case) -> None:
-        draw = case.source()
-        sizes = dict(case.sizes)
-        slots, rows, sequences = (sizes.pop(name) for name in ("slots", "rows", "sequences"))
-        context = slots + rows + 3
-        checkpoint = FAMILIES["llama"].checkpoint(draw, context, **sizes)
-        setup = model_setup(checkpoint, "KV-2", context, sequences, threads=draw.choice(1, 2))
-        _transact(ModelPair(backend, setup, judge), draw, slots, rows, sequences)
-
-    search(SPACE, SPACE.sweep(seed, examples), attempt, judge, shrink)
-
-
-def _transact(pair: ModelPair, draw: Source, slots: int, rows: int, sequences: int) -> None:
-    """Every kind of transaction on the last sequence, around slot `slots`, while the others hold text too."""
-    ours = sequences - 1
-    cache = pair.reference.cache
-
-    def row(sequence: int = ours, parent: int = COMMITTED) -> Row:
-        return Row(draw.below(pair.config.vocabulary), sequence, parent, logits=True)
-
-    for sequence in range(sequences):
-        positions = max(1, slots - 3) if sequence in (0, ours) else 1 + sequence % min(slots, 3)
-        pair.restore(sequence, random_snapshot(draw, pair.config, positions))
-
-    # Row 1 is a dead end, so every kept row after it moves. The tree stays pending over several steps.
-    parents = [
-        COMMITTED,
-        0,
-        0,
-        *(node - 1 - (node > 3 and draw.below(5) == 0) for node in range(3, rows + 2)),
-    ]
-    feed(pair, [*(row(parent=parent) for parent in parents), *map(row, range(ours))])
-    pair.commit_is_refused(ours, [0, 1, 2])
-    pair.commit(ours, _lineage(parents, len(parents) - 1))
-    for sequence in range(ours):
-        pair.commit(sequence, [0])
-
-    pair.step([row()])
-    pair.rollback(ours)
-    length = cache.length(ours)
-    rewritten = set(draw.landmarks(length, min(rows, MAX_ROWS, 2 + 2**12 // length)).tolist())
-    pair.step([row()._replace(rewrites=each, visible=draw.choice(length, 0)) for each in sorted(rewritten)])
-    for sequence in range(sequences):
-        pair.snapshot(sequence)
-
-    pair.truncate(ours, draw.choice(max(0, length - 4), length // 2, length // 64 * 64))
-    pair.step([row(), *[row(0)] * (ours > 0)])
-
-    # The last slot of the context holds a row, and none comes after it.
-    if slots < 2**10:
-        pair.restore(ours, random_snapshot(draw, pair.config, cache.context - 1))
-        pair.step([row()])
-        pair.step_is_refused([row(parent=0)])
-        pair.step([row()])

@@ -14,12 +14,13 @@ from ...backends.contract import Backend
 from ...backends.files import replacing
 from ...backends.registry import load_models
 from ...refimpl.kv import Row, chain
+from ...refimpl.state import forgets
 from .contract import Contract
 from .contracts import CONTRACTS
 from .families import FAMILIES, Family
 from .guards import arrays_of
 from .large import LARGE_FILE, large_entry
-from .models import Step, config_values, run_steps, tiny_plan
+from .models import Step, config_values, given_hidden, run_steps, tiny_plan
 from .sizes import Case
 from .source import NOT_FINITE, PLAIN, Source
 from .vector_file import write_values
@@ -46,6 +47,15 @@ STEPS = [
     Step([Row(12, 1, visible=5, rewrites=3), Row(13, 1, logits=True, visible=5, rewrites=0)], [[], []]),
     # One token for each sequence.
     Step([Row(40, 0, logits=True), Row(41, 1, logits=True)], [[0], [0]]),
+]
+# In a model with windows or recurrent state, a row sees only its ancestors (spec KV-8).
+CAUSAL_STEPS = [
+    *STEPS[:2],
+    # A draft that is rolled back, and one that is kept.
+    Step([*chain([30, 31], logits=2), *chain([8, 9], 1, 2)], [[], [0, 1]]),
+    # A draft of which only the first row is kept.
+    Step(chain([12, 13], 1), [[], [0]]),
+    STEPS[-1],
 ]
 
 
@@ -87,11 +97,16 @@ def _bytes(arguments: tuple[Any, ...]) -> int:
 def model_values(family: Family, draw: Source) -> dict[str, Any]:
     checkpoint = family.checkpoint(draw, context=32)
     config = checkpoint.config
-    values: dict[str, Any] = {"config": config_values(config), "steps": STEPS}
+    steps = [
+        Step(rows, paths, given_hidden(config, len(rows), seed=i))
+        for i, (rows, paths, _) in enumerate(CAUSAL_STEPS if forgets(config.states) else STEPS)
+    ]
+    values: dict[str, Any] = {"config": config_values(config), "steps": [step[:2] for step in steps]}
+    values |= {f"step.{i}.given": step.hidden for i, step in enumerate(steps) if config.takes_hidden}
     values["rope_table"] = config.rotation.table(range(config.context))
     values |= {name: tensor.read(0, tensor.shape[0]) for name, tensor in checkpoint.tensors.items()}
     [model] = load_models(Backend("numpy"), [tiny_plan(checkpoint)])
-    for i, (logits, top, (hidden,)) in enumerate(run_steps(model, STEPS)):
+    for i, (logits, top, (hidden,)) in enumerate(run_steps(model, steps)):
         values |= {f"step.{i}.logits": logits, f"step.{i}.top": top, f"step.{i}.hidden": hidden}
     return values | {"snapshot": model.cache.snapshot(0)}
 

@@ -1,18 +1,22 @@
 """A backend's model beside the reference's, given the same steps and the same transactions."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
 from typing import Any
 
 from ...backends.checkpoint import Checkpoint
-from ...backends.contract import Backend, Model, ModelPlan, Outputs
+from ...backends.contract import MAX_ROWS, Backend, Model, ModelPlan, Outputs
 from ...backends.registry import load_models
-from ...refimpl.arithmetic import Floats, Halves
+from ...refimpl.arithmetic import Floats
 from ...refimpl.errors import Error
-from ...refimpl.kv import KVCache, Row
+from ...refimpl.kv import KVCache, Row, Snapshot, chain
 from ...refimpl.operations import REFERENCE
+from ...refimpl.state import forgets, recurs
 from .judge import Judge, reference_work
-from .models import compare_outputs, config_values, stored_checkpoint
+from .models import compare_outputs, config_values, given_hidden, step_with, stored_checkpoint
 from .script import Pair, Script, recorded
+from .snapshots import compare_snapshots, snapshot_arrays
 
 
 class Declined(Error):
@@ -26,6 +30,22 @@ def model_setup(
     weights = {name: tensor.read(0, tensor.shape[0]) for name, tensor in checkpoint.tensors.items()}
     plan = {"context": context, "sequences": sequences, "threads": threads}
     return {"clause": clause, "config": config_values(checkpoint.config), **plan, **weights}
+
+
+@dataclass
+class _Text:
+    """What a sequence has been given, from which the reference can reach any of its lengths afresh."""
+
+    snapshot: Snapshot | None = None
+    restored: int = 0  # the positions of the snapshot that are left
+    committed: list[int] = field(default_factory=list)  # the tokens after those
+    pending: list[int] = field(default_factory=list)
+
+    def cut(self, length: int, used: int) -> None:
+        """Drop what the cache has dropped."""
+        self.restored = min(self.restored, length)
+        del self.committed[length - self.restored :]
+        del self.pending[used - length :]
 
 
 class ModelPair(Pair):
@@ -42,14 +62,17 @@ class ModelPair(Pair):
         except Error as reason:
             raise Declined(f"BACKEND-4: the loader refused the model: {reason}") from reason
         self._hidden: Floats | None = None
+        self._texts = [_Text() for _ in range(plan.sequences)]
 
     @recorded
     def step(self, rows: Sequence[Sequence[Any]]) -> Outputs:
         """Returns the backend's outputs."""
         with reference_work(*REFERENCE.values()) as theirs:
-            expected = self.reference.step([Row(*row) for row in rows])
+            expected = self._step(self.reference, rows)
         with reference_work(*REFERENCE.values()) as ours:
-            got = self._model.step([Row(*row) for row in rows])
+            got = self._step(self._model, rows)
+        for token, sequence, *_ in rows:
+            self._texts[sequence].pending.append(token)
         is_of_the_cache = self.clause.startswith("KV-")
         self.judge.count(
             handed_back=type(self._model.cache) is KVCache if is_of_the_cache else ours >= theirs
@@ -61,7 +84,7 @@ class ModelPair(Pair):
 
     @recorded
     def step_is_refused(self, rows: Sequence[Sequence[Any]]) -> None:
-        self._assert_refused("KV-2", lambda model: model.step([Row(*row) for row in rows]))
+        self._assert_refused("KV-2", lambda model: self._step(model, rows))
 
     @recorded
     def head(self) -> None:
@@ -76,6 +99,8 @@ class ModelPair(Pair):
 
     @recorded
     def commit(self, sequence: int, path: Sequence[int]) -> None:
+        text = self._texts[sequence]
+        text.committed += [text.pending[row] for row in path]
         self._on_both(lambda model: model.cache.commit(sequence, list(path)))
 
     @recorded
@@ -91,25 +116,69 @@ class ModelPair(Pair):
         self._on_both(lambda model: model.cache.truncate(sequence, length))
 
     @recorded
-    def restore(self, sequence: int, snapshot: Halves) -> None:
-        """The caller's array is overwritten afterwards, so a cache that kept it goes wrong."""
+    def checkpoint(self, sequence: int) -> None:
+        if forgets(self.config.states):  # the cache of any other model need not have the method
+            self._on_both(lambda model: model.cache.checkpoint(sequence))
+
+    @recorded
+    def resume_as_claimed(self, sequence: int, length: int) -> None:
+        """Cut the backend wherever it says that it can, try a row there, and then empty the sequence."""
+        claimed = self._model.cache.resumable(sequence, length)
+        if claimed < length:
+            self._assert_refused("KV-4", lambda model: model.cache.truncate(sequence, length))
+        self._model.cache.truncate(sequence, claimed)
+        self._read_again(sequence, claimed)
+        row = Row(0, sequence, logits=True)
+        where = f"KV-9: after a cut to {claimed} positions, which `resumable` allows"
+        compare_outputs(self._step(self._model, [row]), self._step(self.reference, [row]), where, self.judge)
+        self._on_both(lambda model: model.cache.truncate(sequence, 0))
+
+    @recorded
+    def restore(self, sequence: int, snapshot: Snapshot) -> None:
+        """The caller's arrays are overwritten afterwards, so a cache that kept them goes wrong."""
         self.reference.cache.restore(sequence, snapshot)
-        lent = snapshot.copy()
+        self._texts[sequence] = _Text(snapshot, self.reference.cache.length(sequence))
+        lent = deepcopy(snapshot)
         self._model.cache.restore(sequence, lent)
-        if lent.tobytes() != snapshot.tobytes():
-            raise AssertionError("KV-7: a restore changed its snapshot")
-        lent.fill(1)
+        originals = snapshot_arrays(snapshot)
+        for name, array in snapshot_arrays(lent).items():
+            if array.tobytes() != originals[name].tobytes():
+                raise AssertionError("KV-7: a restore changed its snapshot")
+            array.fill(1)
         self._compare_lengths()
 
     @recorded
-    def snapshot(self, sequence: int) -> Halves:
-        """The backend's array is overwritten afterwards, so a cache that gave out its own goes wrong."""
-        expected = self.reference.cache.snapshot(sequence)
+    def snapshot(self, sequence: int) -> Snapshot:
+        """The backend's arrays are overwritten afterwards, so a cache that gave out its own goes wrong."""
+        cache = self.reference.cache
+        expected = cache.snapshot(sequence)
         got = self._model.cache.snapshot(sequence)
-        self.judge.compare(got, expected, "KV-7: snapshot")
-        if got.flags.writeable:
-            got.fill(1)
+        compare_snapshots(got, expected, cache, cache.length(sequence), self.judge)
+        for array in snapshot_arrays(got).values():
+            if array.flags.writeable:
+                array.fill(1)
         return expected
+
+    def _step(self, model: Model, rows: Sequence[Sequence[Any]]) -> Outputs:
+        """A draft head's hidden states follow from the number of the call, so a script need not hold them."""
+        hidden = given_hidden(self.config, len(rows), seed=len(self.script.calls))
+        return step_with(model, [Row(*row) for row in rows], hidden)
+
+    def _read_again(self, sequence: int, length: int) -> None:
+        """Bring the reference alone to an earlier length."""
+        cache, text = self.reference.cache, self._texts[sequence]
+        restored = min(length, text.restored)
+        if 0 < restored < text.restored and recurs(self.config.states):
+            raise AssertionError(f"KV-9: `resumable` gives {length}, which lies within a restored snapshot")
+        if restored:
+            cache.restore(sequence, cache.trimmed(text.snapshot, restored))
+        else:
+            cache.truncate(sequence, 0)
+        tokens = text.committed[: length - restored]
+        for first in range(0, len(tokens), MAX_ROWS):
+            rows = chain(tokens[first : first + MAX_ROWS], sequence, logits=0)
+            self.reference.step(rows)
+            cache.commit(sequence, range(len(rows)))
 
     def _on_both(self, action: Callable[[Model], object]) -> None:
         action(self.reference)
@@ -135,3 +204,18 @@ class ModelPair(Pair):
                 raise AssertionError(
                     f"KV-3: the (committed, used) slots of sequence {sequence} are {got}, not {expected}"
                 )
+            self._texts[sequence].cut(*expected)
+            if forgets(self.config.states):
+                self._compare_resumable(sequence)
+
+    def _compare_resumable(self, sequence: int) -> None:
+        """A backend must be resumable wherever the reference is. This goes down through those lengths."""
+        cache = self.reference.cache
+        length = cache.length(sequence)
+        while length >= 0:
+            got, least = self._model.cache.resumable(sequence, length), cache.resumable(sequence, length)
+            if not least <= got <= length:
+                raise AssertionError(
+                    f"KV-9: resumable({sequence}, {length}) is {got}, and must be from {least} to {length}"
+                )
+            length = least - 1

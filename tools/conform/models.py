@@ -8,14 +8,16 @@ from ...backends.checkpoint import Checkpoint, StoredTensor
 from ...backends.contract import TOP_K, Backend, Model, ModelPlan, Outputs
 from ...backends.features import missing_features
 from ...backends.registry import load_models
-from ...refimpl.arithmetic import Halves
+from ...refimpl.arithmetic import Floats
 from ...refimpl.decoder import DecoderConfig, weight_shapes
-from ...refimpl.kv import Row
+from ...refimpl.kv import Row, Snapshot
 from ...refimpl.models import config_class
 from ...refimpl.operations import REFERENCE
 from ...refimpl.sampling import top_k
 from ...refimpl.weights import LowBit, Matrix
 from .judge import Judge, reference_work
+from .snapshots import compare_snapshots
+from .source import Source
 from .vector_file import read_values
 from .vectors import FOLDER
 
@@ -25,6 +27,7 @@ SEQUENCES = 2
 class Step(NamedTuple):
     rows: list[Row]
     paths: list[list[int]]  # what each sequence then commits; an empty path is a rollback
+    hidden: Floats | None = None  # of each row, for a draft head
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class TinyModel:
     checkpoint: Checkpoint
     steps: list[Step]
     expected: list[Outputs]  # of each step
-    snapshot: Halves  # of sequence 0, after the last step
+    snapshot: Snapshot  # of sequence 0, after the last step
 
     @property
     def plan(self) -> ModelPlan:
@@ -45,7 +48,10 @@ def tiny_model_names() -> list[str]:
 
 def tiny_model(name: str) -> TinyModel:
     values = read_values(FOLDER / "models" / f"{name}.safetensors")
-    steps = [Step([Row(*row) for row in rows], paths) for rows, paths in values["steps"]]
+    steps = [
+        Step([Row(*row) for row in rows], paths, values.get(f"step.{i}.given"))
+        for i, (rows, paths) in enumerate(values["steps"])
+    ]
     expected = [
         Outputs(values[f"step.{i}.logits"], values[f"step.{i}.top"], (values[f"step.{i}.hidden"],))
         for i in range(len(steps))
@@ -81,10 +87,20 @@ def tiny_plan(checkpoint: Checkpoint) -> ModelPlan:
     return ModelPlan(checkpoint, config.context, SEQUENCES, taps=(config.layers - 1,))
 
 
+def given_hidden(config: DecoderConfig, rows: int, seed: int) -> Floats | None:
+    """Draw the hidden states that a draft head's rows come with. Any other model has none."""
+    return Source(seed).floats(rows, config.width) if config.takes_hidden else None
+
+
+def step_with(model: Model, rows: Sequence[Row], hidden: Floats | None) -> Outputs:
+    """Pass `hidden` only if there is one, since a backend's own `step` need not take it."""
+    return model.step(rows) if hidden is None else model.step(rows, hidden=hidden.copy())
+
+
 def run_steps(model: Model, steps: Sequence[Step]) -> Iterator[Outputs]:
     """Each step's outputs, which last until the next are asked for."""
-    for rows, paths in steps:
-        yield model.step(rows)
+    for rows, paths, hidden in steps:
+        yield step_with(model, rows, hidden)
         for sequence, path in enumerate(paths):
             model.cache.commit(sequence, path)
 
@@ -121,7 +137,11 @@ def check_model(backend: Backend, tiny: TinyModel, threads: int = 2, judge: Judg
     tokens = [row.token for row in rows]
     judge.compare(model.embed(tokens), reference.embed(tokens), "BACKEND-5: embed")
 
-    judge.compare(model.cache.snapshot(0), tiny.snapshot, "KV-7: snapshot")
-    model.cache.restore(1, tiny.snapshot[:, :, :-1])  # sequence 0 as it was before the last step
-    again = model.step([rows[0]._replace(sequence=1)])
-    judge.compare(again.logits, last.logits[:1], "KV-7: a step after a restore")
+    compare_snapshots(
+        model.cache.snapshot(0), tiny.snapshot, reference.cache, reference.cache.length(0), judge
+    )
+    model.cache.restore(1, tiny.snapshot)
+    hidden = given_hidden(model.config, rows=1, seed=0)
+    restored = step_with(model, [Row(tokens[0], 1, logits=True)], hidden)
+    expected = step_with(reference, [Row(tokens[0], 0, logits=True)], hidden)
+    judge.compare(restored.logits, expected.logits, "KV-7: a step after a restore")

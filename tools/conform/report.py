@@ -10,7 +10,7 @@ import numpy as np
 
 from .script import Script
 from .suite import COMPONENTS
-from .vector_file import flattened
+from .vector_file import flattened, holds_arrays
 from .vectors import Vector
 
 Status = Literal["crash", "hang", "fail", "inexact", "pass", "unsupported"]  # worst first
@@ -102,6 +102,8 @@ def _calls(script: Script) -> Iterator[str]:
 def _brief(value: Any) -> str:
     if isinstance(value, np.ndarray):
         return f"{value.dtype} {list(value.shape)}"
+    if holds_arrays(value):
+        return f"a snapshot of {len(value)} states"
     if isinstance(value, list):  # rows and views go as plain tuples, whose names would fill the line
         value = [tuple(each) if isinstance(each, tuple) else each for each in value]
     return reprlib.repr(value)

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any, Concatenate, Literal, NamedTuple, ParamSpec, TypeVar
 
-import numpy as np
-
 from .judge import Judge
+from .vector_file import holds_arrays
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -16,7 +15,7 @@ AnyPair = TypeVar("AnyPair", bound="Pair")
 
 class Call(NamedTuple):
     method: str
-    arguments: tuple[Any, ...]  # arrays and JSON values
+    arguments: tuple[Any, ...]  # arrays, snapshots and JSON values
 
 
 @dataclass
@@ -30,9 +29,9 @@ class Script:
         calls: list[Any] = []
         arrays: dict[str, Any] = {}
         for index, (method, arguments) in enumerate(self.calls):
-            calls.append([method, [None if isinstance(each, np.ndarray) else each for each in arguments]])
+            calls.append([method, [None if holds_arrays(each) else each for each in arguments]])
             for place, argument in enumerate(arguments):
-                if isinstance(argument, np.ndarray):
+                if holds_arrays(argument):
                     arrays[f"call.{index}.{place}"] = argument
         return {"state": self.state, "calls": calls, **arrays, **self.setup}
 

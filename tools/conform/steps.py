@@ -103,6 +103,32 @@ SUBJECTS = {
         _space(2**10, rows=_real(5, 67), threads=Dimension(2, 2**4, (64,), every=5)),
         {"width": 200, "mlp_width": 600, "vocabulary": 1031, "slots": 200},
     ),
+    "experts": Subject(
+        FAMILIES["qwen3_moe"],
+        _space(
+            2**40,
+            rows=_real(5, 128, overhead=32),
+            experts=_real(9, 33, 256, step=9, overhead=8),
+            experts_used=_real(3, 8, overhead=8),
+            width=_real(64, 2880, step=32, overhead=128),
+            expert_width=_real(96, 768, step=32, overhead=128),
+            threads=_real(2, 3, 16, overhead=64),
+        ),
+        {"layers": 1},
+    ),
+    "memories": Subject(
+        FAMILIES["bonsai2"],
+        _space(
+            2**40,
+            rows=_real(5, 67, overhead=8),
+            delta_heads=_real(4, 48, step=2, overhead=32),
+            delta_key_dim=_real(16, 128, overhead=16),
+            delta_value_dim=_real(40, 128, overhead=128),
+            taps=_real(4, step=2, overhead=64),
+            threads=_real(2, 3, 16, overhead=64),
+        ),
+        {},
+    ),
     **{name: _of_family(family) for name, family in FAMILIES.items()},
     **{f"weights-{name}": _of_format(format) for name, format in FORMATS.items()},
 }

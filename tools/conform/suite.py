@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ...backends.contract import Backend
-from ...backends.features import format_features
+from ...backends.features import format_features, model_features
 from ...refimpl.errors import Error
 from ...refimpl.operations import REFERENCE
 from .calls import check_calls
@@ -14,7 +14,8 @@ from .check import check_contract, check_vector
 from .contracts import CONTRACTS
 from .families import FAMILIES
 from .judge import Judge, Watch, unwatched
-from .kv import check_kv, sweep_kv
+from .kv import CONTEXT, check_kv
+from .kv_sweep import sweep_kv
 from .large import check_large
 from .matrices import is_complex
 from .models import check_model, tiny_model, tiny_model_names
@@ -22,6 +23,7 @@ from .ngram import check_ngram, check_thresholds, sweep_ngram
 from .replay import read_replay, run_replay
 from .script import Script
 from .sizes import EXAMPLES
+from .source import Source
 from .steps import SUBJECTS, check_steps
 from .tree import check_trees
 from .vectors import BY_NAME, golden_vector
@@ -29,15 +31,24 @@ from .vectors import BY_NAME, golden_vector
 Stage = Literal["contract", "calls", "machine", "tree", "vector", "large", "model", "steps", "replay"]
 
 KV_CLAUSES = "KV-1 to KV-7"
+STATE_CLAUSES = "KV-8 and KV-9"
 NGRAM_CLAUSES = "NGRAM-1 to NGRAM-7"
 COMPONENTS = {
     "ternary packing": ("PACK-1", "PACK-2"),
     "widely-linear layers": ("COMPLEX-4",),
-    "KV transactions": (KV_CLAUSES,),
+    "KV transactions": (KV_CLAUSES, STATE_CLAUSES),
     "n-gram thresholds": (NGRAM_CLAUSES,),
     "draft trees": ("TREE-2",),
 }
 _ANY_PART_OF_A_STEP = ("loader", *REFERENCE)
+# The family whose cache each check of transactions or of trees works on.
+_CACHES = {
+    "kv": FAMILIES["llama"],
+    "verify": FAMILIES["llama"],
+    "windows": FAMILIES["ministral"]._replace(options={}),
+    "shared": FAMILIES["gemma4"],
+    "recurrent": FAMILIES["qwen35"],
+}
 
 
 class Check(NamedTuple):
@@ -64,12 +75,18 @@ def _of_kernels(stage: Stage, clause: str = "") -> list[Check]:
     ]
 
 
+def _of_cache(name: str) -> Check:
+    features = frozenset(model_features(_CACHES[name].config(context=16)))
+    return Check("machine", name, STATE_CLAUSES, ("loader",), features)
+
+
 CHECKS = [
     *_of_kernels("contract"),
     *_of_kernels("calls", "BACKEND-2"),
     Check("machine", "kv", KV_CLAUSES, ("loader",)),
+    *map(_of_cache, ("windows", "shared", "recurrent")),
     Check("machine", "ngram", NGRAM_CLAUSES, ("ngram_caches",)),
-    Check("tree", "verify", "TREE-2", _ANY_PART_OF_A_STEP),
+    *(Check("tree", name, "TREE-2", _ANY_PART_OF_A_STEP) for name in ("verify", "windows", "recurrent")),
     *_of_kernels("vector"),
     *_of_kernels("large"),
     *(Check("model", name, FAMILIES[name].clause, _ANY_PART_OF_A_STEP) for name in tiny_model_names()),
@@ -135,16 +152,17 @@ def run_check(
             check_contract(backend, BY_NAME[name], examples, shrink, seed, judge)
         case "calls", name:
             check_calls(backend, BY_NAME[name], examples, shrink, seed, judge)
-        case "machine", "kv":
-            sweep_kv(backend, examples, shrink, seed, judge)
-            runs = max(1, examples // 4)  # each is up to 20 steps of the reference model
-            check_kv(backend, tiny_model("llama").checkpoint, runs, shrink=shrink, seed=seed, judge=judge)
-        case "machine", _:
+        case "machine", "ngram":
             check_thresholds(backend, judge)
             sweep_ngram(backend, examples, shrink, seed, judge)
             check_ngram(backend, examples, shrink, seed, judge)
-        case "tree", _:
-            check_trees(backend, examples, shrink, seed, judge)
+        case "machine", name:
+            sweep_kv(backend, _CACHES[name], examples, shrink, seed, judge)
+            runs = max(1, examples // (4 if name == "kv" else 12))  # each is up to 20 steps of the reference
+            checkpoint = _CACHES[name].checkpoint(Source(seed), CONTEXT // 2)
+            check_kv(backend, checkpoint, runs, shrink=shrink, seed=seed, judge=judge)
+        case "tree", name:
+            check_trees(backend, _CACHES[name], examples, shrink, seed, judge)
         case "vector", name:
             judge.show(vector := golden_vector(BY_NAME[name]))
             check_vector(backend, vector, judge)

@@ -1,11 +1,13 @@
 """Verify generated draft trees on a backend's step, against plain decoding (spec TREE-2)."""
 
 from ...backends.contract import MAX_ROWS, Backend
+from ...backends.features import missing_features
 from ...refimpl.arithmetic import Floats
 from ...refimpl.kv import Row
 from ...refimpl.sampling import random_word, sample
+from ...refimpl.state import forgets
 from ...refimpl.tree import Path, Tree, accepted_path, merge
-from .families import FAMILIES, random_snapshot
+from .families import Family, random_snapshot
 from .judge import Judge
 from .model_pair import ModelPair, model_setup
 from .search import search
@@ -25,17 +27,34 @@ SPACE = Space(
     moods=(),
     thorough=False,
 )
+# For windows and recurrent state. The longest text passes the widest window.
+FORGETTING_SPACE = Space(
+    {
+        "nodes": Dimension(9, 0, (33, MAX_ROWS), overhead=8),
+        "depth": Dimension(3, 0, (6, 20), overhead=2),
+        "slots": Dimension(14, 0, (64, 384, 449), overhead=1000),
+    },
+    budget=2**20,
+    moods=(),
+    thorough=False,
+)
 
 
-def check_trees(backend: Backend, examples: int, shrink: bool, seed: int, judge: Judge) -> None:
+def check_trees(
+    backend: Backend, family: Family, examples: int, shrink: bool, seed: int, judge: Judge
+) -> None:
+    if missing_features(backend, family.checkpoint(Source(seed), context=16)):
+        return
+
     def attempt(case: Case) -> None:
         draw = case.source()
         context = case.sizes["slots"] + 3 * MAX_ROWS
-        checkpoint = FAMILIES["llama"].checkpoint(draw, context, VOCABULARY)
+        checkpoint = family.checkpoint(draw, context, VOCABULARY)
         pair = ModelPair(backend, model_setup(checkpoint, "TREE-2", context, 2, draw.choice(1, 2)), judge)
         _verify(pair, draw, **case.sizes)
 
-    search(SPACE, SPACE.sweep(seed, examples), attempt, judge, shrink)
+    space = FORGETTING_SPACE if forgets(family.config(context=16).states) else SPACE
+    search(space, space.sweep(seed, examples), attempt, judge, shrink)
 
 
 def _verify(pair: ModelPair, draw: Source, nodes: int, depth: int, slots: int) -> None:

@@ -24,6 +24,13 @@ TYPES: dict[str, Any] = {
     "U8": "u1",
 }
 _LAYOUT = ".layout"
+_STATES = ".states"
+
+
+def holds_arrays(value: Any) -> bool:
+    """Say whether a value is an array, or a snapshot that has one for each state."""
+    first = next(iter(value.values()), None) if isinstance(value, dict) else value
+    return isinstance(first, np.ndarray)
 
 
 def flattened(values: Mapping[str, Any]) -> tuple[dict[str, NDArray[Any]], dict[str, Any]]:
@@ -33,6 +40,9 @@ def flattened(values: Mapping[str, Any]) -> tuple[dict[str, NDArray[Any]], dict[
     for name, value in values.items():
         if isinstance(value, np.ndarray):
             tensors[name] = value
+        elif holds_arrays(value):
+            others[name + _STATES] = list(value)  # as a list, since JSON would make a layer's number a string
+            tensors |= {f"{name}.{state}": array for state, array in value.items()}
         elif isinstance(value, LowBit):
             others[name + _LAYOUT] = {
                 key: field for key, field in asdict(value.layout).items() if field is not None
@@ -63,6 +73,8 @@ def read_values(path: Path) -> dict[str, Any]:
         elements = np.frombuffer(data[slice(*entry["data_offsets"])], TYPES[entry["dtype"]])
         values[name] = elements.reshape(entry["shape"]).copy()
 
+    for name in [name.removesuffix(_STATES) for name in values if name.endswith(_STATES)]:
+        values[name] = {state: values.pop(f"{name}.{state}") for state in values.pop(name + _STATES)}
     for name in [name.removesuffix(_LAYOUT) for name in values if name.endswith(_LAYOUT)]:
         layout = Layout(**values.pop(name + _LAYOUT))
         if layout.table is not None:  # JSON has no tuples
