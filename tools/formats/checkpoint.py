@@ -25,6 +25,7 @@ from .containers.tensors import FileTensor, content_digest
 from .conversion import converted
 from .families.family import Family, Sources, file_name, source_of
 from .float8 import Float8
+from .hadamard_basis import Basis
 from .quantization import Quantization
 from .quantized import Quantized
 
@@ -37,13 +38,15 @@ def checkpoint_from_safetensors(
     quant: str | None,
     quantization: Quantization | None = None,
     *,
+    basis: Basis | None = None,
     progress: Progress = no_progress,
     kernels: Kernels = REFERENCE,
 ) -> Checkpoint:
     """Match the tensors as transformers does. Dense matrices become q8_0, unless `quant` says otherwise."""
+    family.check_quant(folder, quant)
     files = Inventory(folder, tensors, kernels)
     sources = family.quantized_tensors if isinstance(quantization, Quantized) else family.tensors
-    packing = None if isinstance(quantization, Float8) else quantization
+    packing = quantization if isinstance(quantization, BitNet | Quantized) else None
     if isinstance(quantization, Float8):
         quantization.widen(files)
     if packing and quant == "fairy2i":
@@ -51,6 +54,7 @@ def checkpoint_from_safetensors(
     if isinstance(packing, BitNet) and any(source.fused for source in sources.values()):
         raise Error(f"{folder} has fused matrices and BitNet's quantisation: use the dense model")
 
+    config = family.fit(files, config)
     config, table = match_tables(files, config, file_name(sources, "embedding"), file_name(sources, "head"))
     # transformers fills a missing bias with zeros, which conversions from Qwen2 to Llama rely on.
     stored = stored_biases(files, config.layers, sources)
@@ -67,9 +71,18 @@ def checkpoint_from_safetensors(
         elif name != "embedding":
             plain[name] = source_of(sources, name).take(files, name, shapes)
     files.refuse_leftovers()
+    signs: dict[str, StoredTensor] = {}
+    if basis:
+        config, plain = basis.place(config, plain, family.rotatable)
+        signs = basis.sign_weights(config)
     spared = {name: plain.pop(name) for name in family.dense_by_default if name in plain and quant is None}
     weights = packed | converted(plain, quant, "q8_0", progress) | converted(spared, "none", None, progress)
-    return identified(config, weights, tensors, progress, astuple(quantization) if quantization else ())
+    return identified(config, weights | signs, tensors, progress, decoding_settings(quantization, basis))
+
+
+def decoding_settings(quantization: Quantization | None, basis: Basis | None) -> tuple[object, ...]:
+    """List what decides a folder's weights, and lies outside its safetensors."""
+    return (*(astuple(quantization) if quantization else ()), *([basis.signs] if basis else []))
 
 
 def match_tables(

@@ -20,6 +20,9 @@ LARGEST_CODE = {"q8_0": 127, "q4_0": 8}
 # tokens, whose rows are tiny and do not matter.
 MOST_LOST = 1 / 5
 PIECE = 1 << 19  # weights that are scanned at once
+# The roles of matrices that stay as they are stored. A table of positions is only looked up. The others are
+# tiny, and their errors are large ones: another expert, or a decay that compounds over the whole text.
+UNCONVERTED = ("positions", "router", "shared_router", "step", "rate")
 
 
 class Choice(NamedTuple):
@@ -44,8 +47,8 @@ def converted(
 
 
 def is_converted(name: str, tensor: FileTensor) -> bool:
-    """Say whether `quant` is about a weight. A table of positions is only looked up, so it stays as it is."""
-    return len(tensor.shape) == 2 and name != "positions"
+    """Say whether `quant` is about a weight."""
+    return len(tensor.shape) == 2 and name.rpartition(".")[2] not in UNCONVERTED
 
 
 def can_hold(quant: str, matrix: FileTensor) -> bool:

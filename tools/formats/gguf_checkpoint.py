@@ -22,11 +22,13 @@ from .containers.inventory import Inventory
 from .containers.tensors import FileTensor, damaged, read_floats
 from .conversion import converted, is_converted
 from .families import config_from_gguf, gguf_family
-from .families.family import file_name, source_of
+from .families.family import Sources, file_name, parts_of, source_of
+from .hadamard_basis import Basis
 from .settings import ModelSettings
 
 ROTATED = (".query", ".key", ".query_bias", ".key_bias")
 LONGROPE_FACTORS = ("rope_factors_short.weight", "rope_factors_long.weight")
+STILL = 1e30  # the divisor with which the converter says that a pair does not turn
 
 
 def checkpoint_from_gguf(
@@ -36,18 +38,21 @@ def checkpoint_from_gguf(
     quant: str | None,
     *,
     context: int | None = None,
+    basis: Basis | None = None,
     progress: Progress = no_progress,
     kernels: Kernels = REFERENCE,
 ) -> Checkpoint:
     """Match the tensors. Matrices stay as they are stored, unless `quant` converts the dense ones."""
     family, settings = gguf_family(path, metadata, context)
+    family.check_quant(path, quant)
     sources = family.gguf_tensors
     embeddings = (tensor for tensor in tensors if tensor.name == file_name(sources, "embedding"))
     rows = next((math.prod(tensor.shape[:-1]) for tensor in embeddings), 1)  # if absent, `take` says so
     config = config_from_gguf(path, metadata, rows, context)
     files = Inventory(path, tensors, kernels)
-    _split_fused(files, config)
-    biases = stored_biases(files, config.layers, sources)
+    config = family.fit_gguf(files, config)
+    split_fused(files, config)
+    biases = _optional_biases(files, config, sources)
     if config.architecture is LLAMA and files.find(file_name(sources, "head_bias")):
         biases += ("head",)
     config = replace(config, tied_head=not files.find(file_name(sources, "head")), biases=biases)
@@ -59,34 +64,47 @@ def checkpoint_from_gguf(
     matched: dict[str, FileTensor] = {}
     weights: dict[str, StoredTensor] = {}
     for name, shape in shapes.items():
-        is_optional = name.endswith("_bias") and is_projection(name.removesuffix("_bias"))
+        is_optional = name.endswith("_bias") and parts_of(name)[1] in biases
         if is_optional and not files.find(file_name(sources, name)):
             weights[name] = _zeros(shape)
             continue
         matched[name] = source_of(sources, name).take(files, name, shapes)
         if interleaved_head and name.endswith(ROTATED):
             matched[name] = replace(matched[name], interleaved_head=interleaved_head)
-    scales = _take_scales(files, matched)
+    scales = _take_scales(files, matched) if "bitnet" in family.quantizations else {}
     files.refuse_leftovers()
+    if basis:
+        config, matched = basis.place(config, matched, family.rotatable)
+        weights |= basis.sign_weights(config)
 
     weights |= _decoded(files, matched, quant, progress)
     weights |= {name: _scaled(weights[name], scale) for name, scale in scales.items()}
     return identified(config, weights, tensors, progress, (interleaved_head,))
 
 
-def _split_fused(files: Inventory, config: DecoderConfig) -> None:
-    """Cut each `attn_qkv` tensor into the query's rows, the key's and the value's."""
-    queries = config.heads * config.head_dim
-    keys = config.kv_heads * config.head_dim
-    total = queries + 2 * keys
-    bounds = {"q": (0, queries), "k": (queries, queries + keys), "v": (queries + keys, total)}
+def split_fused(files: Inventory, config: DecoderConfig) -> None:
+    """Cut each attention layer's `attn_qkv` tensor into the query's rows, the key's and the value's."""
+    shapes = weight_shapes(config)
     for layer in range(config.layers):
+        if f"{layer}.value" not in shapes:
+            continue
+        queries = shapes[f"{layer}.query"][0] * (2 if f"{layer}.attention_gate" in shapes else 1)
+        keys = shapes[f"{layer}.key"][0]
+        total = queries + 2 * keys
+        bounds = {"q": (0, queries), "k": (queries, queries + keys), "v": (queries + keys, total)}
         for suffix, shape in {"weight": (total, config.width), "bias": (total,)}.items():
             if not files.find(name := f"blk.{layer}.attn_qkv.{suffix}"):
                 continue
             fused = files.take(name, shape)
             for part, (start, stop) in bounds.items():
                 files.add(f"blk.{layer}.attn_{part}.{suffix}", fused.rows(start, stop))
+
+
+def _optional_biases(files: Inventory, config: DecoderConfig, sources: Sources) -> tuple[str, ...]:
+    """List the projections that have a bias in the file, and that the architecture lets have one."""
+    stored = stored_biases(files, config.layers, sources)
+    possible = weight_shapes(replace(config, biases=stored)) if stored else {}
+    return tuple(role for role in stored if f"0.{role}_bias" in possible)
 
 
 def _rope_divisors(files: Inventory, settings: ModelSettings, config: DecoderConfig) -> FileTensor | None:
@@ -107,7 +125,8 @@ def _slow_rope(config: DecoderConfig, tensor: FileTensor) -> DecoderConfig:
     divisors = read_floats(tensor)
     if divisors.min() <= 0:
         raise damaged(tensor.path, f"{tensor.name!r:.100} is not positive")
-    return replace(config, rope_frequencies=tuple(np.divide(config.rope_frequencies, divisors).tolist()))
+    frequencies = np.where(divisors < STILL, np.divide(config.rope_frequencies, divisors), 0)
+    return replace(config, rope_frequencies=tuple(frequencies.tolist()))
 
 
 def _take_scales(files: Inventory, matched: Mapping[str, FileTensor]) -> dict[str, FileTensor]:

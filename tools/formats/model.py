@@ -19,9 +19,11 @@ from .configs.checks import require_kind
 from .containers.gguf import part_names, read_gguf
 from .containers.safetensors import read_safetensors
 from .digest import hash_json, tokenizer_content
-from .families import config_from_json, json_family
+from .draft_head import find_draft_head, with_tables_of
+from .families import config_from_json, gguf_family, json_family
 from .generation import GenerationSettings, folder_generation, generation_from_gguf, known_tokens
 from .gguf_checkpoint import checkpoint_from_gguf
+from .hadamard_basis import basis_from_folder, basis_from_gguf
 from .hub.names import parse_name
 from .masking import Masking, masking_from_gguf, masking_from_json
 from .quantization import quantization_from_json
@@ -46,6 +48,7 @@ class ModelFiles:
     masking: Masking | None = None  # of a mask predictor
     generation: GenerationSettings = field(default_factory=GenerationSettings)
     pre_tokenizer: str | None = None  # the user's choice, for a GGUF file
+    draft_head: Checkpoint | None = None  # its own multi-token head, which shares its embedding and head
 
     def digest(self) -> str:
         """Hash all of the model that can change an answer. Where its files lie makes no difference."""
@@ -100,7 +103,11 @@ def open_model(
     check(files.checkpoint.config)
     if template_missing and not chat_template:
         files = replace(files, chat_template=MissingTemplate("", {}, model=str(model)))
-    return replace(files, checkpoint=with_float_inputs(files.checkpoint)) if inputs == "float" else files
+    if inputs == "float":
+        checkpoint = with_float_inputs(files.checkpoint)
+        head = files.draft_head and with_tables_of(checkpoint, files.draft_head)
+        files = replace(files, checkpoint=checkpoint, draft_head=head)
+    return files
 
 
 def open_tokenizer(
@@ -190,16 +197,18 @@ def _open_folder(
     tensors = read_safetensors(path)
     refuse_adapter_tensors(path, folder, (tensor.name for tensor in tensors))
     quantization = quantization_from_json(config_path, values)
+    basis = basis_from_folder(folder)
     checkpoint = checkpoint_from_safetensors(
-        path, family, config, tensors, quant, quantization, progress=progress, kernels=kernels
+        path, family, config, tensors, quant, quantization, basis=basis, progress=progress, kernels=kernels
     )
+    head = find_draft_head(checkpoint, family, tensors, quant, progress, basis, quantization)
 
     config = checkpoint.config  # its vocabulary follows the stored embedding
     tokenizer = tokenizer_from_folder(folder)
     ends, generation = folder_generation(folder, settings, config, tokenizer)
     masking = masking_from_json(config_path, values, config, tokenizer) if config.bidirectional else None
     template = template_from_folder(folder, chat_template)
-    return ModelFiles(checkpoint, tokenizer, template, ends, path, masking, generation)
+    return ModelFiles(checkpoint, tokenizer, template, ends, path, masking, generation, draft_head=head)
 
 
 def _open_gguf(
@@ -213,13 +222,16 @@ def _open_gguf(
 ) -> ModelFiles:
     first = path.with_name(part_names(path.name)[0])
     metadata, tensors = read_gguf(first)
+    family, _ = gguf_family(first, metadata)
+    basis = basis_from_gguf(first, metadata)
     checkpoint = checkpoint_from_gguf(
-        first, metadata, tensors, quant, context=context, progress=progress, kernels=kernels
+        first, metadata, tensors, quant, context=context, basis=basis, progress=progress, kernels=kernels
     )
+    head = find_draft_head(checkpoint, family, tensors, quant, progress, basis)
     config = checkpoint.config
     tokenizer = tokenizer_from_gguf(metadata, pre_tokenizer)
     template = template_from_gguf(metadata, chat_template)
     ends = known_tokens(tokenizer.end_tokens, config.vocabulary)
     masking = masking_from_gguf(first, metadata, config) if config.bidirectional else None
     generation = generation_from_gguf(Settings(first, metadata), config)
-    return ModelFiles(checkpoint, tokenizer, template, ends, first, masking, generation, pre_tokenizer)
+    return ModelFiles(checkpoint, tokenizer, template, ends, first, masking, generation, pre_tokenizer, head)

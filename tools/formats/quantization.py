@@ -1,27 +1,33 @@
 """What a folder's `quantization_config` says about how its matrices are stored."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from .bitnet import BitNet
 from .float8 import Float8
+from .mxfp4 import Mxfp4
 from .quantized import METHOD, Quantized
 from .settings import Settings
 
-Quantization = BitNet | Float8 | Quantized
+Quantization = BitNet | Float8 | Mxfp4 | Quantized
 
 _METHODS: dict[str, Callable[[Settings], Quantization]] = {
     "bitnet": BitNet.from_settings,
     "fp8": Float8.from_settings,
+    "mxfp4": lambda settings: Mxfp4(),
     METHOD: Quantized.from_settings,
 }
 
 
-def quantization_from_json(path: Path, values: Mapping[str, Any]) -> Quantization | None:
+def quantization_from_json(
+    path: Path, values: Mapping[str, Any], methods: Collection[str] = tuple(_METHODS)
+) -> Quantization | None:
+    """Read the section, and refuse a method that is not among those of the model's family."""
     if not (nested := values.get("quantization_config")):
         return None
-    if not isinstance(nested, dict) or nested.get("quant_method") not in tuple(_METHODS):
-        remedy = "use a dense, fp8 or BitNet model, or one from `tritspec quantize`"
+    usable = [method for method in _METHODS if method in methods]
+    if not isinstance(nested, dict) or nested.get("quant_method") not in usable:
+        remedy = f"use a dense model, or one whose quant_method is {' or '.join(usable)}"
         raise Settings(path, values).unsupported("quantization_config", nested, remedy)
     return _METHODS[nested["quant_method"]](Settings(path, nested))

@@ -42,6 +42,18 @@ class Settings:
             raise self.invalid(key, value, f"a whole number from 1 to {limit}")
         return value
 
+    def count(self, key: str, limit: int, default: int = 0) -> int:
+        """Read a size that may be 0."""
+        return 0 if self.get(key, default) == 0 else self.size(key, limit, default)
+
+    def counts(self, key: str, limit: int, layers: int) -> list[int]:
+        """Read a count for each layer, where one number stands for all."""
+        stated = self.get(key)
+        values = stated[:layers] if isinstance(stated, list) else [stated] * layers
+        if len(values) < layers or any(type(each) is not int or not 0 <= each <= limit for each in values):
+            raise self.invalid(key, stated, f"a whole number up to {limit}, or a list of {layers} such")
+        return values
+
     def token(self, key: str, vocabulary: int, default: int | None = None) -> int:
         value = self.get(key, default)
         if type(value) is not int or not 0 <= value < vocabulary:

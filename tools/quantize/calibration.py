@@ -4,6 +4,7 @@ Each matrix then sees the inputs that the matrices before it give after their ow
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -63,7 +64,9 @@ class CalibrationOps(EagerOps):
         *,
         window: int = 0,
         scale: float | None = None,
+        sinks: str | None = None,
     ) -> Floats:
+        assert sinks is None  # no family that has them is quantised
         config = self.config
         length = self._length
         distances = np.subtract.outer(np.arange(length), np.arange(length))  # [query, key]

@@ -23,7 +23,7 @@ from ..formats.families.family import Sources, file_name
 from ..formats.float8 import Float8
 from ..formats.model import ModelFiles, open_model
 from ..formats.quantization import quantization_from_json
-from ..formats.quantized import QUANTS, Quantized, plane_shape, stored_arrays
+from ..formats.quantized import METHOD, QUANTS, Quantized, plane_shape, stored_arrays
 from ..formats.templates.uncached import MissingTemplate
 from ..formats.text import read_json
 from .calibration import CalibrationOps
@@ -51,7 +51,13 @@ def open_source(model: str, quant: str, progress: Progress = no_progress) -> Mod
     if files.path.is_file() and files.path.suffix != ".safetensors":
         raise Error(f"{model} is a GGUF file: give the original's safetensors")
     config_path = source_folder(files) / CONFIG
-    if not isinstance(quantization_from_json(config_path, read_json(config_path)), Float8 | None):
+    values = read_json(config_path)
+    if METHOD not in json_family(config_path, values)[0].quantizations:
+        raise Error(
+            f"{model} is a {values['model_type']} model, which `tritspec quantize` cannot convert:"
+            " run it with --quant q4_0, or use a GGUF file"
+        )
+    if not isinstance(quantization_from_json(config_path, values), Float8 | None):
         raise Error(f"{model} is quantised already: give the original's safetensors")
     if isinstance(files.chat_template, MissingTemplate):  # the copy would pass for a model that has none
         raise Error(f"the cached copy of {model} may lack its chat template: run this once with a network")

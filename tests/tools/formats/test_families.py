@@ -38,7 +38,7 @@ def logits(path, **options):
 
 def test_every_file_is_in_the_list_and_no_name_has_two_families():
     files = {module.name for module in pkgutil.iter_modules(families.__path__)}
-    assert files == {*families.MODULES, "family"}
+    assert files == {*families.MODULES, "family", "sources"}
     for field in "model_types", "architectures":
         names = [name for family in families.families() for name in getattr(family, field)]
         assert len(names) == len(set(names))

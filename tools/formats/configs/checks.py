@@ -16,6 +16,7 @@ AUTO_CLASSES = ("AutoConfig", "AutoModel", "AutoModelForCausalLM", "AutoModelFor
 # GGUF keys that belong to some architectures only, with the values at which they do nothing.
 IDLE_GGUF_VALUES = {
     "expert_count": (0,),
+    "expert_weights_scale": (0, 1),
     "nextn_predict_layers": (0,),
     "embedding_scale": (0, 1),
     "residual_scale": (0, 1),
@@ -43,7 +44,9 @@ def refuse_custom_code(settings: Settings, family: str) -> None:
             raise settings.unsupported("auto_map", target, remedy)
 
 
-def refuse_other_json_models(settings: Settings) -> None:
+def refuse_other_json_models(settings: Settings, read: Collection[str]) -> None:
+    """Refuse the keys of other kinds of model, but for those that the family has `read`."""
+    settings = settings.with_values(dict.fromkeys(read))
     settings.forbid("per_layer_config", "configuration_files", "compression_config")
     if settings.get("quantization"):  # MLX's
         raise settings.unsupported("quantization", settings.get("quantization"), "use the dense model")
@@ -52,7 +55,8 @@ def refuse_other_json_models(settings: Settings) -> None:
             raise settings.unsupported(key, settings.get(key), "use a model without experts")
 
 
-def require_causal_lm(settings: Settings) -> None:
+def require_causal_lm(settings: Settings, read: Collection[str]) -> None:
+    settings = settings.with_values(dict.fromkeys(read))
     heads = settings.get("architectures")
     if isinstance(heads, list) and heads and all(str(head).endswith(OTHER_HEADS) for head in heads):
         raise settings.unsupported("architectures", heads, "use a model that predicts tokens")
@@ -78,6 +82,14 @@ def refuse_other_gguf_keys(settings: ModelSettings, config: DecoderConfig, read:
         raise settings.unsupported(key, settings.get(key), "use a model without it")
     if GGUF_KEY not in read:
         refuse_window(settings, config, GGUF_KEY)
+
+
+def check_config(path: Path, config: DecoderConfig) -> None:
+    """Run the architecture's own checks, and name the file that fails them."""
+    try:
+        config.check()
+    except Error as error:
+        raise Error(f"{path} describes a model that cannot run: {error}") from error
 
 
 def require_kind(path: Path, config: DecoderConfig, mask_predictor: bool) -> None:

@@ -12,7 +12,8 @@ from .windows import layer_types
 
 ATTENTION = ("query", "key", "value", "output")
 MLP = ("gate", "up", "down")
-ACTIVATIONS = ("silu", "swish", "relu2")
+SILU = ("silu", "swish")
+ACTIVATIONS = (*SILU, "relu2")
 
 # What transformers' LlamaConfig gives a key that the file lacks.
 LLAMA_DEFAULTS: dict[str, Any] = {

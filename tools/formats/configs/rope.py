@@ -42,6 +42,15 @@ def whole_rotation(settings: ModelSettings, head_dim: int, context: int) -> Rota
     return rotation_from_json(rope, head_dim, context)
 
 
+def partial_rotation(rope: ModelSettings, head_dim: int, context: int, usual_share: float) -> Rotation:
+    """Read, from the keys that `rope_settings` gathered, a rotation of each head's first dimensions."""
+    share = rope.number("partial_rotary_factor", usual_share)
+    rotated = int(head_dim * share)
+    if rotated not in range(2, head_dim + 1, 2):
+        raise rope.invalid("partial_rotary_factor", share, f"a share of {head_dim} that is whole pairs")
+    return rotation_from_json(rope, rotated, context)
+
+
 def rotation_from_json(rope: ModelSettings, rotated: int, context: int) -> Rotation:
     """Read the keys that `rope_settings` gathered, for so many rotated dimensions."""
     kind = rope.choice("rope_type", tuple(_SCALINGS), "default")

@@ -7,16 +7,21 @@ from ..settings import Settings
 
 MAX_VOCABULARY = 2**20
 MAX_CONTEXT = 2**24
+MAX_WIDTH = 2**15
+MAX_MLP_WIDTH = 2**17
+MAX_LAYERS = 2**9
+MAX_HEADS = 2**9
+MAX_HEAD_DIM = 2**9
 
 # Each size's key in config.json, its key in GGUF, and its largest value.
 _SIZES = {
     "vocabulary": ("vocab_size", "vocab_size", MAX_VOCABULARY),
-    "width": ("hidden_size", "embedding_length", 2**15),
-    "layers": ("num_hidden_layers", "block_count", 2**9),
-    "heads": ("num_attention_heads", "attention.head_count", 2**9),
-    "kv_heads": ("num_key_value_heads", "attention.head_count_kv", 2**9),
-    "head_dim": ("head_dim", "attention.key_length", 2**9),
-    "mlp_width": ("intermediate_size", "feed_forward_length", 2**17),
+    "width": ("hidden_size", "embedding_length", MAX_WIDTH),
+    "layers": ("num_hidden_layers", "block_count", MAX_LAYERS),
+    "heads": ("num_attention_heads", "attention.head_count", MAX_HEADS),
+    "kv_heads": ("num_key_value_heads", "attention.head_count_kv", MAX_HEADS),
+    "head_dim": ("head_dim", "attention.key_length", MAX_HEAD_DIM),
+    "mlp_width": ("intermediate_size", "feed_forward_length", MAX_MLP_WIDTH),
     "context": ("max_position_embeddings", "context_length", MAX_CONTEXT),
 }
 JSON_KEYS = {name: keys[0] for name, keys in _SIZES.items()}

@@ -9,6 +9,7 @@ from .sizes import MAX_CONTEXT
 
 JSON_KEY = "sliding_window"
 GGUF_KEY = "attention.sliding_window"
+GGUF_PATTERN = "attention.sliding_window_pattern"
 _SLIDING = "sliding_attention"
 _LAYER_TYPES = ("full_attention", "attention", _SLIDING)  # the second is an older name for the first
 
@@ -28,6 +29,19 @@ def sliding_layers(settings: Settings, usual: Sequence[bool]) -> list[bool]:
     if len(kinds) != len(usual):
         raise settings.invalid("layer_types", kinds, f"a list of {len(usual)} types, one for each layer")
     return [kind == _SLIDING for kind in kinds]
+
+
+def periodic_slides(settings: Settings, key: str, layers: int, usual_period: int) -> list[bool]:
+    """Say of each layer whether it slides, where the last of each period does not."""
+    period = settings.size(key, MAX_CONTEXT, usual_period)
+    return [(layer + 1) % period != 0 for layer in range(layers)]
+
+
+def gguf_slides(settings: Settings, layers: int, usual_period: int) -> list[bool]:
+    """Say of each layer whether it slides. The file has a flag for each, or a period, or neither."""
+    if isinstance(settings.get(GGUF_PATTERN), list):
+        return settings.flags(GGUF_PATTERN, layers)
+    return periodic_slides(settings, GGUF_PATTERN, layers, usual_period)
 
 
 def acting_window(settings: ModelSettings, config: DecoderConfig, key: str, default: int | None) -> int:

@@ -82,7 +82,10 @@ def tq2_0(blocks: Blocks) -> Plane:
 
 
 def tq1_0(blocks: Blocks) -> Plane:
-    """A byte is a fraction of 256 with five digits in base 3. Multiplying by 3 brings each to the top."""
+    """A byte is a fraction of 256 with five digits in base 3. Multiplying by 3 brings each to the top.
+
+    PTQ1_0 differs only in that its three fields are half as long.
+    """
     digits = [
         blocks[field] * np.uint8(3**place)
         for field, places in (("first", 5), ("second", 5), ("last", 4))

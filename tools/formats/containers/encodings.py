@@ -86,6 +86,7 @@ ENCODINGS = {
     "Q1_0": _blocks("q1_0", blocks.q1_0, scale="f2", low="16u1"),
     "Q2_0": _blocks("q2_0", blocks.q2_0, scale="f2", low="16u1"),
     "PQ2_0": _blocks("q2_0_g128", blocks.q2_0, scale="f2", low="32u1"),
+    "PTQ1_0": _blocks("q2_0_g128", blocks.tq1_0, first="16u1", second="8u1", last="2u1", scale="f2"),
     # These mean something only as a whole, with their scales: see bitnet.py, float8.py and quantized.py.
     "I2_S": Encoding("uint8", 4, 1, np.asarray, trailer=32),
     "F8_E4M3": Encoding("uint8", 1, 1, np.asarray),

@@ -25,8 +25,9 @@ UNUSED = re.compile(
     # Buffers that are computed from the configuration, and Transformer Engine's training state.
     r"(rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)|position_ids|token_type_ids"
     r"|\._extra_state)$"
-    # GPT-2's stored masks, and the parts of a multimodal model that read images.
-    r"|^h\.\d+\.attn\.(masked_)?bias$|^(vision_tower|multi_modal_projector)\."
+    # GPT-2's stored masks, and the parts of a multimodal model that read images and sound.
+    r"|^h\.\d+\.attn\.(masked_)?bias$"
+    r"|^(vision_tower|multi_modal_projector|visual|audio_tower|embed_vision|embed_audio|vision_embedder)\."
     # The heads of other tasks: rewards, values, classes, spans, embeddings and multi-token prediction.
     r"|^(score|v_head|value_head|classifier|qa_outputs|pooler|cls|dense_2|mtp)\."
 )
@@ -96,6 +97,10 @@ class Inventory:
             raise Error(f"{tensor} is {tensor.kind}, not the configuration's {kind}: download it again")
         self._taken.add(key)
         return tensor
+
+    def set_aside(self, pattern: str) -> None:
+        """Account for the tensors whose plain names start with a pattern: the model does not use them."""
+        self._taken.update(filter(re.compile(pattern).match, self._found))
 
     def refuse_leftovers(self) -> None:
         """Refuse a tensor that has no place, since it stands for arithmetic that would be left out."""

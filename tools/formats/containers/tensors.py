@@ -41,6 +41,11 @@ class FileTensor:
         return self.file.path
 
     @property
+    def files(self) -> tuple[PinnedFile, ...]:
+        """Every file that its rows come from."""
+        return (self.file,)
+
+    @property
     def encoding(self) -> Encoding:
         if self.kind not in ENCODINGS:
             raise Error(
@@ -168,7 +173,7 @@ def read_magnitudes(dense: FileTensor, start: int, stop: int) -> NDArray[np.unsi
 
 def content_digest(tensors: Iterable[FileTensor], progress: Progress = no_progress) -> str:
     """Hash the content of the files that hold these tensors, whatever their names."""
-    files = dict.fromkeys(tensor.file for tensor in tensors)
+    files = dict.fromkeys(file for tensor in tensors for file in tensor.files)
     return digest(sorted(file.digest(progress) for file in files))
 
 

@@ -29,6 +29,14 @@ MODULES = (
     "roberta",
     "llada",
     "dream",
+    "qwen35",
+    "qwen35_moe",
+    "qwen3_moe",
+    "lfm2",
+    "lfm2_moe",
+    "gpt_oss",
+    "gemma4",
+    "gemma4_unified",
 )
 
 
@@ -69,14 +77,15 @@ def config_from_json(path: Path, values: Mapping[str, Any], context: int | None 
     whole_file = Settings(path, values)
     for level in whole_file, settings:
         checks.refuse_custom_code(level, level.get("model_type"))
-        checks.refuse_other_json_models(level)
+        checks.refuse_other_json_models(level, family.json_keys)
     config = family.from_json(settings)
     if config.bidirectional:
         whole_file.forbid("quantization_config")
         return config
     for level in whole_file, settings:
-        checks.require_causal_lm(level)
-    quantization = quantization_from_json(path, values)
+        checks.require_causal_lm(level, family.json_keys)
+    checks.check_config(path, config)
+    quantization = quantization_from_json(path, values, family.quantizations)
     return quantization.configure(config) if quantization else config
 
 
@@ -94,7 +103,7 @@ def gguf_family(
     prefix = f"{architecture}."
     values = {}
     for key, value in metadata.items():
-        if key.startswith("prism.hadamard."):
+        if key.startswith("prism.hadamard.") and not family.rotatable:
             raise whole_file.unsupported(key, value, "use a file that needs no such Hadamard transform")
         if key.startswith((prefix, "general.", "tokenizer.")):
             values[key.removeprefix(prefix)] = value
@@ -108,4 +117,5 @@ def config_from_gguf(
     family, settings = gguf_family(path, metadata, context)
     config = family.from_gguf(settings.with_values({"vocab_size": embedding_rows}))
     checks.refuse_other_gguf_keys(settings, config, family.gguf_keys)
+    checks.check_config(path, config)
     return config

@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 from ....refimpl.decoder import DecoderConfig, Shapes
+from ....refimpl.errors import Error
 from ..configs.dense import dense_from_gguf
 from ..containers import derived
 from ..containers.inventory import Inventory
@@ -32,10 +35,11 @@ class Source:
     fused: tuple[str, ...] = ()  # the roles whose rows the tensor holds, in order
     transposed: bool = False  # a matrix is stored as [columns, outputs]
     less_one: bool = False  # a gain is stored less 1
+    bare: bool = False  # the stem is the whole name
 
     def name(self, weight: str) -> str:
         layer, _, ending = parts_of(weight)
-        return f"{self.stem.format(layer)}.{_SUFFIXES[ending]}"
+        return self.stem.format(layer) + ("" if self.bare else f".{_SUFFIXES[ending]}")
 
     def take(self, files: Inventory, weight: str, shapes: Shapes) -> FileTensor:
         """Find one of our weights, as a tensor of its own in our form."""
@@ -57,7 +61,7 @@ Sources = Mapping[str, Source]  # by role, or by the name of a weight that is ke
 
 
 def source_of(sources: Sources, weight: str) -> Source:
-    return sources.get(weight) or sources[parts_of(weight)[1]]
+    return sources.get(weight.rpartition(".")[2]) or sources[parts_of(weight)[1]]
 
 
 def file_name(sources: Sources, weight: str) -> str:
@@ -92,6 +96,12 @@ LLAMA_TENSORS = {role: Source(stem) for role, (stem, _) in _USUAL_STEMS.items()}
 GGUF_TENSORS = {role: Source(stem) for role, (_, stem) in _USUAL_STEMS.items()}
 
 ReadConfig = Callable[[ModelSettings], DecoderConfig]
+# Corrects a config by what only the tensors show, and sets aside the tensors that play no part.
+Fit = Callable[[Inventory, Any], DecoderConfig]
+
+
+def _as_stated(files: Inventory, config: DecoderConfig) -> DecoderConfig:
+    return config
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,12 +113,25 @@ class Family:
     tensors: Sources = field(default_factory=LLAMA_TENSORS.copy)
     dense_by_default: tuple[str, ...] = ()  # weights that the default q8_0 would harm, so it leaves them
     wrapper: str = ""  # the `model_type` of a multimodal model whose `text_config` may be of this family
+    json_keys: tuple[str, ...] = ()  # which it reads, of those that `checks` would refuse
+    fit: Fit = _as_stated
+    quantizations: tuple[str, ...] = ("bitnet", "fairy2i", "fp8", "tritspec")  # the schemes that it can run
+    rotatable: tuple[str, ...] = ()  # the roles that PrismML's files may hold in a Hadamard basis
+    draft_config: Callable[[Any], DecoderConfig] | None = None  # of its multi-token head, from its own
 
     architectures: tuple[str, ...] = ()  # GGUF's `general.architecture`
     from_gguf: ReadConfig = dense_from_gguf  # given the keys without the architecture's prefix
     gguf_tensors: Sources = field(default_factory=GGUF_TENSORS.copy)
     gguf_keys: tuple[str, ...] = ()  # which it reads, of those that `refuse_other_gguf_keys` would refuse
     interleaved: bool = False  # the converter puts each RoPE pair side by side
+    fit_gguf: Fit = _as_stated
+
+    def check_quant(self, path: Path, quant: str | None) -> None:
+        """Refuse the one conversion at load that does not suit every family."""
+        if quant == "fairy2i" and quant not in self.quantizations:
+            raise Error(
+                f"{path} is a {self.model_types[0]} model, which fairy2i cannot hold: use --quant q4_0"
+            )
 
     @property
     def quantized_tensors(self) -> Sources:

@@ -9,12 +9,12 @@ from ....refimpl.rope import rope_frequencies
 from ..configs.dense import attention_biases, dense_from_gguf, dense_from_json
 from ..configs.rope import whole_rotation
 from ..configs.sizes import MAX_CONTEXT
-from ..configs.windows import GGUF_KEY, JSON_KEY, sliding_layers
+from ..configs.windows import GGUF_KEY, JSON_KEY, gguf_slides, periodic_slides, sliding_layers
 from ..settings import ModelSettings
 from .family import GGUF_TENSORS, LLAMA_TENSORS, Family, Source
 
 CAP = "final_logit_softcapping"
-GGUF_PATTERN = "attention.sliding_window_pattern"
+PERIOD = 6  # by default, all but every sixth layer slide
 LAYERS_OF_27B = 62
 DEFAULTS = {
     "vocab_size": 262_208,
@@ -45,7 +45,9 @@ def from_json(settings: ModelSettings) -> DecoderConfig:
     if sliding.attention_factor != 1:
         raise settings.unsupported("rope_parameters", by_layer_type.values, "scale only the full layers")
 
-    slides = sliding_layers(settings, _pattern(settings, "sliding_window_pattern", dense.layers))
+    slides = sliding_layers(
+        settings, periodic_slides(settings, "sliding_window_pattern", dense.layers, PERIOD)
+    )
     window = settings.size(JSON_KEY, MAX_CONTEXT, 4096)
     dense = replace(
         dense,
@@ -62,10 +64,7 @@ def from_gguf(settings: ModelSettings) -> DecoderConfig:
     dense = dense_from_gguf(settings)
     scalar = dense.width // dense.heads if dense.layers == LAYERS_OF_27B else dense.head_dim
     window = settings.size(GGUF_KEY, MAX_CONTEXT) if settings.get(GGUF_KEY) else 0
-    if isinstance(settings.get(GGUF_PATTERN), list):
-        slides = settings.flags(GGUF_PATTERN, dense.layers)
-    else:
-        slides = _pattern(settings, GGUF_PATTERN, dense.layers)
+    slides = gguf_slides(settings, dense.layers, PERIOD)
     dense = replace(
         dense,
         windows=tuple(window * each for each in slides),
@@ -73,12 +72,6 @@ def from_gguf(settings: ModelSettings) -> DecoderConfig:
     )
     sliding = rope_frequencies(dense.head_dim, settings.number("rope.freq_base_swa", 10000))
     return _gemma(settings, dense, tuple(sliding.tolist()))
-
-
-def _pattern(settings: ModelSettings, key: str, layers: int) -> list[bool]:
-    """Say of each layer whether it slides. By default all but every sixth do."""
-    period = settings.size(key, MAX_CONTEXT, 6)
-    return [(layer + 1) % period != 0 for layer in range(layers)]
 
 
 def _gemma(settings: ModelSettings, dense: DecoderConfig, sliding: tuple[float, ...]) -> Gemma3Config:
@@ -89,7 +82,7 @@ def _gemma(settings: ModelSettings, dense: DecoderConfig, sliding: tuple[float, 
     )
 
 
-_GAINS = {
+GAINS = {
     "attention_norm": "model.layers.{}.input_layernorm",
     "query_norm": "model.layers.{}.self_attn.q_norm",
     "key_norm": "model.layers.{}.self_attn.k_norm",
@@ -102,7 +95,7 @@ _GAINS = {
 FAMILY = Family(
     model_types=("gemma3_text",),
     from_json=from_json,
-    tensors=LLAMA_TENSORS | {role: Source(stem, less_one=True) for role, stem in _GAINS.items()},
+    tensors=LLAMA_TENSORS | {role: Source(stem, less_one=True) for role, stem in GAINS.items()},
     wrapper="gemma3",
     architectures=("gemma3",),
     from_gguf=from_gguf,

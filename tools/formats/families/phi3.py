@@ -3,7 +3,7 @@
 from ....refimpl.decoder import DecoderConfig
 from ....refimpl.rope import Rotation
 from ..configs.dense import dense_from_gguf, dense_from_json
-from ..configs.rope import ORIGINAL_CONTEXT, rope_settings, rotation_from_json
+from ..configs.rope import ORIGINAL_CONTEXT, partial_rotation, rope_settings
 from ..configs.windows import GGUF_KEY, with_windows
 from ..settings import ModelSettings
 from .family import GGUF_TENSORS, LLAMA_TENSORS, Family, fused
@@ -27,11 +27,7 @@ def _rotation(settings: ModelSettings, head_dim: int, context: int) -> Rotation:
     rope = rope_settings(settings).with_values({ORIGINAL_CONTEXT: settings.get(ORIGINAL_CONTEXT)})
     if rope.choice("rope_type", ("default", "longrope", "su", "yarn"), "default") != "default":
         rope = rope.with_values({"rope_type": "longrope"})
-    share = rope.number("partial_rotary_factor", 1)
-    rotated = int(head_dim * share)
-    if rotated not in range(2, head_dim + 1, 2):
-        raise rope.invalid("partial_rotary_factor", share, f"a share of {head_dim} that is whole pairs")
-    return rotation_from_json(rope, rotated, context)
+    return partial_rotation(rope, head_dim, context, usual_share=1)
 
 
 def from_gguf(settings: ModelSettings) -> DecoderConfig:

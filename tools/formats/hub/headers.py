@@ -13,6 +13,7 @@ from ..containers.inventory import Inventory
 from ..containers.pinned import PinnedFile
 from ..containers.safetensors import MAX_HEADER_BYTES, read_tensor_list
 from ..families import config_from_gguf
+from ..hadamard_basis import basis_from_gguf
 from ..tokenizers.tokenizer import tokenizer_from_gguf
 from .client import Client, UnreachableError
 from .names import unsupported_type
@@ -37,6 +38,7 @@ def check_gguf(
     metadata = headers[0][0]
     # A repository's files share their family and their tokenizer, so no other is suggested for these.
     check(config_from_gguf(files[0].path, metadata, embedding_rows=1))
+    basis_from_gguf(files[0].path, metadata)
     tokenizer_from_gguf(metadata, pre_tokenizer)
     for _, tensors in headers:
         for tensor in tensors:

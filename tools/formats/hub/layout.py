@@ -5,6 +5,7 @@ from pathlib import Path
 from ..containers.gguf import part_names
 from ..containers.safetensors import INDEX, SINGLE, shard_names, weight_files
 from ..generation import GENERATION_CONFIG
+from ..hadamard_basis import MANIFEST
 from ..settings import Settings
 from ..stated_weights import stated_name, stated_weights
 from ..templates.chat import template_from_folder
@@ -17,6 +18,7 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
 OPTIONAL = (
     GENERATION_CONFIG,
+    MANIFEST,
     "special_tokens_map.json",
     "added_tokens.json",
     TEMPLATE,

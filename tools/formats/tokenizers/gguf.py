@@ -30,16 +30,20 @@ NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 1, 2, 3, 4, 5  # token types
 _MODELS = {"gpt2": "byte-level BPE", "llama": "SentencePiece", "gemma4": "BPE over characters"}
 _SOURCE = "the GGUF file's tokenizer"
 
+_NEVER_DEFAULT = {"gptoss": "gpt-4o", "lfm2": "lfm2", "lfm2moe": "lfm2"}
 # The architectures whose models all share one pre-tokenizer. Microsoft's BitNet file names none.
 _PRE_TOKENIZER_OF = {
     **dict.fromkeys(BITNET_2B, "llama-bpe"),
-    **dict.fromkeys(("qwen2", "qwen3", "dream"), "qwen2"),
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3moe", "dream"), "qwen2"),
+    **dict.fromkeys(("qwen35", "qwen35moe"), "qwen35"),
+    **_NEVER_DEFAULT,
     "llada": "bailingmoe",
 }
 
 
 def vocabulary_from_gguf(metadata: Mapping[str, Any], pre_tokenizer: str | None = None) -> Vocabulary:
     """Read the vocabulary. `pre_tokenizer` takes the place of the key `tokenizer.ggml.pre`."""
+    metadata = {**metadata, **_ollama_corrections(metadata)}
     model = _model(metadata)
     spellings, types = _spellings_and_types(metadata)
     ids = {spelling: token for token, spelling in enumerate(spellings) if spelling}
@@ -87,6 +91,16 @@ def vocabulary_from_gguf(metadata: Mapping[str, Any], pre_tokenizer: str | None 
         unknown=unknown,
         lacks=lacks,
     )
+
+
+def _ollama_corrections(metadata: Mapping[str, Any]) -> dict[str, str]:
+    """Ollama's exports of some architectures misname the tokenizer, since its own runner did not ask them."""
+    architecture = str(metadata.get("general.architecture"))
+    if architecture == "gemma4" and metadata.get("tokenizer.ggml.model") == "llama":
+        return {"tokenizer.ggml.model": "gemma4"}
+    if architecture in _NEVER_DEFAULT and metadata.get("tokenizer.ggml.pre") == "default":
+        return {"tokenizer.ggml.pre": _NEVER_DEFAULT[architecture]}
+    return {}
 
 
 def _model(metadata: Mapping[str, Any]) -> str:
