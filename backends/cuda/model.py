@@ -92,6 +92,7 @@ class DeviceOps(EagerOps):
         *,
         window: int = 0,
         scale: float | None = None,
+        sinks: str | None = None,  # only gpt-oss has any, and this backend refuses it
     ) -> DeviceArray:
         if window not in self._slots:
             self._slots[window] = self._cache.describe(self.places, window)

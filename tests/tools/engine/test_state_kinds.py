@@ -1,0 +1,217 @@
+"""Drafts, prefix reuse, preemption and batching change no token, whatever state a model keeps."""
+
+from dataclasses import replace
+from functools import cache
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import tiny_models
+from scripted_drafts import Scripted
+
+from tritspec import LLM, Error, SamplingParams
+from tritspec.backends.checkpoint import Checkpoint
+from tritspec.refimpl.costs import StepCosts, expert_growth
+from tritspec.refimpl.kv import RECENT, chain
+from tritspec.refimpl.norm import rms_norm
+from tritspec.tools.bench.replay import FixedCosts
+from tritspec.tools.conform.families import FAMILIES
+from tritspec.tools.conform.source import Source
+from tritspec.tools.engine import loading
+from tritspec.tools.engine.drafting.head import HeadDrafter
+from tritspec.tools.engine.llm import engine_of
+from tritspec.tools.engine.scheduling.origin import Origin
+from tritspec.tools.engine.scheduling.sequences import PROMPT_TAIL
+from tritspec.tools.formats.model import open_model
+
+CONTEXT = 400
+PARAMS = SamplingParams(24, temperature=1, seed=1, ignore_eos=True, logprobs=1)
+every_kind = pytest.mark.parametrize("family", ["lfm2", "qwen35", "gemma4", "gpt_oss"])
+
+
+def text(seed, length):
+    return np.random.default_rng(seed).integers(3, 272, length).tolist()
+
+
+def outcome(completion):
+    return completion.tokens, completion.logprobs
+
+
+@pytest.fixture(scope="module")
+def load(tiny):
+    """Load one of the kit's families, with the tiny model's tokenizer. Qwen3.5 gets a multi-token head."""
+
+    @cache
+    def files_of(family):
+        checkpoint = FAMILIES[family].checkpoint(Source(0), 40, len(tiny_models.TOKENS))
+        checkpoint = Checkpoint(replace(checkpoint.config, context=CONTEXT), checkpoint.tensors)
+        files = replace(open_model(tiny), checkpoint=checkpoint)
+        if family != "qwen35":
+            return files
+        head = FAMILIES["qwen35_mtp"].checkpoint(Source(1), CONTEXT, len(tiny_models.TOKENS))
+        shared = {**head.tensors, "embedding": checkpoint.tensors["embedding"]}
+        return replace(files, draft_head=Checkpoint(head.config, shared))
+
+    def load(family, **options):
+        with patch.object(loading, "open_model", return_value=files_of(family)):
+            return LLM(tiny, **{"draft": "none", "threads": 2} | options)
+
+    return load
+
+
+@pytest.fixture(scope="module")
+def afresh(load):
+    """Complete a prompt with nothing cached, nothing beside it and no drafts."""
+    models = cache(load)
+
+    def complete(family, prompt, params=PARAMS):
+        engine = engine_of(models(family))
+        request = engine.request(prompt, params, origin=Origin(scope=object(), private=True))
+        engine.complete([request])
+        assert request.stats.cached_tokens == 0
+        return request.completion
+
+    return complete
+
+
+def eager(llm):
+    speculator = engine_of(llm).scheduler.speculator
+    speculator.settings = replace(speculator.settings, fixed_size=6)
+    speculator.costs, speculator.draft_costs = FixedCosts(1, 0.01), FixedCosts(1e-6, 1e-6)
+    return speculator
+
+
+@every_kind
+def test_draft_trees_and_batching_change_no_token(load, afresh, family):
+    prompts = [text(seed, length) for seed, length in enumerate([1, 30, 150])]
+    expected = {tuple(prompt): afresh(family, prompt) for prompt in prompts}
+    llm = load(family)
+    eager(llm).drafters = lambda _, request: [
+        Scripted(request, expected[tuple(request.prompt)].tokens, "random")
+    ]
+    completions = llm.generate_many(prompts, PARAMS)
+    assert list(map(outcome, completions)) == list(map(outcome, expected.values()))
+    assert all(0 < each.stats.accepted < each.stats.drafted for each in completions)
+
+
+@every_kind
+def test_a_prefix_is_reused_as_far_as_its_state_survives(load, afresh, family):
+    llm = load(family)
+    engine_of(llm).use_one_sequence()
+    system = text(0, 70)
+    first = system + text(1, 40)
+    long = replace(PARAMS, max_tokens=RECENT + 20, logprobs=None)
+    answer = llm.generate(first, long).tokens
+
+    def cached(prompt, params=PARAMS):
+        completion = llm.generate(prompt, params)
+        assert outcome(completion) == outcome(afresh(family, prompt, params))
+        return completion.stats.cached_tokens
+
+    assert cached(first + answer + text(2, 5)) == len(first + answer) - 1
+    assert cached(first[:-2] + text(3, 30), long) == len(first) - PROMPT_TAIL  # a template rewrote the end
+    assert cached(system + text(4, 40), long) == 0  # nobody had parted here before
+    assert cached(system + text(5, 40)) == len(system)
+
+
+def test_another_call_resumes_just_before_the_end_of_a_prompt_that_it_knows(load):
+    engine = engine_of(load("qwen35"))
+    prompt = text(0, 100)
+
+    def cached(ids, scope):
+        request = engine.request(ids, PARAMS, origin=Origin(scope=scope))
+        engine.complete([request])
+        return request.stats.cached_tokens
+
+    turns = [(prompt, "a"), (prompt[:-1] + text(1, 20), "b"), (prompt[:-1] + text(2, 20), "a")]
+    assert [cached(*turn) for turn in turns] == [0, 0, len(prompt) - PROMPT_TAIL]
+
+
+@every_kind
+def test_preemption_changes_no_token(load, afresh, family):
+    engine = engine_of(load(family))
+    scheduler = engine.scheduler
+    prompts = [text(seed, 20) for seed in range(3)]
+    requests = [engine.request(prompt, PARAMS) for prompt in prompts]
+    for request in requests:
+        scheduler.waiting.append(request)
+    for _ in range(8):
+        scheduler.step()
+    scheduler._sequences._room = 100  # two of them no longer fit, and their state is cut
+    scheduler.step()
+    assert len(scheduler.running) == 1
+    while not scheduler.idle:
+        scheduler.step()
+    assert [outcome(each.completion) for each in requests] == [
+        outcome(afresh(family, each)) for each in prompts
+    ]
+
+
+def test_a_draft_model_may_have_recurrent_state_too(load, afresh, tiny):
+    llm = load("lfm2", draft="model", draft_model=tiny)  # which loads the same files again
+    eager(llm)
+    greedy = replace(PARAMS, temperature=0)
+    for prompt in text(0, 50), text(0, 50)[:-3] + text(1, 9):
+        completion = llm.generate(prompt, greedy)
+        assert outcome(completion) == outcome(afresh("lfm2", prompt, greedy))
+        assert completion.stats.accepted > 10
+    assert completion.stats.cached_tokens == 50 - PROMPT_TAIL
+
+
+def test_the_head_guesses_from_the_targets_states_and_then_from_its_own(load, afresh, monkeypatch):
+    asked = []
+    ask = HeadDrafter.ask
+
+    def recording(self, paths):
+        ask(self, paths)
+        asked.extend(
+            (len(self._tokens), path, [guess.token for guess in self.guesses(path)]) for path in paths
+        )
+
+    monkeypatch.setattr(HeadDrafter, "ask", recording)
+    monkeypatch.setattr("tritspec.tools.engine.drafting.model.MIN_SHARE", 0)
+    llm = load("qwen35", draft="head")
+    eager(llm)
+    prompt = text(0, 40)
+    completion = llm.generate(prompt, PARAMS)
+    assert outcome(completion) == outcome(afresh("qwen35", prompt))
+
+    loaded = engine_of(llm).loaded
+    target, head, spare = loaded.target, loaded.draft_model, loading.SEQUENCES
+    tokens = prompt + completion.tokens
+    gain = target.plan.checkpoint.tensors["output_norm"].read(0, target.config.width)
+    states = rms_norm(target.step(chain(tokens, spare)).hidden[-1], gain, target.config.norm_epsilon)
+    assert {len(path) for _, path, _ in asked} >= {0, 1}
+    for length, path, guesses in asked:
+        head.cache.truncate(spare, 0)
+        rows, hidden = tokens[1:length], states[: length - 1]
+        for token in *path, None:
+            outputs = head.step(chain(rows, spare), hidden=hidden)
+            head.cache.commit(spare, range(len(rows)))
+            rows, hidden = [token], outputs.hidden[0][-1:].copy()
+        assert guesses == outputs.top[0, : len(guesses)].tolist()
+
+    again = llm.generate(prompt + completion.tokens + text(1, 3), PARAMS)
+    assert again.stats.cached_tokens == len(tokens) - 1
+    assert outcome(again) == outcome(afresh("qwen35", prompt + completion.tokens + text(1, 3)))
+
+
+def test_the_head_is_used_by_default_and_cannot_be_asked_of_a_model_with_none(load):
+    assert "head" in engine_of(load("qwen35", draft="auto")).loaded.settings.sources
+    with pytest.raises(Error, match="needs a model with a multi-token head"):
+        load("lfm2", draft="head")
+
+
+def test_the_planner_knows_that_more_rows_read_more_experts():
+    config = FAMILIES["qwen3_moe"].config(context=16, layers=1, experts=64, experts_used=2)
+    growth = expert_growth(config)
+    assert growth(1) == pytest.approx(1)
+    assert 1 < growth(2) < 2
+    assert growth(8) - growth(1) == pytest.approx((growth(2) - 1) * sum((62 / 64) ** n for n in range(7)))
+    assert expert_growth(FAMILIES["llama"].config(context=16))(8) == 1
+
+    dense, sparse = StepCosts(), StepCosts(growth)
+    for costs in dense, sparse:
+        costs.observe(rows=1, seconds=1.0)
+    assert sparse.seconds(1) == pytest.approx(dense.seconds(1))
+    assert sparse.seconds(2) > 1.2 * dense.seconds(2)
