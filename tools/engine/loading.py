@@ -118,7 +118,7 @@ def load(options: LoadOptions, progress: Progress = no_progress) -> Loaded:
         revision=options.revision,
         chat_template=options.chat_template,
     )
-    head = getattr(files, "draft_head", None) if "head" in MODES[options.draft] and not budget else None
+    head = files.draft_head if "head" in MODES[options.draft] and not budget else None
     has_head = bool(head and not missing_features(backend, head))
     settings = settings_for(options.draft, has_draft_model, files.checkpoint.weight_count, has_head)
     plans = [_target_plan(files.checkpoint, options.context, settings)]
