@@ -7,7 +7,7 @@ Every thread count of every engine takes a turn in each round, and so does a rea
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from statistics import median
 from typing import Annotated, Any
 
@@ -20,7 +20,7 @@ from ...backends.registry import load_models
 from ..engine.loading import LoadOptions, load
 from .figures.script import run_script
 from .harness.peer import LlamaCpp, every_setting
-from .harness.steps import Ours, Side, decode_bytes
+from .harness.steps import Onward, Ours, Side, decode_bytes
 from .harness.timing import interleave, median_ratio, seconds
 
 BANDWIDTH = "read bandwidth"
@@ -78,20 +78,27 @@ def measure_scaling(
 ) -> dict[int, dict[str, Any]]:
     """Time a prefill of `prompt` tokens, and three times as many rounds of decoding after `depth` tokens."""
     *fewer, most = counts = sorted(set(thread_counts))
-    context = max(prompt, depth + 1)
+    context = max(
+        prompt, depth + 3 * rounds * (1 + DECODE_STEPS) * len(counts)
+    )  # if no step can be taken back
     loaded = load(LoadOptions(model, threads=most, context=context, draft="none"))
     models = {count: load_models(loaded.backend, [loaded.target.plan], count)[0] for count in fewer}
     models[most] = loaded.target
     peers = every_setting(loaded.files.path, most, context) if with_peer else []
     tokens = np.random.default_rng(0).integers(loaded.target.config.vocabulary, size=context).tolist()
 
+    @cache
+    def as_side(side: Side) -> Side:
+        return Onward(side) if loaded.target.cache.recurs else side
+
+    @cache
     def sides(threads: int) -> list[Side]:
         return [Ours(models[threads]), *peers]
 
     def timed(measure: Callable[[Side], float], side: Side, threads: int) -> float:
         if isinstance(side, LlamaCpp):
             side.use_threads(threads)
-        return measure(side)
+        return measure(as_side(side))
 
     def turns(measure: Callable[[Side], float]) -> dict[Turn, Callable[[], float]]:
         return {

@@ -68,7 +68,7 @@ def test_each_of_many_prompts_gets_its_solo_tokens(llm, tiny, params):
 
 
 def test_requests_queue_when_the_cache_is_small(tiny, llm, monkeypatch):
-    monkeypatch.setattr("tritspec.tools.engine.loading.kv_bytes", lambda config: 2**60)
+    monkeypatch.setattr("tritspec.tools.engine.loading.position_bytes", lambda states: 2**60)
     together = LLM(tiny).generate_many(PROMPTS, PARAMS)
     assert [one.tokens for one in together] == [one.tokens for one in llm.generate_many(PROMPTS, PARAMS)]
 

@@ -103,7 +103,7 @@ def test_conversations_with_one_system_prompt_keep_their_own_caches(tiny):
 
 def test_answers_that_outgrow_the_cache_take_turns_and_lose_nothing(tiny, alone, monkeypatch):
     monkeypatch.setattr(
-        "tritspec.tools.engine.loading.kv_bytes", lambda config: 2**60
+        "tritspec.tools.engine.loading.position_bytes", lambda states: 2**60
     )  # room for one context
     monkeypatch.setattr("tritspec.tools.engine.scheduling.sequences.HEADROOM", 4)
     monkeypatch.setattr("tritspec.tools.engine.drafting.settings.ADAPLD_PAYS_FROM", 0)

@@ -13,7 +13,10 @@ from ....backends.checkpoint import Progress, no_progress
 from ....backends.codegen.panels import packed_shape
 from ....backends.contract import MAX_ROWS, Model
 from ....backends.llvm.runtime.bandwidth import BandwidthMeter
+from ....refimpl.decoder import TABLES
+from ....refimpl.experts import STACKS
 from ....refimpl.kv import chain
+from ....refimpl.models.mixture import MixtureConfig
 from ....refimpl.state import step_bytes as state_bytes
 from ...engine.loading import Loaded
 from .timing import interleave, median_ratio, seconds, settle
@@ -43,12 +46,37 @@ class Ours:
             self._model.cache.commit(0, range(len(piece)))
 
 
+class Onward:
+    """Runs a side whose recurrent state cannot be cut back: each step after a prompt follows the last."""
+
+    def __init__(self, side: Side) -> None:
+        self.name = side.name
+        self._side = side
+        self._end = 0
+
+    def run(self, tokens: Sequence[int], position: int, every_row: bool = False) -> None:
+        position = max(position, self._end) if position else 0
+        self._side.run(tokens, position, every_row)
+        self._end = position + len(tokens)
+
+
+def steps_context(depth: int, row_counts: Sequence[int]) -> int:
+    """Count the positions that `measure_steps` needs, if no step can be taken back."""
+    return depth + (1 + REPEATS) * sum(row_counts)
+
+
 def weight_bytes(model: Model) -> int:
-    """Count the weight bytes that one step reads, leaving out an embedding that is not also the head."""
-    tensors = dict(model.plan.checkpoint.tensors)
-    if not model.config.tied_head:
-        del tensors["embedding"]
-    return sum(math.prod(packed_shape(t.format, t.shape, 1)) for t in tensors.values() if len(t.shape) == 2)
+    """Count the weight bytes that one row reads: its own experts, and no table that it only looks up."""
+    config = model.config
+    looked_up = set(TABLES) - ({"embedding"} if config.tied_head else set())
+    total = 0
+    for name, tensor in model.plan.checkpoint.tensors.items():
+        if len(tensor.shape) == 2 and name not in looked_up:
+            size = math.prod(packed_shape(tensor.format, tensor.shape, 1))
+            if isinstance(config, MixtureConfig) and name.endswith(STACKS):
+                size = size * config.experts_used // config.experts
+            total += size
+    return total
 
 
 def decode_bytes(model: Model, depth: int) -> int:
@@ -65,7 +93,7 @@ def measure_steps(
 ) -> dict[str, Any]:
     """Prefill `depth` tokens, then time steps of each row count after them. Figures are medians."""
     model = loaded.target
-    sides = [Ours(model), *peers]
+    sides = [Onward(side) if model.cache.recurs else side for side in (Ours(model), *peers)]
     tokens = np.random.default_rng(0).integers(model.config.vocabulary, size=depth + max(row_counts)).tolist()
     meter = BandwidthMeter(loaded.threads)
     bandwidths = []

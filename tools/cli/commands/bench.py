@@ -104,10 +104,10 @@ def _steps(
     flags: ModelFlags, steps: StepFlags, with_peer: bool, progress: "Progress"
 ) -> tuple["Loaded", dict[str, Any]]:
     from ...bench.harness.peer import every_setting
-    from ...bench.harness.steps import measure_steps
+    from ...bench.harness.steps import measure_steps, steps_context
 
     row_counts = _row_counts(steps.rows)
-    context = steps.depth + row_counts[-1]
+    context = steps_context(steps.depth, row_counts)
     loaded = _load(flags, progress, context=context, draft="none")
     peers = every_setting(loaded.files.path, loaded.threads, context) if with_peer else []
     return loaded, measure_steps(
