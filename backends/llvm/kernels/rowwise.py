@@ -3,6 +3,7 @@
 Those that treat each head or run of columns alone can compute part of a row.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
@@ -12,7 +13,8 @@ from numpy.typing import NDArray
 from ....refimpl.arithmetic import STRIDES, Floats
 from ....refimpl.hadamard import DISTANCES, POINTS
 from ...codegen.call import Call, Float, FloatPointer, Int, IntPointer, Kernel
-from ...codegen.vector import F32, I32, Value
+from ...codegen.vector import F32, I32, Value, Variable
+from .columns import copy
 
 
 def _runs(k: Kernel, columns: Value, length: Value) -> AbstractContextManager[Value]:
@@ -114,20 +116,40 @@ def _emit_rope(
             (out + head + i).store((x + head + i).load(lanes, head_dim - i), head_dim - i)
 
 
-def hadamard(x: Floats, out: Floats) -> Call:
-    return Call(_emit_hadamard, x, out, x.shape[1]).in_parts(x.shape[1], POINTS)
+def hadamard(x: Floats, out: Floats, points: int = POINTS) -> Call:
+    call = Call(_emit_hadamard, x, out, x.shape[1], points, 1 / math.sqrt(points))
+    return call.in_parts(x.shape[1], points)
 
 
-def _emit_hadamard(k: Kernel, x: FloatPointer, out: FloatPointer, width: Int) -> None:
+def _emit_hadamard(
+    k: Kernel, x: FloatPointer, out: FloatPointer, width: Int, points: Int, scale: Float
+) -> None:
+    """The first pass mixes columns within registers. Each longer distance takes a pass over `out`."""
     x += k.item * width
     out += k.item * width
-    whole = width - width % POINTS
-    with k.loop(k.stop.at_most(whole), step=POINTS, start=k.start) as i:
+    whole = width - width % points
+    stop = k.stop.at_most(whole)
+
+    def store(at: Value, values: Value, mixed: Value | int) -> None:
+        """Scale the values if this pass is the last. A product with 1 changes no bit."""
+        (out + at).store(values * points.equals(mixed).select(scale, 1.0))
+
+    with k.loop(stop, step=POINTS, start=k.start) as i:
         run = (x + i).load(POINTS)
         for distance in DISTANCES:  # the second of a pair is a - b, which is a + -b to the bit
             signs = k.constant(I32, [-(2**31) if lane & distance else 0 for lane in range(POINTS)], POINTS)
             run = run.shuffle([lane ^ distance for lane in range(POINTS)]) + (run.view(I32) ^ signs).view(F32)
-        (out + i).store(run * (1 / 8))
+        store(i, run, POINTS)
+
+    lanes, apart = k.target.panel, Variable(k.index(POINTS))
+    with k.forever() as passes:
+        passes.leave_if(apart >= points)
+        with k.loop(stop, step=apart * 2, start=k.start) as first, k.loop(first + apart, lanes, first) as i:
+            a, b = (out + i).load(lanes), (out + i + apart).load(lanes)
+            store(i, a + b, apart * 2)
+            store(i + apart, a - b, apart * 2)
+        apart += apart
+
     with k.loop(k.stop.at_most(width), start=k.start.at_least(whole)) as i:
         out[i] = x[i]
 
@@ -138,8 +160,4 @@ def select(x: Floats, rows: NDArray[np.int32], out: Floats) -> Call:
 
 
 def _emit_select(k: Kernel, x: FloatPointer, rows: IntPointer, out: FloatPointer, width: Int) -> None:
-    x += k.index(rows[k.item]) * width
-    out += k.item * width
-    lanes = k.target.panel
-    with k.loop(width, step=lanes) as i:
-        (out + i).store((x + i).load(lanes, width - i), width - i)
+    copy(k, x + k.index(rows[k.item]) * width, out + k.item * width, width)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from llvm_targets import EVERY_TARGET, target_name
+from llvm_targets import EVERY_TARGET, RUNNABLE, target_name
 
 from tritspec.backends.llvm.standalone import SingleKernels
 from tritspec.refimpl.operations import REFERENCE
@@ -46,3 +46,10 @@ def test_each_kernel_gives_the_references_bits(target):
         with np.errstate(all="ignore"):
             expected = REFERENCE[name](*arguments)
         assert_same_bits(kernels[name](*arguments), expected)
+
+
+@pytest.mark.parametrize("points", [64, 128, 1024])
+def test_a_lone_rows_hadamard_transform_is_cut_between_its_runs(points):
+    x = floats(1, 3 * points + 70)
+    hadamard = SingleKernels(RUNNABLE[0], threads=3).kernels()["hadamard"]
+    assert_same_bits(hadamard(x, points=points), REFERENCE["hadamard"](x, points=points))
