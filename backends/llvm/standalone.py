@@ -20,13 +20,14 @@ from ...refimpl.operations import OPERATIONS, Kernels, Operation
 from ...refimpl.weight_domain import check_table, check_tokens
 from ...refimpl.weights import Layout, Matrix, ternary_layout, whole_row
 from ..codegen import embed
-from ..codegen.arena import Buffer, allocate
+from ..codegen.arena import Buffer, aligned, allocate
 from ..codegen.call import Array, Call, as_rows, convert_arrays, count
 from ..codegen.panels import Packed, prepared
 from ..codegen.targets import Target
 from .kernels import inputs, linear, trits
 from .kernels.attention import attention
 from .kernels.by_row import row_kernel
+from .kernels.experts import Groups, expert_items, expert_linear, group_rows
 from .kernels.sample import Sampler
 from .kernels.tiles import TileBuffers, Tiles
 from .kernels.top_k import top_k
@@ -143,6 +144,28 @@ class SingleKernels:
         out = _output(out, (len(x), packed.shape[0]))
         source = self._quantize(x, packed.format) if isinstance(packed.format, Layout) else x
         self._run(linear.linear(np.ascontiguousarray(source), packed, count(len(x)), out), len(packed.panels))
+        return out
+
+    def expert_linear(
+        self, x: Floats, matrix: Matrix, chosen: Chosen, experts: int, out: Floats | None = None
+    ) -> Floats:
+        expert_domain.check_expert_linear(x, matrix, chosen, experts)
+        outputs, columns = matrix.shape[0] // experts, matrix.shape[1]
+        out = _output(out, (len(x), chosen.shape[1] * outputs))
+        # In a model each expert is whole panels already. Here its last row is repeated until it is.
+        within = np.arange(aligned(outputs, self.target.panel)).clip(max=outputs - 1)
+        stack = self.prepare(matrix[np.add.outer(np.arange(experts) * outputs, within).ravel()])
+
+        buffer = Groups.buffer(experts, chosen.size)
+        allocate([buffer])
+        groups = Groups.of(buffer.array, experts)
+        self._run(group_rows(np.ascontiguousarray(chosen), count(len(x)), groups), 1)
+        source = np.ascontiguousarray(x).reshape(-1, columns)
+        if isinstance(stack.format, Layout):
+            source = self._quantize(source, stack.format)
+        is_shared = x.shape[1] == columns
+        call = expert_linear(source, stack, groups, chosen.shape[1], is_shared, out)
+        self._run(call, expert_items(stack, experts, chosen.shape[1]))
         return out
 
     def top_k(self, logits: Floats, k: int, out: NDArray[np.int32] | None = None) -> NDArray[np.int32]:

@@ -6,7 +6,7 @@ of an item is some of its tiles.
 
 from collections.abc import Callable
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,13 +19,22 @@ from ...codegen.vector import F32, I16, I32, Pointer, Value, Variable
 from ...codegen.widely_linear import add_complex_product
 from .add_subtract import add_subtract_row
 from .inputs import InputBlock
-from .prefetch import Prefetch, weight_prefetch
+from .prefetch import Panel, Prefetch, weight_prefetch
 
 HALVES = range(2)  # a panel is two vectors wide
 _GRAIN = 16  # rows: enough to pay for a second thread's reading the same panel
 _PARTS_A_THREAD = 16
 
 Tile = dict[tuple[int, int], Variable]  # a vector of sums for each (input row, half of the panel)
+
+
+class Rows(NamedTuple):
+    """The rows that pass over a panel, and where each has its inputs and its outputs."""
+
+    number: Value
+    input_bytes: Value
+    input: Callable[[Value], Pointer]
+    output: Callable[[Value], Pointer]
 
 
 def linear(x: Array, matrix: Packed, rows: Count, out: Floats) -> Call:
@@ -48,30 +57,38 @@ def _emit_linear(
     *,
     format: Layout | np.dtype[Any],
 ) -> None:
-    lanes = k.target.lanes
-    rows = row_count[0]
-    panel = panels + k.item * panel_bytes
+    rows = Rows(
+        row_count[0], row_bytes, lambda row: inputs + row * row_bytes, lambda row: out + row * outputs
+    )
+    panel = Panel(format, panels + k.item * panel_bytes, panel_bytes, k.item, k.upcoming)
+    multiply_panel(k, panel, rows, outputs)
+
+
+def multiply_panel(k: Kernel, panel: Panel, rows: Rows, outputs: Value) -> None:
+    """Compute one panel's outputs, for the tiles of rows that are in the kernel's part."""
+    lanes, format = k.target.lanes, panel.format
     if k.target.registers == 16:  # so few that a tall tile spills some
         k.align_stack(4 * lanes)
     parts = format.parts if isinstance(format, Layout) else 1
     inputs_are_float = isinstance(format, Layout) and format.inputs == "float"
     tile_rows = 1 if inputs_are_float else k.target.tile_rows // parts
-    tiles = rows.ceil_div(tile_rows)
-    first_tile, stop_tile = (row.at_most(rows) * tiles // rows.at_least(1) for row in (k.start, k.stop))
-    first = Variable(rows * first_tile // tiles.at_least(1))
+    count = rows.number
+    tiles = count.ceil_div(tile_rows)
+    first_tile, stop_tile = (row.at_most(count) * tiles // count.at_least(1) for row in (k.start, k.stop))
+    first = Variable(count * first_tile // tiles.at_least(1))
 
     with k.loop(stop_tile, start=first_tile) as tile:
-        height = rows * (tile + 1) // tiles - first  # even tiles: 5 rows are 2 + 3
+        height = count * (tile + 1) // tiles - first  # even tiles: 5 rows are 2 + 3
         for size in range(1, tile_rows + 1):
             with k.when(height.equals(size)):
-                xs = [inputs + (first + row) * row_bytes for row in range(size)]
-                prefetch = weight_prefetch(k, format, panel, panel_bytes, size, tile, tiles)
-                for (row, half), total in _tile(k, format, panel, xs, row_bytes, prefetch).items():
+                xs = [rows.input(first + row) for row in range(size)]
+                prefetch = weight_prefetch(k, panel, size, tile, tiles)
+                for (row, half), total in _tile(k, format, panel.at, xs, rows.input_bytes, prefetch).items():
                     if parts == 2:  # the halves of a complex panel go to the halves of the row
-                        output, end = outputs // 2 * half + k.item * lanes, outputs // 2 * (half + 1)
+                        output, end = outputs // 2 * half + panel.number * lanes, outputs // 2 * (half + 1)
                     else:
-                        output, end = k.item * k.target.panel + half * lanes, outputs
-                    (out + (first + row) * outputs + output).store(total, end - output)
+                        output, end = panel.number * k.target.panel + half * lanes, outputs
+                    (rows.output(first + row) + output).store(total, end - output)
         first += height
 
 

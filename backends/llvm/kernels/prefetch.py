@@ -6,7 +6,7 @@ busy, a target asks for several streams, and the data to come is fetched that ma
 
 from collections.abc import Callable, Sequence
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,21 +22,23 @@ DISTANCE = 1024  # bytes; about what memory delivers to one core within its late
 Prefetch = Callable[[Value, int], None]  # called with the offset and number of the elements about to be used
 
 
-def weight_prefetch(
-    k: Kernel,
-    format: Layout | np.dtype[Any],
-    panel: Pointer,
-    panel_bytes: Value,
-    rows: int,
-    tile: Value,
-    tiles: Value,
-) -> Prefetch:
+class Panel(NamedTuple):
+    """One panel of a matrix, inside a kernel."""
+
+    format: Layout | np.dtype[Any]
+    at: Pointer
+    size: Value  # in bytes
+    number: Value  # among the matrix's panels
+    upcoming: Pointer  # the panel that the thread reads next
+
+
+def weight_prefetch(k: Kernel, panel: Panel, rows: int, tile: Value, tiles: Value) -> Prefetch:
     """The tiles take turns to fetch the upcoming panel, so memory is busy during all of them."""
-    streams = _streams(k, format, rows)
+    streams = _streams(k, panel.format, rows)
     turns = tiles * streams
-    starts = [k.upcoming + panel_bytes * (tiles * stream + tile) // turns for stream in range(streams)]
+    starts = [panel.upcoming + panel.size * (tiles * stream + tile) // turns for stream in range(streams)]
     if streams == 1:  # a lone tile then does best just ahead of itself
-        starts = [starts[0].unless(tiles.equals(1), panel + _lead(format, k.target.panel))]
+        starts = [starts[0].unless(tiles.equals(1), panel.at + _lead(panel.format, k.target.panel))]
     pace = turns.like(2**16) // turns + 1
     return lambda offset, size: _fetch(starts, offset * pace >> 16, size)
 
