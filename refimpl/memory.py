@@ -125,6 +125,24 @@ def kept_chunks(budget: int, held: int, frame: int) -> int:
     return (budget - least_budget(held, frame)) // frame
 
 
+def least_expert_room(frame: int, largest_expert: int) -> int:
+    """The bytes for two batches of experts' matrices, in a budget whose models have any (spec MEMORY-8).
+
+    >>> [least_expert_room(frame=100, largest_expert=size) for size in (0, 30, 150)]
+    [0, 200, 300]
+    """
+    return SLOTS * max(frame, largest_expert) if largest_expert else 0
+
+
+def spare_bytes(budget: int, held: int, frame: int, chunks: int) -> int:
+    """What is left for more experts once all the chunks stay, which every step needs (spec MEMORY-8).
+
+    >>> [spare_bytes(budget, held=500, frame=100, chunks=3) for budget in (950, 1050)]
+    [0, 50]
+    """
+    return max(0, budget - least_budget(held, frame) - chunks * frame)
+
+
 class StreamedCosts(StepCosts):
     """The planner's costs, for a model that tells how long each step waited for the disk (spec MEMORY-7).
 

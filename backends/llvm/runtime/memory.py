@@ -5,7 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from ....refimpl.errors import Error
-from ....refimpl.memory import frame_size, keeping_order, kept_chunks, least_budget
+from ....refimpl.memory import (
+    frame_size,
+    keeping_order,
+    kept_chunks,
+    least_budget,
+    least_expert_room,
+    spare_bytes,
+)
 from ...checkpoint import Checkpoint, Progress, no_progress
 from ...codegen.arena import allocate, release, release_freed_heap, reserve
 from ...codegen.panels import Packed
@@ -13,6 +20,7 @@ from ...codegen.repack import Image
 from ...codegen.targets import Target
 from ...contract import Model, ModelPlan
 from ..kernels.trits import packing_kernels
+from .expert_paging import ExpertCache, expert_bytes
 from .kv import PAGE, pages_for
 from .model import LoweredStep, NativeModel
 from .paging import Sites, Staging, WeightPager
@@ -39,7 +47,7 @@ def load_within(
             file.read(offset, vector.view(np.uint8))
         pagers.append(WeightPager(target, model.sites(), file, staging, progress))
     release_freed_heap()  # or their temporary memory would stay, beside a budget that is then full
-    memory = _Memory(budget, needs, pagers)
+    memory = _Memory(budget, needs, pagers, staging.experts)
     memory.settle(progress)
     return [StreamedModel(memory, index, pool) for index in range(len(plans))]
 
@@ -83,12 +91,17 @@ class _Needs:
         self.models = [_Outline(target, plan, threads, checkpoints) for plan in plans]
         self._fixed = allocate(*(model.step.buffers() for model in self.models))
         uses = []
+        stacks = []
         for model in self.models:
             sites = model.sites()
             vectors = sum(vector.nbytes for vector in model.vectors.values())
             self._fixed += sites.lookup_bytes + vectors - model.step.inputs.storage.pages.nbytes
             uses += sites.uses
+            stacks += sites.stacks
         self.frame = frame_size(uses)
+        largest_expert = max((expert_bytes(site.task) for site in stacks), default=0)
+        self.expert_room = least_expert_room(self.frame, largest_expert)
+        self._fixed += self.expert_room
 
     def held(self, pages: Sequence[int]) -> int:
         """The bytes that cannot be streamed, when each model has touched so many pages of its cache."""
@@ -97,11 +110,14 @@ class _Needs:
 
 
 class _Memory:
-    """Divides the budget between KV pages and resident weights."""
+    """Divides the budget between KV pages, resident chunks and recently chosen experts, in that order."""
 
-    def __init__(self, budget: int, needs: _Needs, pagers: Sequence[WeightPager]) -> None:
+    def __init__(
+        self, budget: int, needs: _Needs, pagers: Sequence[WeightPager], experts: ExpertCache
+    ) -> None:
         self.needs = needs
         self.pagers = pagers
+        self._experts = experts
         self._budget = budget
         self._order = keeping_order([len(pager.chunks) for pager in pagers])
         self._touched = [0] * len(pagers)
@@ -121,6 +137,8 @@ class _Memory:
             self.settle()
 
     def settle(self, progress: Progress = no_progress) -> None:
+        spare = spare_bytes(self._budget, self.needs.held(self._touched), self.needs.frame, len(self._order))
+        self._experts.resize(self.needs.expert_room + spare)
         kept = min(self._room(self._touched), len(self._order))
         for model, chunk in self._order[kept:]:
             self.pagers[model].drop(chunk)

@@ -4,12 +4,12 @@ Weight pointers are placeholders until their chunk is read. Each product is spli
 calls are pointed at wherever their panels are. A panel's outputs depend on no other panel, so no bit changes.
 """
 
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,11 +22,11 @@ from ...codegen.call import address, count
 from ...codegen.panels import Packed
 from ...codegen.targets import Target
 from ...graph import Weight
-from ...threads import refusing_threads
 from ..lowering import Task
+from .expert_paging import ExpertCache, ExpertPager, PagedStack
 from .model import LoweredStep
 from .program import ParallelLoop, Program
-from .weight_file import WeightFile
+from .weight_file import Readers, WeightFile
 
 Frame = NDArray[np.uint8]  # the memory of one chunk
 
@@ -53,12 +53,14 @@ class Sites:
     def __init__(self, step: LoweredStep, offsets: Mapping[str, int]) -> None:
         self.loops = step.loops
         self.products: list[Site] = []
+        self.stacks: list[Site] = []
         self.lookups: list[Site] = []
+        by_split = {"outputs": self.products, "experts": self.stacks}
         for loop, group in enumerate(step.groups):
             for call, task in enumerate(group):
                 if task.node is None:
                     continue
-                sites = self.products if task.node.operation.split == "outputs" else self.lookups
+                sites = by_split.get(task.node.operation.split, self.lookups)
                 for name in (source.name for source in task.node.inputs if isinstance(source, Weight)):
                     if isinstance(matrix := step.schedule.weights[name], Packed):
                         sites.append(Site(loop, call, task, matrix, offsets[name]))
@@ -70,20 +72,16 @@ class Sites:
 
 
 class Staging:
-    """Two staging buffers, each with a thread that fills it. Models that are loaded together share them."""
+    """Two staging buffers, each with a thread that fills it, and the experts' cache. Models share them."""
 
     def __init__(self, frame: int) -> None:
         self.frames = [reserve(frame) for _ in range(SLOTS)]
-        self._process = 0
-        self._readers: list[ThreadPoolExecutor] = []
+        self.experts = ExpertCache(frame)
+        self._readers = [Readers(1) for _ in self.frames]
 
     def fill(self, buffer: int, read: Callable[[Frame], None]) -> Future[None]:
         """A buffer's reads run in order, so one that an interrupted step left behind harms nothing."""
-        if self._process != os.getpid():  # a fork keeps no threads
-            self._readers = [ThreadPoolExecutor(1, "tritspec-reader") for _ in self.frames]
-            self._process = os.getpid()
-        with refusing_threads():
-            return self._readers[buffer].submit(read, self.frames[buffer])
+        return self._readers[buffer].submit(read, self.frames[buffer])
 
 
 class WeightPager:
@@ -119,6 +117,11 @@ class WeightPager:
 
         self.program = Program(target, loops, progress)
         self._lookups = [_Lookup(site, self.program, self._starts[site.loop]) for site in sites.lookups]
+        stacks = [
+            PagedStack(self.program, self._starts[site.loop], site.task, file, site.offset)
+            for site in sites.stacks
+        ]
+        self._experts = ExpertPager(stacks, staging.experts)
 
     def keep(self, chunk: int) -> None:
         if chunk not in self._kept:
@@ -138,8 +141,12 @@ class WeightPager:
         for lookup in self._lookups:
             if lookup.site.loop in wanted:
                 lookup.gather(self.file)
-        done = self._starts[wanted.start]
-        stop = self._starts[wanted.stop]
+        self._experts.waited = 0.0
+        with_experts = partial(self._experts.run, compute=compute)
+        waited = self._run_chunks(self._starts[wanted.start], self._starts[wanted.stop], with_experts)
+        return waited + self._experts.waited
+
+    def _run_chunks(self, done: int, stop: int, compute: Callable[[range], None]) -> float:
         streamed = [
             chunk
             for chunk, span in enumerate(self._spans)

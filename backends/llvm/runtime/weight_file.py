@@ -4,8 +4,11 @@ import math
 import os
 import tempfile
 import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from io import BufferedRandom, BufferedReader
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +18,7 @@ from ...cache import cache_folder, cannot_write, make_cache_folder
 from ...checkpoint import Progress
 from ...codegen.repack import Image
 from ...reading import read_at
+from ...threads import refusing_threads
 
 MOST_CONVERTERS = 4  # malloc keeps some of what each thread has used
 CONVERSION_BYTES = 32  # of temporary arrays, at most, for each weight of a piece
@@ -53,6 +57,24 @@ class WeightFile:
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self.fileno())
         return status.st_size, status.st_mtime_ns
+
+
+class Readers:
+    """Threads that read beside a step's computation."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._start()
+
+    def _start(self) -> None:
+        self._executor = ThreadPoolExecutor(self._threads, "tritspec-reader")
+        self._process = os.getpid()
+
+    def submit(self, read: Callable[..., None], *arguments: Any) -> Future[None]:
+        if self._process != os.getpid():  # a fork keeps no threads
+            self._start()
+        with refusing_threads():
+            return self._executor.submit(read, *arguments)
 
 
 def _open(image: Image, threads: int, progress: Progress) -> BufferedReader | BufferedRandom:
