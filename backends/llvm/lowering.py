@@ -5,8 +5,7 @@ or they go row by row, so that one thread can take a row through all of them.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +18,7 @@ from ..codegen.call import Array, Call, count
 from ..codegen.targets import Target
 from ..contract import MAX_ROWS
 from ..graph import SELECT, Input, Node, StepInput, Weight
+from .expert_lowering import ExpertLowering
 from .kernels.attention import attention
 from .kernels.by_row import row_kernel
 from .kernels.inputs import prepare_inputs, prepared_bytes
@@ -28,29 +28,7 @@ from .kernels.tiles import Phase
 from .runtime.kv import store
 from .runtime.program import ParallelLoop, common_cut
 from .runtime.step import StepInputs
-
-
-@dataclass(eq=False)
-class Task:
-    """A kernel call that still lacks its addresses."""
-
-    kernel: Callable[..., Call]
-    arguments: Sequence[Any]  # a task or a buffer stands for its array
-    result: Buffer
-    rows: Buffer  # the count of the rows that it covers
-    items: Buffer | int | None = None  # None where an item is a row and needs only that row of its sources
-    options: Mapping[str, Any] = field(default_factory=dict)
-    node: Node | None = None  # unless it only prepares for one
-    stage: int = 0
-
-    @property
-    def array(self) -> Array:
-        return self.result.array
-
-    def call(self) -> Call:
-        """Make the call, once the buffers are allocated."""
-        arguments = [each.array if isinstance(each, Task | Buffer) else each for each in self.arguments]
-        return self.kernel(*arguments, out=self.array, **self.options)
+from .task import Task
 
 
 class Schedule:
@@ -65,6 +43,7 @@ class Schedule:
         self._target = target
         self._inputs = inputs
         self._quantized: dict[tuple[Task, Layout], Task] = {}
+        self._experts = ExpertLowering(self._add, self._quantize)
         for node in nodes:
             task = self.task_of[node] = self._add(self._lower(node))
             task.node = node
@@ -87,6 +66,8 @@ class Schedule:
             x, matrix = arguments
             source = self._quantize(x, matrix.format) if isinstance(matrix.format, Layout) else x
             return Task(linear, (source, matrix, rows), result, rows, items=len(matrix.panels))
+        if node.operation.split == "experts":
+            return self._experts.lower(arguments, result, rows)
         if node.operation.split == "heads":
             return self._lower_attention(node, arguments, result, rows)
         return Task(row_kernel(node.operation), arguments, result, rows, options=node.options)
