@@ -117,7 +117,7 @@ class _Memory:
     ) -> None:
         self.needs = needs
         self.pagers = pagers
-        self._experts = experts
+        self.experts = experts
         self._budget = budget
         self._order = keeping_order([len(pager.chunks) for pager in pagers])
         self._touched = [0] * len(pagers)
@@ -138,7 +138,7 @@ class _Memory:
 
     def settle(self, progress: Progress = no_progress) -> None:
         spare = spare_bytes(self._budget, self.needs.held(self._touched), self.needs.frame, len(self._order))
-        self._experts.resize(self.needs.expert_room + spare)
+        self.experts.resize(self.needs.expert_room + spare)
         kept = min(self._room(self._touched), len(self._order))
         for model, chunk in self._order[kept:]:
             self.pagers[model].drop(chunk)
