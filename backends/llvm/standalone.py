@@ -160,9 +160,8 @@ class SingleKernels:
         allocate([buffer])
         groups = Groups.of(buffer.array, experts)
         self._run(group_rows(np.ascontiguousarray(chosen), count(len(x)), groups), 1)
-        source = np.ascontiguousarray(x).reshape(-1, columns)
-        if isinstance(stack.format, Layout):
-            source = self._quantize(source, stack.format)
+        floats = np.ascontiguousarray(x).reshape(-1, columns)
+        source = self._quantize(floats, stack.format) if isinstance(stack.format, Layout) else floats
         is_shared = x.shape[1] == columns
         call = expert_linear(source, stack, groups, chosen.shape[1], is_shared, out)
         self._run(call, expert_items(stack, experts, chosen.shape[1]))

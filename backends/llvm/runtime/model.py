@@ -16,7 +16,8 @@ from ...codegen.targets import Target
 from ...contract import Model, ModelPlan, Outputs
 from ...graph import StepInput, trace
 from ..kernels.trits import packing_kernels
-from ..lowering import Schedule, Task, loops_of
+from ..lowering import Schedule, loops_of
+from ..task import Task
 from .kv import PagedCache
 from .pool import Pool
 from .program import ParallelLoop, Program

@@ -22,7 +22,7 @@ from ...codegen.call import address, count
 from ...codegen.panels import Packed
 from ...codegen.targets import Target
 from ...graph import Weight
-from ..lowering import Task
+from ..task import Task
 from .expert_paging import ExpertCache, ExpertPager, PagedStack
 from .model import LoweredStep
 from .program import ParallelLoop, Program
