@@ -81,7 +81,7 @@ def _attend(query: Floats, keys: Floats, values: Floats, scale: float | None, si
 
     products = (query[:, :, d] * keys[:, :, None, d] for d in range(head_dim))
     scores = sum_in_order(products) * score_scale(head_dim, scale)  # [positions, kv_heads, group]
-    if sinks is not None:
+    if sinks is not None:  # they come first, and `mixed` leaves their weights out
         scores = np.concatenate([sinks.reshape(1, kv_heads, -1), scores])
 
     weights = to_half(exp(scores - scores.max(axis=0))).astype(np.float32)[..., None]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from . import linear, mlp
 from .attention import attention_options
 from .encoder import encoder, encoder_head, encoder_shapes
+from .extra_ops import ExpertOps, RowOps, StateOps
 from .hadamard import POINTS
 from .rope import Rotation
 from .scaling import divide, multiply
@@ -99,10 +100,11 @@ class DecoderConfig:
         return attention_options(self.windows[layer] if self.windows else 0, self.attention_scale)
 
 
-class Ops(Protocol[Tensor]):
+class Ops(ExpertOps[Tensor], StateOps[Tensor], RowOps[Tensor], Protocol[Tensor]):
     """What a model is made of. Weights go by name, and the backend knows the step's rows.
 
-    `eager.EagerOps` computes each call at once, and `backends.graph.Tracer` records it as a node.
+    `eager.EagerOps` computes each call at once, and `backends.graph.Tracer` records it as a node. Llama
+    needs only the methods that are written here, and none that are inherited.
     """
 
     def embed(self, table: str) -> Tensor: ...
@@ -135,47 +137,8 @@ class Ops(Protocol[Tensor]):
     def apply(self, formula: Callable[..., Any], *arguments: Tensor | float) -> Tensor:
         """Run any elementwise operation."""
 
-    # The rest is for the models in `models/`. Each runs the reference function of its name, or says more.
-    def columns(self, x: Tensor, start: int, stop: int) -> Tensor: ...
-    def concatenate(self, x: Tensor, y: Tensor) -> Tensor: ...
-    def top_k(self, scores: Tensor, k: int) -> Tensor: ...
-    def routing_weights(self, scores: Tensor, chosen: Tensor, softmax: bool, epsilon: float) -> Tensor: ...
-    def expert_linear(self, x: Tensor, matrix: str, chosen: Tensor, experts: int) -> Tensor: ...
-    def expert_rows(self, vectors: str, chosen: Tensor, experts: int) -> Tensor: ...
-    def weighted_sum(self, x: Tensor, weights: Tensor) -> Tensor: ...
-    def width(self, x: Tensor) -> int: ...
-
     def product(self, x: Tensor, y: Tensor) -> Tensor:
         return self.apply(linear.product, x, y)
-
-    def scale(self, x: Tensor, gain: str) -> Tensor:
-        """Take the `product` of each row and a weight."""
-
-    def plain_rms_norm(self, x: Tensor, width: int, epsilon: float, gain: float = 1.0) -> Tensor:
-        """Run `rms_norm` with one fixed gain for all of a run's `width` columns."""
-
-    def shared_attention(
-        self, layer: int, query: Tensor, *, window: int = 0, scale: float | None = None
-    ) -> Tensor:
-        """Attend to the keys and values that an earlier layer has stored."""
-
-    def convolve(self, x: Tensor, taps: str) -> Tensor:
-        """Take each row on from its parent's state, which has the name of the taps."""
-
-    def delta_rule(
-        self,
-        memory: str,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        log_decay: Tensor,
-        rate: Tensor,
-        tiled: bool,
-    ) -> Tensor:
-        """Take each row on from its parent's state of that name."""
-
-    def given_hidden(self) -> Tensor:
-        """Return the hidden states that came with the rows."""
 
     # A backend's own `Ops` may predate `apply`, so Llama and RoBERTa call these four by name.
     def add(self, x: Tensor, y: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from .arithmetic import Floats
 from .attention import attention_options
 from .decoder import DecoderConfig, Ops
 from .encoder import learned_positions
+from .errors import Error
 from .hadamard import POINTS
 from .kv import KVCache, Row
 from .operations import REFERENCE, Kernels
@@ -168,5 +169,6 @@ class EagerOps(Ops[Floats]):
         return int(x.shape[1])
 
     def given_hidden(self) -> Floats:
-        assert self.hidden is not None
+        if self.hidden is None:
+            raise Error("a draft head needs a hidden state for each row")
         return self.hidden

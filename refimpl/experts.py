@@ -35,19 +35,20 @@ def routing_weights(scores: Floats, chosen: Chosen, softmax: bool, epsilon: floa
 def expert_linear(x: Floats, matrix: Matrix, chosen: Chosen, experts: int) -> Floats:
     """Multiply each row by each of its experts' matrices: [rows, k * outputs] (spec EXPERT-2).
 
-    `matrix` is [experts * outputs, columns]. `x` is [rows, columns], or has an input for each of the k.
+    `matrix` is [experts * outputs, columns]. `x` is [rows, columns] if a row's experts share one input,
+    and [rows, k * columns] if each has its own.
 
     >>> expert_linear(np.float32([[2]]), np.float32([[1], [10], [100]]), np.int32([[2, 0]]), 3).tolist()
     [[200.0, 2.0]]
     """
     rows, k = chosen.shape
     outputs, columns = matrix.shape[0] // experts, matrix.shape[1]
-    inputs = np.broadcast_to(x.reshape(rows, x.shape[1] // columns, columns), (rows, k, columns))
+    parts = x.reshape(rows, x.shape[1] // columns, columns)  # [rows, 1 or k, columns]
+    inputs = np.broadcast_to(parts, (rows, k, columns))
     y = np.empty((rows, k, outputs), np.float32)
     for expert in np.unique(chosen):
-        y[chosen == expert] = linear(
-            inputs[chosen == expert], matrix[expert * outputs : (expert + 1) * outputs]
-        )
+        places = chosen == expert  # [rows, k]: all that chose it share one product
+        y[places] = linear(inputs[places], matrix[expert * outputs : (expert + 1) * outputs])
     return y.reshape(rows, k * outputs)
 
 

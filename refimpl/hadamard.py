@@ -11,6 +11,7 @@ POINTS = 64
 
 
 def distances(points: int) -> list[int]:
+    """List how far apart the paired columns lie in each round: 1, 2, 4 and so on, up to points / 2."""
     return [2**step for step in range(points.bit_length() - 1)]
 
 

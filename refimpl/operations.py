@@ -20,6 +20,8 @@ from .sampling import sample, top_k
 from .weights import embed
 
 Kernels = Mapping[str, Callable[..., Any]]
+# What a thread may compute alone. With "state", rows go in order, and only the state's parts are independent.
+Split = Literal["elements", "rows", "outputs", "heads", "experts", "state"]
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,7 @@ class Operation:
 
     reference: Callable[..., Any]
     clause: str
-    split: Literal[
-        "elements", "rows", "outputs", "heads", "experts", "state"
-    ]  # what a thread may compute alone
+    split: Split
 
     @property
     def name(self) -> str:

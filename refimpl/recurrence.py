@@ -54,6 +54,7 @@ def delta_rule(
     key_head = np.arange(heads) % key_heads if tiled else np.arange(heads) // (heads // key_heads)
 
     def recall(memory: Floats, key: Floats) -> Floats:
+        """Multiply each head's key, or query, by its memory."""
         return sum_in_order(memory[:, i] * key[:, i, None] for i in range(key_dim))  # [heads, value_dim]
 
     results = np.empty_like(values)
@@ -62,8 +63,8 @@ def delta_rule(
         key = keys[row].reshape(key_heads, key_dim)[key_head]
         value = values[row].reshape(heads, value_dim)
 
-        memory = memory * exp(log_decays[row])[:, None, None]
+        memory = memory * exp(log_decays[row])[:, None, None]  # every element fades
         delta = (value - recall(memory, key)) * rates[row, :, None]  # [heads, value_dim]
-        memory = memory + key[:, :, None] * delta[:, None, :]
+        memory = memory + key[:, :, None] * delta[:, None, :]  # an outer product
         results[row] = recall(memory, query).reshape(-1)
     return results, memory

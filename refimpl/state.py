@@ -24,6 +24,7 @@ States = Mapping[int | str, KeysAndValues | Recurrent]
 
 
 def recurs(states: States) -> bool:
+    """Say whether any of a model's states is recurrent."""
     return any(isinstance(state, Recurrent) for state in states.values())
 
 

@@ -26,6 +26,11 @@ FLOAT_INPUTS = (
 FLOAT_RESULTS = (*FLOAT_INPUTS, "attention", "embed")
 SHARES = {"linear": 10, "attention": 4, "embed": 2}  # the others have 1: most kernel code is in these
 
+# Each of these has a thorough sweep. `test_wrong_layers.py` has faults for the kernels of later models.
+SWEPT = tuple(
+    name for name in REFERENCE if any(each.kernel == name and each.space.thorough for each in CONTRACTS)
+)
+
 
 class Mutant(NamedTuple):
     description: str
@@ -33,7 +38,7 @@ class Mutant(NamedTuple):
     checks: tuple[str, ...]  # the patterns of the checks that can see it
 
 
-def pick_contract(rng, kernels=tuple(REFERENCE)):
+def pick_contract(rng, kernels=SWEPT):
     [kernel] = rng.choices(kernels, [SHARES.get(name, 1) for name in kernels])
     return rng.choice([each for each in CONTRACTS if each.kernel == kernel and each.space.thorough])
 

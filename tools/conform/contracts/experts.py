@@ -89,7 +89,7 @@ def _expert_rows(draw: Source, rows: int, width: int, experts: int, k: int) -> A
 
 @contract(
     "weighted_sum",
-    Space({"rows": _ROWS, "width": _WIDTH, "k": _K}, 2**19, thorough=False),
+    Space({"rows": _ROWS, "width": _WIDTH, "k": _K}, 2**19, each_size=(VARIED, "zeros"), thorough=False),
     large=(130, 2048, 8),
     timed=((128, 2048, 8),),
 )

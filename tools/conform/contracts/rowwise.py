@@ -85,7 +85,9 @@ def _formula(arrays: int, settings: int, draw: Source, rows: int, columns: int) 
 def _add_formula(formula: Callable[..., Any]) -> None:
     settings = len(setting_names(formula))
     arrays = len(inspect.signature(formula).parameters) - settings
-    register = contract(formula.__name__, _rowwise(), takes_no_rows=arrays == 1)  # as a head may call it
+    # The gates of later models differ from the MLP's in their arithmetic, and not in their loops.
+    space = replace(_rowwise(), thorough=not CLAUSES[formula].startswith("GATE-"))
+    register = contract(formula.__name__, space, takes_no_rows=arrays == 1)  # as a head may call it
     register(partial(_formula, arrays, settings))
 
 
