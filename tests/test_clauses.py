@@ -48,6 +48,7 @@ TESTS = {
     "NGRAM-5": "test_each_threshold_is_met_exactly",
     "NGRAM-8": "test_the_dynamic_cache_stays_bounded_and_keeps_what_recurs",
     "PACK-3": "test_the_result_is_close_and_has_the_references_bits",
+    "PLAN-6": "test_growth_is_what_rows_that_choose_at_random_read",
     "WEIGHT-1": "test_the_table_of_layouts_is_the_references",
     "WEIGHT-2": "test_dequantize_applies_sub_scales_and_sub_offsets",
     "WEIGHT-7": "test_a_backend_refuses_in_the_references_words",

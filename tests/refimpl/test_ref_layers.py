@@ -8,6 +8,8 @@ import pytest
 from tritspec import Error
 from tritspec.refimpl.attention import View, attention
 from tritspec.refimpl.columns import columns, concatenate
+from tritspec.refimpl.costs import expert_growth
+from tritspec.refimpl.decoder import weight_shapes
 from tritspec.refimpl.eager import EagerOps
 from tritspec.refimpl.experts import expert_linear, expert_rows, routing_weights, weighted_sum
 from tritspec.refimpl.gates import clamped_gate, sigmoid, silu, softplus
@@ -188,3 +190,12 @@ def test_columns_undo_a_concatenation():
 def test_a_call_outside_the_domain_is_refused(mistake, message):
     with pytest.raises(Error, match=message):
         mistake()
+
+
+def test_growth_is_what_rows_that_choose_at_random_read():
+    config = FAMILIES["qwen3_moe"].config(context=8, layers=1, experts=16, experts_used=2)
+    of_an_expert = 3 * 32 * 32
+    others = sum(map(math.prod, weight_shapes(config).values())) - 16 * of_an_expert - 50 * 32
+    choices = np.random.default_rng(0).random((500, 5, 16)).argsort()[..., :2]
+    read = others + of_an_expert * np.mean([len(np.unique(step)) for step in choices])
+    assert expert_growth(config)(5) == pytest.approx(read / (others + 2 * of_an_expert), rel=0.02)

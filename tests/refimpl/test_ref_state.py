@@ -34,14 +34,14 @@ def resumable_lengths(ledger):
     [(FULL, range(206)), (WINDOWED, [0, 5, *range(205 - RECENT, 206)]), (RECURRENT, [0, 5, 205])],
 )
 def test_a_sequence_resumes_where_its_state_survives(states, lengths):
-    ledger = Ledger(300, states)
+    ledger = Ledger(300, states=states)
     read(ledger, 5, checkpoint=True)
     read(ledger, 200)
     assert resumable_lengths(ledger) == list(lengths)
 
 
 def test_cutting_back_does_not_bring_a_window_back():
-    ledger = Ledger(300, WINDOWED)
+    ledger = Ledger(300, states=WINDOWED)
     read(ledger, 200)
     ledger.truncate(0, 100)
     read(ledger, 1)
@@ -49,7 +49,7 @@ def test_cutting_back_does_not_bring_a_window_back():
 
 
 def test_a_fifth_checkpoint_drops_the_second_and_a_cut_drops_those_past_it():
-    ledger = Ledger(30, RECURRENT)
+    ledger = Ledger(30, states=RECURRENT)
     for _ in range(5):
         read(ledger, 2, checkpoint=True)
     ledger.checkpoint(0)  # one that is there already drops none
@@ -60,7 +60,7 @@ def test_a_fifth_checkpoint_drops_the_second_and_a_cut_drops_those_past_it():
 
 
 def test_a_refused_cut_or_checkpoint_changes_nothing():
-    ledger = Ledger(30, RECURRENT)
+    ledger = Ledger(30, states=RECURRENT)
     read(ledger, 4)
     ledger.place([Row(0)])
     with pytest.raises(Error, match="the state after 3 positions is gone"):
@@ -73,7 +73,7 @@ def test_a_refused_cut_or_checkpoint_changes_nothing():
 @pytest.mark.parametrize("states", [WINDOWED, RECURRENT])
 @pytest.mark.parametrize("row", [Row(0, visible=2), Row(0, rewrites=0)])
 def test_a_row_sees_only_its_ancestors(states, row):
-    ledger = Ledger(8, states)
+    ledger = Ledger(8, states=states)
     read(ledger, 2)
     with pytest.raises(Error, match="sees only its ancestors"):
         ledger.place([row])
@@ -140,7 +140,7 @@ def test_a_model_reads_every_listed_weight_and_keeps_its_listed_states(name):
             seen.add(name)
             return checkpoint.tensors[name].read(0, checkpoint.tensors[name].shape[0])
 
-    cache = KVCache(8, config.states)
+    cache = KVCache(8, states=config.states)
     decoder(EagerOps(config, Watched(), cache, chain([1]), hidden=given_hidden(config, 1, seed=0)), config)
     cache.commit(0, [0])
     assert seen == set(weight_shapes(config))

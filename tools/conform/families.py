@@ -213,4 +213,4 @@ def random_snapshot(draw: Source, config: DecoderConfig, positions: int) -> Snap
         else to_half(draw.floats(2, positions, state.kv_heads * state.head_dim))
         for name, state in config.states.items()
     }
-    return np.array(list(arrays.values())) if Ledger(positions, config.states).is_uniform else arrays
+    return np.array(list(arrays.values())) if Ledger(positions, states=config.states).is_uniform else arrays

@@ -106,7 +106,7 @@ def test_a_wrong_kernel_of_a_later_layer_is_rejected(contract, kernel, complaint
 def with_cache(make):
     def loader(plans, threads, progress):
         model = EagerModel(plans[0], Backend("numpy"), progress)
-        model.cache = make(model.plan.context, model.config.states)
+        model.cache = make(model.plan.context, states=model.config.states)
         return [model]
 
     return Backend("candidate", loader=loader, supports=EVERY_FEATURE)
