@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .costs import StepCosts
+from .costs import Growth, StepCosts, expert_growth, no_growth
+from .decoder import DecoderConfig
+from .models.mixture import MixtureConfig
 
 ALIGNMENT = 64
 PAGE = 64  # slots; a sequence's keys and values cost whole pages
@@ -143,6 +145,14 @@ def spare_bytes(budget: int, held: int, frame: int, chunks: int) -> int:
     return max(0, budget - least_budget(held, frame) - chunks * frame)
 
 
+def _read_growth(config: DecoderConfig | None) -> Growth:
+    """Other weights stay in memory first, so reads grow as the number of chosen experts does."""
+    if not isinstance(config, MixtureConfig) or not config.experts:
+        return no_growth
+    unchosen = 1 - config.experts_used / config.experts
+    return lambda rows: (1 - unchosen**rows) / (1 - unchosen)
+
+
 class StreamedCosts(StepCosts):
     """The planner's costs, for a model that tells how long each step waited for the disk (spec MEMORY-7).
 
@@ -155,16 +165,20 @@ class StreamedCosts(StepCosts):
     [1.0, 1.01, 1.59]
     """
 
-    def __init__(self, waited: Callable[[], float]) -> None:
-        self._waited, self._computing, self._reading = waited, StepCosts(), 0.0
+    def __init__(self, waited: Callable[[], float], config: DecoderConfig | None = None) -> None:
+        self._waited = waited
+        self._computing = StepCosts(expert_growth(config) if config else no_growth)
+        self._growth = _read_growth(config)
+        self._reading = 0.0  # seconds, for one row
 
     def seconds(self, rows: int) -> float:
-        return math.cbrt(self._reading**3 + self._computing.seconds(rows) ** 3)
+        return math.cbrt((self._reading * self._growth(rows)) ** 3 + self._computing.seconds(rows) ** 3)
 
     def observe(self, rows: int, seconds: float) -> None:
         computing = max(0.0, seconds - self._waited())
         self._computing.observe(rows, computing)
         reading = math.cbrt(seconds**3 - computing**3)
         # A step of many rows hides the disk, and so says little about it.
-        trust = min(1.0, max(reading, self._reading) / max(seconds, 1e-9)) ** 3
-        self._reading += 0.5 * trust * (reading - self._reading)
+        expected = self._reading * self._growth(rows)
+        trust = min(1.0, max(reading, expected) / max(seconds, 1e-9)) ** 3
+        self._reading += 0.5 * trust * (reading - expected) / self._growth(rows)

@@ -17,6 +17,7 @@ from tritspec.backends.registry import get_backend, load_models
 from tritspec.refimpl.decoder import weight_shapes
 from tritspec.refimpl.experts import STACKS, expert_linear
 from tritspec.refimpl.kv import Row, chain
+from tritspec.refimpl.memory import StreamedCosts
 from tritspec.refimpl.models.qwen3_moe import Qwen3MoeConfig
 from tritspec.refimpl.rope import rope_frequencies
 from tritspec.refimpl.weights import LAYOUTS, ternary_layout
@@ -189,3 +190,11 @@ def test_a_failed_read_harms_no_later_step(monkeypatch):
         patch.setattr(PagedStack, "read", fail)
         model.step([Row(TOKENS[0])])
     assert_same_bits(logits(model, TOKENS[:1]), expected(Q4_0, 1))
+
+
+def test_the_planner_learns_from_lone_rows_that_more_rows_read_more_experts():
+    """Two rows choose 5.25 of the 12 experts, where one chooses 3."""
+    costs = StreamedCosts(lambda: 0.999, CONFIG)
+    for _ in range(20):
+        costs.observe(rows=1, seconds=1.0)
+    assert [costs.seconds(rows) for rows in (1, 2, 64)] == pytest.approx([1, 1.75, 4], rel=0.01)
