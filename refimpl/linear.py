@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .arithmetic import Floats, integer_dots, split, sum_in_order
+from .arithmetic import Bytes, Floats, integer_dots, split, sum_in_order
 from .domain import check_add, checked
 from .inputs import quantize_inputs
 from .ternary import add_subtract
 from .weight_domain import check_linear
-from .weights import Dense, LowBit, Matrix, look_up
+from .weights import Dense, Layout, LowBit, Matrix, look_up
 from .widely_linear import PARTS
 
 
@@ -40,29 +40,35 @@ def _column_terms(x: Floats, matrix: Dense) -> Iterator[Floats]:
 def _group_terms(x: Floats, matrix: LowBit) -> Iterator[Floats]:
     """(weight scale * input scale) * integer dot for each group, each followed by its offset's term."""
     layout = matrix.layout
-    width = layout.sub_group or layout.group  # without sub-scales, a group is its own one sub-group
-    all_codes, input_scales = quantize_inputs(x, layout.group)
-    weight_codes = [  # [outputs, groups, group]
-        split(look_up(layout, plane.codes), layout.group) for plane in matrix.planes
+    codes, input_scales = quantize_inputs(x, layout.group)
+    inputs = _by_sub_group(codes, layout)  # [groups, sub-groups, rows, width]
+    input_sums = inputs.sum(axis=-1, dtype=np.int64, keepdims=True)  # [groups, sub-groups, rows, 1]
+    weights = [  # [groups, sub-groups, outputs, width]
+        _by_sub_group(split(look_up(layout, plane.codes), layout.group), layout) for plane in matrix.planes
     ]
 
-    for group in range(input_scales.shape[1]):
+    groups, parts = inputs.shape[:2]
+    for group in range(groups):
         input_scale = input_scales[:, group, None]  # [rows, 1]
-        inputs = split(all_codes[:, group], width).swapaxes(0, 1)  # [sub-groups, rows, width]
-        sub_groups = slice(group * len(inputs), (group + 1) * len(inputs))
+        sub_groups = slice(group * parts, (group + 1) * parts)
 
-        for plane, codes in zip(matrix.planes, weight_codes, strict=True):
-            weights = split(codes[:, group], width).swapaxes(0, 1)  # [sub-groups, outputs, width]
-            dots = integer_dots(inputs, weights)  # [sub-groups, rows, outputs]
+        for plane, plane_codes in zip(matrix.planes, weights, strict=True):
+            dots = integer_dots(inputs[group], plane_codes[group])  # [sub-groups, rows, outputs]
             if plane.sub_scales is not None:
                 dots = dots * plane.sub_scales.T[sub_groups, None]
             yield (plane.scales[:, group] * input_scale) * dots.sum(axis=0).astype(np.float32)
 
             if plane.offset_scales is not None:  # an offset that weights share multiplies their inputs' sum
-                sums = inputs.sum(axis=-1, dtype=np.int64, keepdims=True)  # [sub-groups, rows, 1]
+                sums = input_sums[group]
                 if plane.sub_offsets is not None:
                     sums = sums * plane.sub_offsets.T[sub_groups, None]
                 yield (plane.offset_scales[:, group] * input_scale) * sums.sum(axis=0).astype(np.float32)
+
+
+def _by_sub_group(codes: Bytes, layout: Layout) -> Bytes:
+    """Cut each group of [rows, groups, group] up, and put the rows after the groups and the sub-groups."""
+    width = layout.sub_group or layout.group  # without sub-scales, a group is its own one sub-group
+    return split(codes, width).transpose(1, 2, 0, 3)
 
 
 def _add_subtract_terms(x: Floats, matrix: LowBit) -> Iterator[Floats]:

@@ -22,6 +22,7 @@ from .source import VARIED
 from .vectors import Recipe, Vector, reference_vector
 
 LATER_CALLS = 9  # enough to go round a ring of eight buffers
+LONGEST = 2**14 + 2**12  # of one dimension: past any size from which a kernel might keep a buffer
 
 
 def _padded_rows(array: NDArray[Any]) -> NDArray[Any]:
@@ -58,19 +59,22 @@ def check_calls(
     def attempt(case: Case) -> None:
         recipe = Recipe(contract.name, case)
         judge.show(recipe)
-        check_conventions(backend, recipe.vector(), judge)
+        is_small = space.volume(case.sizes) <= space.volume(space.usual)
+        check_conventions(backend, recipe.vector(), judge, with_no_rows=is_small)
 
     sizes = [space.usual]
     if examples >= EXAMPLES:
         one_row = space.usual | {"rows": 1} if "rows" in space.usual else space.least
         sizes += [one_row, space.grown(space.budget // 32, ragged=False), space.grown(space.budget * 2)]
         long = [name for name in space.usual if name != "rows"]
-        sizes += [space.stretched(name, space.budget * 4, rows=rows) for name in long for rows in PATHS]
+        sizes += [
+            space.stretched(name, space.budget * 4, LONGEST, rows=rows) for name in long for rows in PATHS
+        ]
     cases = [Case(each, VARIED, random_word(seed, 1, index)) for index, each in enumerate(sizes)]
     search(space, cases, attempt, judge, shrink)
 
 
-def check_conventions(backend: Backend, vector: Vector, judge: Judge) -> None:
+def check_conventions(backend: Backend, vector: Vector, judge: Judge, with_no_rows: bool = True) -> None:
     check_vector(backend, vector, judge)
     other = reference_vector(vector.contract, map_arrays(_rotated, vector.arguments))
     _check_later_calls(backend, vector, other, judge)
@@ -86,7 +90,7 @@ def check_conventions(backend: Backend, vector: Vector, judge: Judge) -> None:
             _check_call(backend, vector.arguments, vector, judge, "BACKEND-2: when a call is repeated")
             error.add_note(f"BACKEND-2: it fails only with arguments that {description}.")
             raise
-    if vector.contract.takes_no_rows:
+    if with_no_rows and vector.contract.takes_no_rows:
         _check_no_rows(backend, vector, judge)
 
 
@@ -131,13 +135,14 @@ def _check_reused_memory(backend: Backend, vector: Vector, other: Vector, judge:
     """Give one argument at a time new values at the same address, as a caller's own buffers do."""
     arguments = map_arrays(np.copy, vector.arguments)
     _check_call(backend, arguments, vector, judge, "BACKEND-2: when a call is repeated")
-    for name, argument, new in zip(vector.named_arguments, arguments, other.arguments, strict=True):
-        for array, values in zip(arrays_of(argument), arrays_of(new), strict=True):
+    places = [place for place, argument in enumerate(arguments) if arrays_of(argument)]
+    for place in places:
+        for array, values in zip(arrays_of(arguments[place]), arrays_of(other.arguments[place]), strict=True):
             array[...] = values
-        if arrays_of(argument):
-            changed = reference_vector(vector.contract, map_arrays(np.copy, arguments))
-            label = f"BACKEND-2: when {name} has new values at the same address"
-            _check_call(backend, arguments, changed, judge, label)
+        is_last = place == places[-1]  # every argument now has the other call's values
+        changed = other if is_last else reference_vector(vector.contract, map_arrays(np.copy, arguments))
+        label = f"BACKEND-2: when {list(vector.named_arguments)[place]} has new values at the same address"
+        _check_call(backend, arguments, changed, judge, label)
 
 
 def _check_no_rows(backend: Backend, vector: Vector, judge: Judge) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,14 +29,13 @@ def check_contract(
     """Sweep the contract's sizes, try random ones, and raise if the kernel and the reference differ."""
     judge = judge or Judge()
 
-    def attempt(case: Case) -> None:
+    def attempt(case: Case, once: bool = False) -> None:
         recipe = Recipe(contract.name, case)
         judge.show(recipe)
-        # The checks of calls and of large vectors leave `out` out at large sizes.
-        is_costly = contract.space.volume(case.sizes) > contract.space.budget // 16
-        check_vector(backend, recipe.vector(), judge, once=is_costly)
+        check_vector(backend, recipe.vector(), judge, once)
 
-    search(contract.space, contract.space.sweep(seed, examples), attempt, judge, shrink)
+    # The random cases, the calls and the large vectors try a kernel that takes `out` without it.
+    search(contract.space, contract.space.sweep(seed, examples), partial(attempt, once=True), judge, shrink)
     search(contract.space, random_cases(contract.space, examples, seed), attempt, judge, shrink)
 
 

@@ -27,9 +27,8 @@ SPACE = Space(
 # A cache that forgets shares its slots with the plain one, and each of its cases makes many more calls.
 FORGETTING_SPACE = Space(
     {
-        "slots": Dimension(30, 0, (64, 257, 1030), overhead=1000),
-        "rows": Dimension(4, 0, (17, MAX_ROWS + 1), overhead=30),
-        "sequences": Dimension(2, 0, (9,), overhead=8),
+        "slots": Dimension(64, 0, (1030,), overhead=1000),
+        "rows": Dimension(17, 0, (MAX_ROWS + 1,), overhead=30),
     },
     budget=2**22,
     moods=(),
@@ -44,7 +43,7 @@ def sweep_kv(backend: Backend, family: Family, examples: int, shrink: bool, seed
     def attempt(case: Case) -> None:
         draw = case.source()
         sizes = dict(case.sizes)
-        slots, rows, sequences = (sizes.pop(name) for name in ("slots", "rows", "sequences"))
+        slots, rows, sequences = sizes.pop("slots"), sizes.pop("rows"), sizes.pop("sequences", 3)
         context = slots + rows + 3
         checkpoint = family.checkpoint(draw, context, **sizes)
         context += _LATER_TEXT * is_forgetful

@@ -67,13 +67,14 @@ class ModelPair(Pair):
     @recorded
     def step(self, rows: Sequence[Sequence[Any]]) -> Outputs:
         """Returns the backend's outputs."""
-        with reference_work(*REFERENCE.values()) as theirs:
+        is_of_the_cache = self.clause.startswith("KV-")
+        counted = () if is_of_the_cache else REFERENCE.values()
+        with reference_work(*counted) as theirs:
             expected = self._step(self.reference, rows)
-        with reference_work(*REFERENCE.values()) as ours:
+        with reference_work(*counted) as ours:
             got = self._step(self._model, rows)
         for token, sequence, *_ in rows:
             self._texts[sequence].pending.append(token)
-        is_of_the_cache = self.clause.startswith("KV-")
         self.judge.count(
             handed_back=type(self._model.cache) is KVCache if is_of_the_cache else ours >= theirs
         )

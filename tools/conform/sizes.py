@@ -94,10 +94,12 @@ class Space:
             if sizes == before:
                 return sizes
 
-    def stretched(self, name: str, budget: int, **fixed: int) -> Sizes:
+    def stretched(self, name: str, budget: int, longest: float = math.inf, **fixed: int) -> Sizes:
         """One dimension as long as the budget allows, and the others as usual unless they are `fixed`."""
         sizes = self.usual | {key: size for key, size in fixed.items() if key in self.dimensions}
-        rungs = [sizes | {name: size} for size in self.dimensions[name].ladder(ragged=True)]
+        rungs = [
+            sizes | {name: size} for size in self.dimensions[name].ladder(ragged=True) if size <= longest
+        ]
         return [sizes, *(each for each in rungs if self.volume(each) <= budget)][-1]
 
     def sweep(self, seed: int, examples: int = EXAMPLES) -> list[Case]:

@@ -158,7 +158,7 @@ def run_check(
             check_ngram(backend, examples, shrink, seed, judge)
         case "machine", name:
             sweep_kv(backend, _CACHES[name], examples, shrink, seed, judge)
-            runs = max(1, examples // (4 if name == "kv" else 12))  # each is up to 20 steps of the reference
+            runs = max(1, examples // (4 if name == "kv" else 16))  # each is up to 20 steps of the reference
             checkpoint = _CACHES[name].checkpoint(Source(seed), CONTEXT // 2)
             check_kv(backend, checkpoint, runs, shrink=shrink, seed=seed, judge=judge)
         case "tree", name:

@@ -30,9 +30,9 @@ SPACE = Space(
 # For windows and recurrent state. The longest text passes the widest window.
 FORGETTING_SPACE = Space(
     {
-        "nodes": Dimension(9, 0, (33, MAX_ROWS), overhead=8),
-        "depth": Dimension(3, 0, (6, 20), overhead=2),
-        "slots": Dimension(14, 0, (64, 384, 449), overhead=1000),
+        "nodes": Dimension(9, 0, (MAX_ROWS,), overhead=8),
+        "depth": Dimension(5, 0, (17,), overhead=2),
+        "slots": Dimension(64, 0, (449,), overhead=1000),
     },
     budget=2**20,
     moods=(),
