@@ -26,7 +26,7 @@ class EagerModel(Model):
     cache: KVCache
 
     def __init__(self, plan: ModelPlan, backend: Backend, progress: Progress) -> None:
-        super().__init__(plan, KVCache(plan.context, plan.checkpoint.config.states))
+        super().__init__(plan, KVCache(plan.context, states=plan.checkpoint.config.states))
         # The plan and the weights are checked as they load, so a step runs the bare formulas.
         self._kernels = {name: inspect.unwrap(kernel) for name, kernel in REFERENCE.items()}
         for name in backend.kernels:
@@ -64,7 +64,7 @@ class EagerModel(Model):
         return np.asarray(self._kernels["embed"](self._weights["embedding"], tokens))
 
     def _ops(self, rows: Sequence[Row], hidden: Floats | None = None) -> EagerOps:
-        return EagerOps(self.config, self._weights, self.cache, rows, self._kernels, hidden)
+        return EagerOps(self.config, self._weights, self.cache, rows, self._kernels, hidden=hidden)
 
     def _outputs(self, logits: Floats) -> Outputs:
         return Outputs(logits, self._kernels["top_k"](logits, min(TOP_K, self.config.vocabulary)))

@@ -44,7 +44,7 @@ class StepCosts:
     [40, 41, 160]
     """
 
-    def __init__(self, growth: Growth = no_growth) -> None:
+    def __init__(self, *, growth: Growth = no_growth) -> None:
         """With experts, `growth` multiplies the wait for memory."""
         self._growth = growth
         self.memory, self.per_row = USUAL_CORNER, 1.0  # the first step gives them their unit

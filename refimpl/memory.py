@@ -167,7 +167,7 @@ class StreamedCosts(StepCosts):
 
     def __init__(self, waited: Callable[[], float], config: DecoderConfig | None = None) -> None:
         self._waited = waited
-        self._computing = StepCosts(expert_growth(config) if config else no_growth)
+        self._computing = StepCosts(growth=expert_growth(config) if config else no_growth)
         self._growth = _read_growth(config)
         self._reading = 0.0  # seconds, for one row
 

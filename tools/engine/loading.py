@@ -74,7 +74,7 @@ class Loaded:
     def scheduler(self, sequences: Sequence[int]) -> Scheduler:
         speculator = Speculator(self.settings, self.target, self.ngrams, self.draft_model)
         if self.target.plan.reserved:
-            speculator.costs = StreamedCosts(lambda: self.target.waited)
+            speculator.costs = StreamedCosts(lambda: self.target.waited, config=self.target.config)
         draw = self.backend.all_kernels["sample"]
         return Scheduler(self.target, speculator, sequences[: self.at_once], draw)
 

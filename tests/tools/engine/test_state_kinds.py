@@ -210,7 +210,7 @@ def test_the_planner_knows_that_more_rows_read_more_experts():
     assert growth(8) - growth(1) == pytest.approx((growth(2) - 1) * sum((62 / 64) ** n for n in range(7)))
     assert expert_growth(FAMILIES["llama"].config(context=16))(8) == 1
 
-    dense, sparse = StepCosts(), StepCosts(growth)
+    dense, sparse = StepCosts(), StepCosts(growth=growth)
     for costs in dense, sparse:
         costs.observe(rows=1, seconds=1.0)
     assert sparse.seconds(1) == pytest.approx(dense.seconds(1))

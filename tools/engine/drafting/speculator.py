@@ -33,7 +33,7 @@ class Speculator:
         self.settings = settings
         self._target = target
         self._draft_model = draft_model
-        self.costs = StepCosts(expert_growth(target.config))
+        self.costs = StepCosts(growth=expert_growth(target.config))
         self.draft_costs = StepCosts()
         self._sessions: dict[int, Session] = {}
         self._scopes = Scopes(ngrams)
