@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from collections import deque
 from contextlib import contextmanager
 
@@ -9,6 +10,7 @@ import anthropic
 import httpx
 import numpy as np
 import openai
+import pydantic
 import tiny_models
 import uvicorn
 from server_process import KEY, Routes
@@ -32,12 +34,21 @@ TEMPLATE = (
     "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
 )
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+OSLO = {"city": "Oslo"}
+LIMA = {"city": "Lima"}
+
+
+class Place(pydantic.BaseModel):
+    city: str
 
 
 def written_calls(*arguments, name="weather"):
     """Return the calls as the template and its model write them."""
     objects = (json.dumps({"name": name, "arguments": each}) for each in arguments)
     return "\n".join(f"<tool_call>\n{text}\n</tool_call>" for text in objects)
+
+
+FULL_REPLY = "<think>Two cities.</think>\n\nLet me look.\n" + written_calls(OSLO, LIMA)
 
 
 def write_model(path, tags=(*TAGS, *FIM_TAGS)):
@@ -60,13 +71,15 @@ class Script:
         self._spellings = [tokenizer.token_bytes(token) for token in range(tokenizer.size)]
         self._waiting = deque()
         self._replies = {}
+        self._pause = 0
         choose = Request.choose
         monkeypatch.setattr(
             Request, "choose", lambda request, _, sample: choose(request, self._logits(request), sample)
         )
 
-    def say(self, *replies):
-        """Queue replies. The last is repeated for any further requests."""
+    def say(self, *replies, pause=0):
+        """Queue replies. The last is repeated for any further requests. Each token takes `pause` seconds."""
+        self._pause = pause
         self._waiting = deque(replies)
 
     @property
@@ -75,6 +88,7 @@ class Script:
         return self._tokenizer.decode(self.requests[-1].prompt)
 
     def _logits(self, request):
+        time.sleep(self._pause)
         if request not in self._replies:
             self.requests.append(request)
             self._replies[request] = self._waiting.popleft() if len(self._waiting) > 1 else self._waiting[0]
