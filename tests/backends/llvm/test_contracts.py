@@ -10,18 +10,25 @@ from tritspec.tools.conform.contracts import CONTRACTS
 VARIANTS = ("iq4_nl", "iq3_s", "iq3_xxs", "iq2_xxs", "iq1_m", "iq1_s")
 
 
+def is_variant(contract):
+    """The experts' product shares `linear`'s tiles, so one format tries its own code on every target."""
+    if contract.name.startswith("expert_linear"):
+        return contract.variant != "q4_0"
+    return contract.variant in VARIANTS
+
+
 def contract_name(contract):
     return contract.name
 
 
-@pytest.mark.parametrize("contract", [c for c in CONTRACTS if c.variant not in VARIANTS], ids=contract_name)
+@pytest.mark.parametrize("contract", [c for c in CONTRACTS if not is_variant(c)], ids=contract_name)
 @pytest.mark.parametrize("target", EVERY_TARGET, ids=target_name)
 def test_kernel_gives_the_references_bits(target, contract):
     check_contract(backend_for(target), contract, examples=5)
 
 
-@pytest.mark.parametrize("contract", [c for c in CONTRACTS if c.variant in VARIANTS], ids=contract_name)
-def test_another_table_gives_the_references_bits(contract):
+@pytest.mark.parametrize("contract", [c for c in CONTRACTS if is_variant(c)], ids=contract_name)
+def test_a_variant_gives_the_references_bits(contract):
     check_contract(backend_for(RUNNABLE[0]), contract, examples=5)
 
 

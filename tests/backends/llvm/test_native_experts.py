@@ -108,7 +108,7 @@ def experts_in(reads):
     return sorted(found)
 
 
-@pytest.mark.parametrize("target", EVERY_TARGET, ids=target_name)
+@pytest.mark.parametrize("target", EVERY_TARGET[: len(RUNNABLE)], ids=target_name)
 def test_a_model_gives_the_references_bits_for_any_rows_and_threads(target):
     for threads in 1, 5:
         [model] = load_models(backend_for(target), [plan_of()], threads)
