@@ -10,6 +10,10 @@ import numpy as np
 import tiny_models
 from safetensors.numpy import save_file
 
+from tritspec.backends.contract import ModelPlan
+from tritspec.backends.registry import get_backend, load_models
+from tritspec.refimpl.kv import chain
+
 WIDTH = 64
 WINDOW = 8
 EXPERTS = 6
@@ -381,3 +385,13 @@ def write_folder(path, name, *, rotated=True, edit=None, **overrides):
     (path / "config.json").write_text(json.dumps(config))
     save_file(weights, path / "model.safetensors", metadata={"format": "pt"})
     return path
+
+
+def reference_logits(checkpoint, prompt=PROMPT):
+    """Run the reference in two steps, so that the second starts from the state that the first left."""
+    [model] = load_models(get_backend("numpy"), [ModelPlan(checkpoint, context=len(prompt))])
+    logits = []
+    for chunk in prompt[:-5], prompt[-5:]:
+        logits.append(model.step(chain(chunk, logits=len(chunk))).logits.copy())
+        model.cache.commit(0, range(len(chunk)))
+    return np.concatenate(logits)

@@ -161,9 +161,8 @@ def _fuse(tensors, architecture):
         for fusion, parts in FUSIONS.items():
             for suffix in "weight", "bias":
                 names = [f"blk.{layer}.{part}.{suffix}" for part in parts]
-                is_unused = architecture == "gemma4" and fusion == "attn_qkv" and layer >= 2
                 is_unknown = architecture == "gpt-oss" and "exps" in fusion
-                if all(name in tensors for name in names) and not is_unused and not is_unknown:
+                if all(name in tensors for name in names) and not is_unknown:
                     pieces = [tensors.pop(name) for name in names]
                     tensors[f"blk.{layer}.{fusion}.{suffix}"] = np.concatenate(
                         pieces, axis=int("exps" in fusion)

@@ -8,7 +8,15 @@ from ..gates import sigmoid
 from ..scaling import multiply
 from ..state import Recurrent, States
 from ..state_domain import MAX_TAPS
-from .mixture import MixtureConfig, gated_mlp, mixture, mixture_shapes, mlp_shapes, model_shapes
+from .mixture import (
+    MixtureConfig,
+    gated_mlp,
+    head_norm_shapes,
+    mixture,
+    mixture_shapes,
+    mlp_shapes,
+    model_shapes,
+)
 
 ROUTER_EPSILON = 1e-6
 
@@ -74,7 +82,7 @@ def _experts(ops: Ops[Tensor], config: Lfm2Config, layer: int, x: Tensor) -> Ten
 
 def lfm2_shapes(config: Lfm2Config) -> Shapes:
     width = config.width
-    attention = attention_shapes(config) | dict.fromkeys(["query_norm", "key_norm"], (config.head_dim,))
+    attention = attention_shapes(config) | head_norm_shapes(config)
     convolution: Shapes = {
         "attention_norm": (width,),
         **dict.fromkeys(["input_gate", "output_gate", "input"], (width, width)),

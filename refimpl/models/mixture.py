@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..decoder import DecoderConfig, Ops, Shapes, Tensor
-from ..domain import check_integer, check_multiple
+from ..domain import check_integer
+from ..errors import Error
 from ..expert_domain import MAX_CHOSEN, MAX_EXPERTS
 from ..mlp import silu_gate
 
@@ -28,10 +29,10 @@ class MixtureConfig(DecoderConfig):
         check_integer("a config's experts", self.experts, 0, MAX_EXPERTS)
         if self.experts:
             check_integer("a config's experts_used", self.experts_used, 1, min(self.experts, MAX_CHOSEN))
+            check_integer("a config's expert_width", self.expert_width, 1)
             for name in "width", "expert_width":
-                check_multiple(
-                    f"with experts, the {name}", getattr(self, name), "a panel's rows", EXPERT_ROWS
-                )
+                if getattr(self, name) % EXPERT_ROWS:
+                    raise Error(f"with experts, a config's {name} must be a multiple of {EXPERT_ROWS}")
 
 
 def softmax_router(ops: Ops[Tensor], config: MixtureConfig, scores: Tensor) -> tuple[Tensor, Tensor]:
@@ -71,6 +72,10 @@ def mixture_shapes(config: MixtureConfig) -> Shapes:
         "expert_up": (config.experts * config.expert_width, config.width),
         "expert_down": (config.experts * config.width, config.expert_width),
     }
+
+
+def head_norm_shapes(config: DecoderConfig) -> Shapes:
+    return dict.fromkeys(["query_norm", "key_norm"], (config.head_dim,)) if config.head_norms else {}
 
 
 def mlp_shapes(width: int, mlp_width: int) -> Shapes:

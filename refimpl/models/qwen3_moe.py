@@ -6,6 +6,7 @@ from ..decoder import Architecture, Ops, Shapes, Tensor, attention_shapes, llama
 from .mixture import (
     MixtureConfig,
     gated_mlp,
+    head_norm_shapes,
     mixture,
     mixture_shapes,
     mlp_shapes,
@@ -42,11 +43,7 @@ def qwen3_moe(ops: Ops[Tensor], config: Qwen3MoeConfig) -> tuple[list[Tensor], T
 
 def qwen3_moe_shapes(config: Qwen3MoeConfig) -> Shapes:
     def layer_shapes(layer: int) -> Shapes:
-        gains = {
-            "query_norm": (config.head_dim,),
-            "key_norm": (config.head_dim,),
-            "mlp_norm": (config.width,),
-        }
+        gains = head_norm_shapes(config) | {"mlp_norm": (config.width,)}
         mlp = (
             mixture_shapes(config)
             if config.has_experts(layer)

@@ -21,6 +21,7 @@ COMMANDS = (
     "batch",
     "diffuse",
     "perplexity",
+    "compare",
     "quantize",
     "bench",
     "conform",

@@ -17,7 +17,7 @@ from ...refimpl.weights import Layout, LowBit, Matrix, dequantize
 from .bitnet import i2_s_matrix
 from .checkpoint import identified, is_projection, stored_biases
 from .configs.rope import GGUF_ORIGINAL_CONTEXT, takes_long_factors
-from .configs.sizes import MAX_CONTEXT
+from .configs.sizes import MAX_CONTEXT, MAX_LAYERS
 from .containers.inventory import Inventory
 from .containers.tensors import FileTensor, damaged, read_floats
 from .conversion import converted, is_converted
@@ -50,6 +50,8 @@ def checkpoint_from_gguf(
     rows = next((math.prod(tensor.shape[:-1]) for tensor in embeddings), 1)  # if absent, `take` says so
     config = config_from_gguf(path, metadata, rows, context)
     files = Inventory(path, tensors, kernels)
+    for block in range(config.layers, settings.size("block_count", MAX_LAYERS)):
+        files.set_aside(rf"blk\.{block}\.")  # a multi-token head's
     config = family.fit_gguf(files, config)
     split_fused(files, config)
     biases = _optional_biases(files, config, sources)
@@ -101,9 +103,12 @@ def split_fused(files: Inventory, config: DecoderConfig) -> None:
 
 
 def _optional_biases(files: Inventory, config: DecoderConfig, sources: Sources) -> tuple[str, ...]:
-    """List the projections that have a bias in the file, and that the architecture lets have one."""
+    """List the projections that have a bias in the file, where the architecture leaves that to its config."""
     stored = stored_biases(files, config.layers, sources)
-    possible = weight_shapes(replace(config, biases=stored)) if stored else {}
+    if not stored:
+        return ()
+    without = weight_shapes(replace(config, biases=()))
+    possible = weight_shapes(replace(config, biases=stored)).keys() - without.keys()
     return tuple(role for role in stored if f"0.{role}_bias" in possible)
 
 

@@ -155,6 +155,11 @@ def fit_gguf(files: Inventory, config: Gemma4Config) -> DecoderConfig:
     """That a full layer's keys are its values shows only in a missing tensor."""
     files.set_aside(OLLAMA_EXTRAS)
     files.take("rope_freqs.weight")  # without it, every pair would turn
+    for layer in range(config.layers - config.shared_layers, config.layers):
+        if files.find(name := f"blk.{layer}.attn_qkv.weight"):  # whose keys and values are unused
+            kv_heads, head_dim, _ = config.heads_of(layer)
+            fused = files.take(name, ((config.heads + 2 * kv_heads) * head_dim, config.width))
+            files.add(f"blk.{layer}.attn_q.weight", fused.rows(0, config.heads * head_dim))
     full = [layer for layer, window in enumerate(config.windows) if not window]
     has_values = any(files.find(f"blk.{layer}.attn_{name}.weight") for layer in full for name in ("v", "qkv"))
     return fit(files, replace(config, keys_are_values=not has_values))

@@ -89,12 +89,8 @@ def from_gguf(settings: ModelSettings) -> Qwen35Config:
     )
 
 
-def fit_gguf(files: Inventory, config: Qwen35Config) -> DecoderConfig:
+def fit_gguf(files: Inventory, config: DecoderConfig) -> DecoderConfig:
     files.set_aside(OLLAMA_EXTRAS)
-    for block in range(config.layers, MAX_LAYERS):
-        if not files.find(f"blk.{block}.nextn.eh_proj.weight"):
-            break
-        files.set_aside(rf"blk\.{block}\.")
     return config
 
 

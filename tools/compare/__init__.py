@@ -1,0 +1,1 @@
+"""Compares a model with transformers, layer by layer."""
