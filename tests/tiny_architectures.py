@@ -101,6 +101,7 @@ CONFIGS = {
     "lfm2-moe": LFM2
     | MIXTURE
     | {"model_type": "lfm2_moe", "num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    "lfm2-vl": LFM2 | {"block_auto_adjust_ff_dim": False},
     "gpt-oss": GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}},
     "gpt-oss-dense": GPT_OSS,
     "gemma4": GEMMA4
@@ -126,10 +127,15 @@ CONFIGS = {
 WRAPPERS = {
     "qwen35": "qwen3_5",
     "qwen35-moe": "qwen3_5_moe",
+    "lfm2-vl": "lfm2_vl",
     "gemma4": "gemma4",
     "gemma4-unified": "gemma4_unified",
 }
-VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": WIDTH}
+VISION = {"hidden_size": 16, "intermediate_size": 16}
+ENCODERS = {
+    "qwen": (VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": WIDTH}, "visual"),
+    "lfm2": (VISION | {"num_hidden_layers": 1, "num_attention_heads": 2}, "vision_tower"),
+}
 # With these seeds no router is near a tie on PROMPT, where rounding would choose another expert.
 SEEDS = {
     "qwen35-moe": 4,
@@ -371,17 +377,17 @@ def write_folder(path, name, *, rotated=True, edit=None, **overrides):
     if edit:
         edit(weights)
     if name in WRAPPERS:
-        is_qwen = name.startswith("qwen")
+        vision, encoder = ENCODERS.get(name[:4], (None, "embed_audio"))
         config = {
             "model_type": WRAPPERS[name],
             "text_config": config,
-            "vision_config": VISION if is_qwen else None,
+            "vision_config": vision,
             "tie_word_embeddings": config["tie_word_embeddings"],
         }
         weights = {
             key.replace("model.", "model.language_model.", 1): weight for key, weight in weights.items()
         }
-        weights[f"model.{'visual' if is_qwen else 'embed_audio'}.unread.weight"] = np.ones((2, 2), np.float32)
+        weights[f"model.{encoder}.unread.weight"] = np.ones((2, 2), np.float32)
     (path / "config.json").write_text(json.dumps(config))
     save_file(weights, path / "model.safetensors", metadata={"format": "pt"})
     return path

@@ -73,6 +73,20 @@ def write_ternary_gguf(path, kind, edit=lambda writer: None, **overrides):
     return write_gguf(path, kind="F16", edit=convert, **sizes | overrides), values
 
 
+def write_bonsai(path, kind):
+    """Qwen3 with YaRN, in which the tied embedding is of that type too."""
+
+    def edit(writer):
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(4.0)
+        writer.add_rope_scaling_orig_ctx_len(64)
+        table = writer.tensors[0]["token_embd.weight"]
+        _, table.tensor = _encode(np.random.default_rng(3), kind, table.shape)
+        table.dtype, table.nbytes = TYPE_NUMBERS[kind], table.tensor.nbytes
+
+    return write_ternary_gguf(path, kind, edit, family="qwen3", tie_word_embeddings=True)[0]
+
+
 def _encode(rng, kind, shape):
     size = shape[0] * shape[1]
     group = {"TQ1_0": 256, "TQ2_0": 256, "I2_S": size, "Q2_0": 64}.get(kind, 128)

@@ -1,6 +1,7 @@
 """The hybrids, the mixtures of experts and Gemma 4 open alike from every layout, or are refused by name."""
 
-from functools import cache
+from functools import cache, partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -21,9 +22,10 @@ from tiny_converter import ARCHITECTURES, write_gguf
 from tiny_families import worst_error
 
 from tritspec import Error
+from tritspec.refimpl.decoder import weight_shapes
 from tritspec.refimpl.weights import LAYOUTS, dequantize
 from tritspec.tools.formats.containers.gguf import read_gguf
-from tritspec.tools.formats.families import config_from_json
+from tritspec.tools.formats.families import config_from_gguf, config_from_json
 from tritspec.tools.formats.model import open_model
 from tritspec.tools.formats.tokenizers.tokenizer import tokenizer_from_gguf
 from tritspec.tools.quantize.model import open_source
@@ -185,6 +187,22 @@ def test_so_is_such_a_gguf_key(name, key, value, tmp_path):
     path = write_gguf(tmp_path / "model.gguf", name, edit=lambda keys, _: keys.update({f".{key}": value}))
     with pytest.raises(Error, match=rf"{ARCHITECTURES[name]}\.{key} (=|is) "):
         open_model(path)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_no_value_of_any_key_gets_past_the_checks(name, tmp_path):
+    """Each is either refused, or gives a config whose weights can be listed."""
+    metadata, _ = read_gguf(write_gguf(tmp_path / "model.gguf", name))
+    readers = (config_from_json, text_config(name)), (partial(config_from_gguf, embedding_rows=8), metadata)
+    outcomes = set()
+    for read, keys in readers:
+        for key, junk in product(keys, (None, 0, -1, 1.5, "x", [], [0], [[]], {"0": 1})):
+            try:
+                weight_shapes(read(Path("file"), keys | {key: junk}))
+                outcomes.add("read")
+            except Error:
+                outcomes.add("refused")
+    assert outcomes == {"read", "refused"}
 
 
 EXPERT = "model.layers.1.mlp.experts.4.up_proj.weight"

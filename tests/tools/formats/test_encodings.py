@@ -66,4 +66,5 @@ def test_the_docs_give_each_types_size_in_memory(kind):
 def test_type_numbers_are_the_gguf_packages():
     known = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
     assert all(known.get(number, name) == name for number, name in TENSOR_TYPES.items())
-    assert set(READABLE_TYPES) - set(KINDS) == {"F64", "TQ1_0", "TQ2_0", "Q1_0", "Q2_0", "PQ2_0", "I2_S"}
+    ternary = {"TQ1_0", "TQ2_0", "Q1_0", "Q2_0", "PQ2_0", "PTQ1_0", "I2_S"}
+    assert set(READABLE_TYPES) - set(KINDS) == {"F64", *ternary}

@@ -11,6 +11,7 @@ from tiny_ternary import (
     edit_weights,
     logits,
     write_bitnet,
+    write_bonsai,
     write_ternary_gguf,
 )
 
@@ -191,6 +192,15 @@ def test_bad_gguf_tensors_are_refused_by_name(tmp_path, kind, where, inputs, mes
 
     with pytest.raises(Error, match=message):
         load(write_ternary_gguf(tmp_path / "model.gguf", kind, edit)[0], inputs=inputs)
+
+
+@pytest.mark.parametrize(("kind", "layout"), [("Q1_0", "q1_0"), ("Q2_0", "q2_0"), ("PQ2_0", "q2_0_g128")])
+def test_bonsai_keeps_its_yarn_and_its_packed_embedding(tmp_path, kind, layout):
+    checkpoint = open_model(write_bonsai(tmp_path / "model.gguf", kind)).checkpoint
+    assert checkpoint.config.attention_factor == pytest.approx(1.138629)
+    assert checkpoint.config.rope_frequencies[-1] == pytest.approx(1e6 ** (-15 / 16) / 4)
+    assert checkpoint.tensors["embedding"].format == LAYOUTS[layout]
+    assert np.isfinite(logits(checkpoint)).all()
 
 
 def test_a_transform_that_we_lack_is_refused(tmp_path):
