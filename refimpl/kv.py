@@ -9,12 +9,13 @@ import numpy as np
 
 from .arithmetic import Floats, Halves, to_half
 from .attention import View
+from .domain import check_array
 from .errors import Error
-from .state import KeysAndValues, Recurrent, States
+from .state import KeysAndValues, Recurrent, States, recurs
 
 COMMITTED = -1  # the parent of a row that directly follows its sequence's committed positions
 CHECKPOINTS = 4  # of one sequence
-RECENT = 128  # positions by which a sequence with sliding windows can always be cut back
+RECENT = 128  # positions below its greatest length to which a sequence with sliding windows can be cut back
 
 # One array if every layer has keys and values of one shape, and otherwise one for each state (spec KV-7).
 Snapshot = Any
@@ -69,7 +70,7 @@ class Ledger:
         """Give the model's `states` to a cache that forgets what no later row can read."""
         self.context = context
         self.states = states or {}
-        self.recurs = any(isinstance(state, Recurrent) for state in self.states.values())
+        self.recurs = recurs(self.states)
         self.slides = any(getattr(state, "window", 0) for state in self.states.values())
         self._checkpoints: dict[int, list[int]] = defaultdict(list)  # rising lengths
         self._earliest: dict[int, int] = defaultdict(int)  # from which any length is resumable
@@ -236,16 +237,30 @@ class Ledger:
             self.rollback(sequence)
 
     def _positions_of(self, snapshot: Snapshot) -> int:
-        if self.is_uniform and isinstance(snapshot, np.ndarray):
-            return int(snapshot.shape[2])
-        if self.is_uniform or not isinstance(snapshot, dict) or snapshot.keys() != self.states.keys():
+        """Count a snapshot's positions, and refuse it unless it fits this cache."""
+        arrays = snapshot
+        if self.is_uniform:
+            is_whole = isinstance(snapshot, np.ndarray) and snapshot.ndim == 4
+            arrays = dict(enumerate(snapshot)) if is_whole else None
+        if (
+            not isinstance(arrays, dict)
+            or not arrays
+            or (self.states and arrays.keys() != self.states.keys())
+        ):
             raise Error("the snapshot is of another model")
-        positions = next(array.shape[1] for name, array in snapshot.items() if isinstance(name, int))
+
+        layer = next(name for name in arrays if isinstance(name, int))
+        check_array("a snapshot's keys and values", arrays[layer], np.float16, 2, None, None)
+        positions = int(arrays[layer].shape[1])
         for name, state in self.states.items():
             shape = state.shape if isinstance(state, Recurrent) else (2, positions, prod(state[:2]))
-            if snapshot[name].shape != shape:
+            dtype = np.float32 if isinstance(state, Recurrent) else np.float16
+            array = arrays[name]
+            if not isinstance(array, np.ndarray) or (array.shape, array.dtype) != (shape, dtype):
                 raise Error("the snapshot is of another model")
-        return int(positions)
+        if positions > self.context:
+            raise Error(f"the context of {self.context} tokens is full")
+        return positions
 
     def _reserve(self, sequence: int, positions: int) -> None:
         """Make room in an empty sequence for `_copy_in`."""

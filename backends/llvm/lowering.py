@@ -5,7 +5,7 @@ or they go row by row, so that one thread can take a row through all of them.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,17 +17,20 @@ from ..codegen.arena import Buffer
 from ..codegen.call import Array, Call, count
 from ..codegen.targets import Target
 from ..contract import MAX_ROWS
-from ..graph import SELECT, Input, Node, StepInput, Weight
+from ..graph import SELECT, Filled, Input, Node, StepInput, Weight
 from .expert_lowering import ExpertLowering
 from .kernels.attention import attention
 from .kernels.by_row import row_kernel
 from .kernels.inputs import prepare_inputs, prepared_bytes
 from .kernels.linear import linear
+from .kernels.recurrence import convolve, delta_rule, delta_rule_items
 from .kernels.rowwise import select
 from .kernels.tiles import Phase
 from .runtime.kv import store
 from .runtime.program import ParallelLoop, common_cut
 from .runtime.step import StepInputs
+from .state.buffers import LayerGroup, StateBuffers
+from .state.layout import Memory
 from .task import Task
 
 
@@ -43,6 +46,7 @@ class Schedule:
         self._target = target
         self._inputs = inputs
         self._quantized: dict[tuple[Task, Layout], Task] = {}
+        self._stored: dict[int, Task] = {}  # by layer
         self._experts = ExpertLowering(self._add, self._quantize)
         for node in nodes:
             task = self.task_of[node] = self._add(self._lower(node))
@@ -70,28 +74,50 @@ class Schedule:
             return self._experts.lower(arguments, result, rows)
         if node.operation.split == "heads":
             return self._lower_attention(node, arguments, result, rows)
+        if node.state:
+            return self._lower_recurrence(node.state, arguments, result, rows)
         return Task(row_kernel(node.operation), arguments, result, rows, options=node.options)
 
     def _lower_attention(self, node: Node, arguments: Sequence[Task], result: Buffer, rows: Buffer) -> Task:
         """Each step gives its items either to the whole kernel or to the two phases."""
-        query, key, value = arguments
-        tiles = self._inputs.tile_buffers
+        query, *keys_and_values = arguments
+        layer = node.kv_layer
+        assert layer is not None
+        group = self._inputs.state.group_of[layer]
+        tiles = group.tile_buffers
+        options = {name: self._argument(value) for name, value in node.options.items()}
 
         def phase(name: Phase, after: Task, items: Buffer, own: Buffer) -> Task:
-            kernel = partial(self._attend, name, node.kv_layer)
-            return Task(kernel, (query, after, result), own, rows, items, node.options)
+            kernel = partial(_attend, name, group, layer)
+            return Task(kernel, (query, after, result), own, rows, items, options)
 
-        ready = self._add(Task(self._store, (key, value, node.kv_layer), Buffer((0, 0)), rows))
-        if self._inputs.may_split_tiles:
+        if layer not in self._stored:  # or else this layer reads an earlier one's keys and values
+            storing = Task(partial(_store, group, layer), keys_and_values, Buffer((0, 0)), rows)
+            self._stored[layer] = self._add(storing)
+        ready = self._stored[layer]
+        if group.may_split_tiles:
             ready = self._add(phase("scores", ready, tiles.split_items, tiles.new_scores()))
             self._add(phase("mix", ready, tiles.split_items, Buffer((0, 0))))
         return phase("whole", ready, tiles.whole_items, result)
+
+    def _lower_recurrence(self, name: str, arguments: Sequence[Any], result: Buffer, rows: Buffer) -> Task:
+        state = self._inputs.state
+        part = state.layout.parts[name]
+        if isinstance(part, Memory):
+            kernel = partial(_recur, delta_rule, state, part)
+            return Task(kernel, arguments, result, rows, items=delta_rule_items(part))
+        # A row needs its ancestors' inputs, so it waits for all of them. What follows it need not wait.
+        return Task(
+            partial(_recur, convolve, state, part), arguments, result, rows, stage=arguments[0].stage + 1
+        )
 
     def _argument(self, source: Input) -> Any:
         if isinstance(source, Node):
             return self.task_of[source]
         if isinstance(source, Weight):
             return self.weights[source.name]
+        if isinstance(source, Filled):
+            return np.full(source.width, source.value, np.float32)
         if isinstance(source, StepInput | Rotation):
             return self._inputs.buffer_for(source)
         return source
@@ -104,17 +130,6 @@ class Schedule:
             self._quantized[x, layout] = self._add(Task(prepare_inputs, (x, layout), codes, x.rows))
         return self._quantized[x, layout]
 
-    def _store(self, key: Array, value: Array, layer: int, out: Array) -> Call:
-        return store(key, value, self._inputs.storage, layer)
-
-    def _attend(
-        self, phase: Phase, layer: Any, query: Array, ready: Array, result: Array, out: Array, **options: Any
-    ) -> Call:
-        """`ready` is the result of the task that the phase waits for. Only "mix" reads it."""
-        inputs = self._inputs
-        scores = out if phase == "scores" else ready
-        return attention(phase, query, inputs.storage, layer, inputs.tiles, scores, result, **options)
-
     def _add(self, task: Task) -> Task:
         """Put a task in the first stage that has its sources ready, and keep them alive until then."""
         sources = [argument for argument in task.arguments if isinstance(argument, Task)]
@@ -126,6 +141,31 @@ class Schedule:
         task.result.first = task.result.last = task.stage
         self.tasks.append(task)
         return task
+
+
+# These three look up the state's arrays when they are called, which is once the buffers are allocated.
+def _store(group: LayerGroup, layer: int, key: Array, value: Array, out: Array) -> Call:
+    return store(key, value, group.storage, group.layers.index(layer))
+
+
+def _attend(
+    phase: Phase,
+    group: LayerGroup,
+    layer: int,
+    query: Array,
+    ready: Array,
+    result: Array,
+    out: Array,
+    **options: Any,
+) -> Call:
+    """`ready` is the result of the task that the phase waits for. Only "mix" reads it."""
+    scores = out if phase == "scores" else ready
+    index = group.layers.index(layer)
+    return attention(phase, query, group.storage, index, group.tiles, scores, result, **options)
+
+
+def _recur(kernel: Callable[..., Call], state: StateBuffers, *arguments: Any, out: Array) -> Call:
+    return kernel(state.walk, *arguments, out=out)
 
 
 def loops_of(groups: Sequence[Sequence[Task]]) -> list[ParallelLoop]:

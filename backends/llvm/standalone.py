@@ -17,6 +17,7 @@ from ...refimpl.errors import Error
 from ...refimpl.experts import Chosen
 from ...refimpl.kv import Place
 from ...refimpl.operations import OPERATIONS, Kernels, Operation
+from ...refimpl.state_domain import check_convolve, check_delta_rule
 from ...refimpl.weight_domain import check_table, check_tokens
 from ...refimpl.weights import Layout, Matrix, ternary_layout, whole_row
 from ..codegen import embed
@@ -34,6 +35,7 @@ from .kernels.top_k import top_k
 from .runtime import kv
 from .runtime.pool import Pool
 from .runtime.program import ParallelLoop, Program
+from .state.standalone import Chain
 
 
 class SingleKernels:
@@ -173,6 +175,29 @@ class SingleKernels:
         rows = as_rows(logits)
         self._run(top_k(rows, out.shape[-1], as_rows(out)), len(rows))
         return out
+
+    def convolve(
+        self, history: Floats, x: Floats, taps: Floats, out: Floats | None = None
+    ) -> tuple[Floats, Floats]:
+        check_convolve(history, x, taps)
+        out = _output(out, x.shape)
+        return out, Chain(history, len(x), self._threads).convolve(self._run, x, taps, out)
+
+    def delta_rule(
+        self,
+        memory: Floats,
+        queries: Floats,
+        keys: Floats,
+        values: Floats,
+        log_decays: Floats,
+        rates: Floats,
+        tiled: bool,
+        out: Floats | None = None,
+    ) -> tuple[Floats, Floats]:
+        arrays = [queries, keys, values, log_decays, rates]
+        check_delta_rule(memory, queries, keys, values, log_decays, rates, tiled)
+        out = _output(out, values.shape)
+        return out, Chain(memory, len(values), self._threads).delta_rule(self._run, arrays, tiled, out)
 
     def attention(
         self,

@@ -8,6 +8,8 @@ position, and then the mix of values in parts by dimension. Neither cuts a sum, 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from ....refimpl.arithmetic import Floats
 from ....refimpl.attention import score_scale
 from ...codegen.arithmetic import to_half
@@ -33,6 +35,7 @@ def attention(
     out: Floats,
     window: int = 0,
     scale: float | None = None,
+    sinks: Floats | None = None,
 ) -> Call:
     """The phase "scores" writes `shared_scores`, and "mix" reads it. All but "scores" write `out`."""
     head_dim = storage.head_dim
@@ -41,9 +44,9 @@ def attention(
     cache = *storage.layer(layer), storage.page_table, storage.rows, storage.branches
     items = tiles.whole_items if phase == "whole" else tiles.split_items
     work = tiles.table, items, tiles.scratch, shared_scores, tiles.scratch.shape[2]
-    call = Call(
-        _emit_attention, queries, out, *heads, *options, *cache, *work, head_dim=head_dim, phase=phase
-    )
+    arrays = queries, queries if sinks is None else np.ascontiguousarray(sinks), out
+    constants = {"head_dim": head_dim, "phase": phase, "has_sinks": sinks is not None}
+    call = Call(_emit_attention, *arrays, *heads, *options, *cache, *work, **constants)
     if phase == "scores":
         return call.in_parts(_FRACTIONS, 1)
     return call.in_parts(head_dim, _mix_grain(head_dim)) if phase == "mix" else call
@@ -56,6 +59,7 @@ def _mix_grain(head_dim: int) -> int:
 def _emit_attention(
     k: Kernel,
     queries: FloatPointer,
+    sinks: FloatPointer,
     out: FloatPointer,
     kv_heads: Int,
     group_size: Int,
@@ -74,6 +78,7 @@ def _emit_attention(
     *,
     head_dim: int,
     phase: Phase,
+    has_sinks: bool,
 ) -> None:
     tile_count = items[0] // kv_heads
     head = k.item // tile_count
@@ -87,7 +92,7 @@ def _emit_attention(
 
     if phase == "whole":
         tile.score(queries, scratch, bounds.lowest, bounds.reach, scale, is_part=False)
-        tile.weigh()
+        tile.weigh(sinks if has_sinks else None)
         tile.mix(Dimensions(k.index(0), head_dim), bounds, out)
     elif phase == "scores":
         first_page = bounds.lowest // PAGE
@@ -101,7 +106,7 @@ def _emit_attention(
             tile.score(queries, shared_scores, *slots, scale, is_part=True)
     else:
         tile.copy_scores(shared_scores, bounds)
-        tile.weigh()
+        tile.weigh(sinks if has_sinks else None)
         grain = _mix_grain(head_dim)
         with k.loop(k.stop.at_most(head_dim), step=grain, start=k.start) as dimension:
             tile.mix(Dimensions(dimension, grain), bounds, out)
@@ -186,7 +191,7 @@ class _Tile:
             at = member * self.stride + slot + Scratch(self.pages.head_dim).scores
             self.scratch[at] = (source + at).load(lanes)
 
-    def weigh(self) -> None:
+    def weigh(self, sinks: Pointer | None) -> None:
         """Turn each query's scores, by slot, into its weights, by position."""
         k = self.k
         with k.loop(self.size) as member:
@@ -195,7 +200,10 @@ class _Tile:
             prefix = k.index(query.record[kv.PREFIX])
             with k.loop(query.stop, start=prefix) as position:  # slots only ever move down, so in place
                 scores[position] = scores[(self.branches + query.record[kv.BRANCH])[position - prefix]]
-            softmax_weights(k, scores + query.start, query.stop - query.start)
+            head = self.pages.head * self.group_size + (self.first + member) % self.group_size
+            sink = None if sinks is None else sinks[head]
+            weight = softmax_weights(k, scores + query.start, query.stop - query.start, sink)
+            query.own[Scratch(self.pages.head_dim).sink] = weight
 
     def mix(self, dimensions: Dimensions, bounds: _Bounds, out: Pointer) -> None:
         """Write some dimensions of each query's result."""
@@ -203,7 +211,8 @@ class _Tile:
         parts = Scratch(pages.head_dim)
         with k.loop(self.size) as member:
             query = self._query(member)
-            for cell in parts.total, *range(parts.mixed, parts.mixed + dimensions.size, lanes):
+            query.own[parts.total] = query.own[parts.sink].splat(lanes)
+            for cell in range(parts.mixed, parts.mixed + dimensions.size, lanes):
                 query.own[cell] = k.constant(F32, 0, lanes)
             stop = bounds.shared_start.at_most(query.stop)
             mix_alone(k, pages, dimensions, query, self.branches, query.start, stop)

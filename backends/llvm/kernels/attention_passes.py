@@ -83,15 +83,23 @@ def score(
             scores[q][first + v * lanes] = total * scale
 
 
-def softmax_weights(k: Kernel, scores: Pointer, length: Value) -> None:
+def softmax_weights(k: Kernel, scores: Pointer, length: Value, sink: Value | None) -> Value:
+    """Replace the scores with their weights, and return the weight of the sink."""
     lanes = 4 * k.target.lanes  # four vectors, to fill the series' long latency; a page is a multiple
     highest = Variable(k.constant(F32, -math.inf, lanes))
     with k.loop(length, step=lanes) as i:
         seen = k.first_lanes(length - i, lanes).select((scores + i).load(lanes), -math.inf)
         highest.set(highest.at_least(seen))
     top = highest.reduce("fmax")
+    if sink is not None:
+        top = top.at_least(sink)
+
+    def weights(values: Value) -> Value:
+        return k.target.from_half(k.target.to_half(exp(values - top)))
+
     with k.loop(length, step=lanes) as i:
-        scores[i] = k.target.from_half(k.target.to_half(exp((scores + i).load(lanes) - top)))
+        scores[i] = weights((scores + i).load(lanes))
+    return k.constant(F32, 0) if sink is None else weights(sink.splat(k.target.lanes)).lane(0)
 
 
 def mix_shared(

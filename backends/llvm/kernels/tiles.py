@@ -39,8 +39,12 @@ class Scratch:
         return 2 * self.mixed
 
     @property
-    def scores(self) -> int:  # which the weights then replace
+    def sink(self) -> int:  # the weight of the head's sink, or 0, with which the total starts
         return self.total + 16
+
+    @property
+    def scores(self) -> int:  # which the weights then replace
+        return self.sink + 16
 
 
 class TileBuffers(NamedTuple):

@@ -1,10 +1,9 @@
 """Keys and values in pages that all sequences draw from, and the tables that tell kernels where they are.
 
-A page holds 64 slots of every layer: [layers, kv_heads, (keys, values), 64 * head_dim]. Values are
+A page holds 64 slots of a group of layers: [layers, kv_heads, (keys, values), 64 * head_dim]. Values are
 [slot, head_dim]. Keys are transposed, as [4, head_dim, 16 slots], so that a vector scores many slots at once.
 """
 
-import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -13,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....refimpl.arithmetic import Floats, Halves
-from ....refimpl.errors import Error
-from ....refimpl.kv import Ledger, Place, Row
+from ....refimpl.kv import Place
 from ...codegen.arena import Buffer
 from ...codegen.arithmetic import to_half
 from ...codegen.call import Call, FloatPointer, HalfPointer, Int, IntPointer, Kernel, ceil_div
@@ -78,69 +76,6 @@ class Storage:
             branches += branch
         self.rows.reshape(-1)[: len(records)] = records
         self.branches[: len(branches)] = branches
-
-
-class PagedCache(Ledger):
-    """A rollback only resets a length, and a commit moves only the rows that left the first branch."""
-
-    def __init__(self, storage: Storage, context: int) -> None:
-        super().__init__(context)
-        self._storage = storage
-        self._free = list(range(len(storage.pages)))  # a heap: the lowest pages have been touched already
-        self._held: list[list[int]] = [[] for _ in storage.page_table]
-
-    def place(self, rows: Sequence[Row]) -> list[Place]:
-        places = super().place(rows)
-        for sequence in {row.sequence for row in rows}:
-            held = self._held[sequence]
-            while len(held) < pages_for(self.used(sequence)):
-                if not self._free:
-                    raise Error("the KV cache is full; run fewer or shorter sequences at once")
-                held.append(heapq.heappop(self._free))
-                self._storage.page_table[sequence, len(held) - 1] = held[-1]
-        return places
-
-    def _resize(self, sequence: int, length: int) -> None:
-        super()._resize(sequence, length)
-        held = self._held[sequence]
-        while len(held) > pages_for(length):
-            heapq.heappush(self._free, held.pop())
-
-    def _move(self, sequence: int, source: int, destination: int) -> None:
-        for old, new in zip(self.slot(sequence, source), self.slot(sequence, destination), strict=True):
-            new[...] = old
-
-    def _copy_out(self, sequence: int) -> Halves:
-        pages = self._storage.pages[self._held[sequence]]
-        both = [self._by_slot(pages, part) for part in range(2)]
-        return np.stack(both, axis=1).reshape(pages.shape[1], 2, len(pages) * PAGE, -1)
-
-    def _copy_in(self, sequence: int, snapshot: Halves) -> None:
-        held, (layers, _, positions, width) = self._held[sequence], snapshot.shape
-        pages = self._storage.pages[held]
-        if (layers, width) != (pages.shape[1], self._storage.kv_heads * self._storage.head_dim):
-            raise Error("the snapshot is of another model")
-        padded = np.pad(snapshot, [(0, 0), (0, 0), (0, len(held) * PAGE - positions), (0, 0)])
-        for part in range(2):
-            slots = self._by_slot(pages, part)
-            slots[...] = padded[:, part].reshape(slots.shape)
-        self._storage.pages[held] = pages
-
-    def _by_slot(self, pages: Halves, part: int) -> Halves:
-        """A view of the keys (0) or values (1): [layers, pages, panels, KEY_PANEL, kv_heads, head_dim]."""
-        head_dim, halves = self._storage.head_dim, pages[:, :, :, part]
-        if part:
-            panels = halves.reshape(*halves.shape[:3], -1, KEY_PANEL, head_dim)
-        else:
-            panels = halves.reshape(*halves.shape[:3], -1, head_dim, KEY_PANEL).swapaxes(4, 5)
-        return panels.transpose(1, 0, 3, 4, 2, 5)
-
-    def slot(self, sequence: int, slot: int) -> tuple[Halves, Halves]:
-        """Views of one slot's keys and values: [layers, kv_heads, head_dim] each."""
-        page, head_dim = self._storage.pages[self._held[sequence][slot // PAGE]], self._storage.head_dim
-        keys = page[:, :, 0].reshape(*page.shape[:2], -1, head_dim, KEY_PANEL)
-        values = page[:, :, 1].reshape(*page.shape[:2], PAGE, head_dim)
-        return keys[:, :, slot % PAGE // KEY_PANEL, :, slot % KEY_PANEL], values[:, :, slot % PAGE]
 
 
 @dataclass(frozen=True)

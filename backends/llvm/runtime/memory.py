@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ....refimpl.errors import Error
 from ....refimpl.memory import (
     frame_size,
     keeping_order,
@@ -14,14 +13,14 @@ from ....refimpl.memory import (
     spare_bytes,
 )
 from ...checkpoint import Checkpoint, Progress, no_progress
-from ...codegen.arena import allocate, release, release_freed_heap, reserve
+from ...codegen.arena import allocate, release_freed_heap, reserve
 from ...codegen.panels import Packed
 from ...codegen.repack import Image
 from ...codegen.targets import Target
 from ...contract import Model, ModelPlan
 from ..kernels.trits import packing_kernels
+from ..state.cache import NativeCache
 from .expert_paging import ExpertCache, expert_bytes
-from .kv import PAGE, pages_for
 from .model import LoweredStep, NativeModel
 from .paging import Sites, Staging, WeightPager
 from .pool import Pool
@@ -30,7 +29,8 @@ from .weight_file import WeightFile
 
 def least_memory(target: Target, plans: Sequence[ModelPlan], threads: int) -> int:
     needs = _Needs(target, plans, threads)
-    return least_budget(needs.held([model.reserved_pages for model in needs.models]), needs.frame)
+    states = [model.step.inputs.state.reserved_bytes for model in needs.models]
+    return least_budget(needs.held(states), needs.frame)
 
 
 def load_within(
@@ -68,20 +68,6 @@ class _Outline:
     def sites(self) -> Sites:
         return Sites(self.step, self.image.offsets)
 
-    @property
-    def page_bytes(self) -> int:
-        """A caller keeps the states that it taps, so they count as part of the cache."""
-        plan = self.step.plan
-        states = PAGE * len(plan.taps) * 4 * plan.checkpoint.config.width
-        return int(self.step.inputs.storage.pages[0].nbytes) + states
-
-    @property
-    def reserved_pages(self) -> int:
-        plan = self.step.plan
-        pages = len(self.step.inputs.storage.pages)
-        most = min(pages, plan.sequences * pages_for(plan.context))
-        return most if plan.reserved is None else min(most, pages_for(plan.reserved))
-
 
 class _Needs:
     """What some models hold, whatever their budget."""
@@ -95,7 +81,7 @@ class _Needs:
         for model in self.models:
             sites = model.sites()
             vectors = sum(vector.nbytes for vector in model.vectors.values())
-            self._fixed += sites.lookup_bytes + vectors - model.step.inputs.storage.pages.nbytes
+            self._fixed += sites.lookup_bytes + vectors - model.step.inputs.state.paged_bytes
             uses += sites.uses
             stacks += sites.stacks
         self.frame = frame_size(uses)
@@ -103,14 +89,13 @@ class _Needs:
         self.expert_room = least_expert_room(self.frame, largest_expert)
         self._fixed += self.expert_room
 
-    def held(self, pages: Sequence[int]) -> int:
-        """The bytes that cannot be streamed, when each model has touched so many pages of its cache."""
-        caches = (count * model.page_bytes for count, model in zip(pages, self.models, strict=True))
-        return self._fixed + sum(caches)
+    def held(self, states: Sequence[int]) -> int:
+        """The bytes that cannot be streamed, when each model's state takes so many."""
+        return self._fixed + sum(states)
 
 
 class _Memory:
-    """Divides the budget between KV pages, resident chunks and recently chosen experts, in that order."""
+    """Divides the budget between state, resident chunks and recently chosen experts, in that order."""
 
     def __init__(
         self, budget: int, needs: _Needs, pagers: Sequence[WeightPager], experts: ExpertCache
@@ -120,19 +105,16 @@ class _Memory:
         self.experts = experts
         self._budget = budget
         self._order = keeping_order([len(pager.chunks) for pager in pagers])
-        self._touched = [0] * len(pagers)
+        self._touched = [0] * len(pagers)  # bytes of each model's state
         self._settled = False
 
-    def make_room(self, model: int, pages: int) -> None:
-        """Before a model uses that many pages of its cache: drop weights for them, or take some back."""
-        if pages != (touched := self._touched[model]):
-            wanted = [*self._touched[:model], pages, *self._touched[model + 1 :]]
-            if self._room(wanted) < 0:
-                raise Error("the KV cache has filled the memory budget: raise it, or run less at once")
-            storage = self.needs.models[model].step.inputs.storage
-            if pages > touched or release(storage.pages[pages:touched]):
-                self._settled = False
-                self._touched = wanted
+    def make_room(self, model: int, cache: NativeCache) -> None:
+        """Before a model runs: drop weights for the state that it will touch, or take some back."""
+        others = self.needs.held(self._touched) - self._touched[model]
+        size = cache.fit(self._budget - least_budget(others, self.needs.frame))
+        if size != self._touched[model]:
+            self._settled = False
+            self._touched[model] = size
         if not self._settled:
             self.settle()
 
@@ -147,8 +129,8 @@ class _Memory:
             progress("Loading weights", done, kept)
         self._settled = True
 
-    def _room(self, pages: Sequence[int]) -> int:
-        return kept_chunks(self._budget, self.needs.held(pages), self.needs.frame)
+    def _room(self, states: Sequence[int]) -> int:
+        return kept_chunks(self._budget, self.needs.held(states), self.needs.frame)
 
 
 class StreamedModel(NativeModel):
@@ -159,11 +141,5 @@ class StreamedModel(NativeModel):
         super().__init__(memory.needs.models[index].step, pool, self.pager.program)
 
     def _run(self, loops: range) -> None:
-        self._memory.make_room(self._index, self._pages_in_use())
+        self._memory.make_room(self._index, self.cache)
         self.waited = self.pager.run(loops, super()._run)
-
-    def _pages_in_use(self) -> int:
-        """Up to the highest. The cache hands out its lowest free page, so few below that are free."""
-        table = self._lowered.inputs.storage.page_table
-        held = (table[s, : pages_for(used)] for s in range(len(table)) if (used := self.cache.used(s)))
-        return max((int(pages.max()) + 1 for pages in held), default=0)

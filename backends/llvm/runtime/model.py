@@ -9,31 +9,52 @@ from numpy.typing import NDArray
 
 from ....refimpl.arithmetic import Floats
 from ....refimpl.kv import Row
-from ...checkpoint import Progress
+from ...checkpoint import Checkpoint, Progress, digest
 from ...codegen.arena import Buffer, allocate
+from ...codegen.panels import Packed
 from ...codegen.repack import Weights, load_weights
 from ...codegen.targets import Target
 from ...contract import Model, ModelPlan, Outputs
 from ...graph import StepInput, trace
 from ..kernels.trits import packing_kernels
 from ..lowering import Schedule, loops_of
+from ..state.cache import NativeCache
 from ..task import Task
-from .kv import PagedCache
 from .pool import Pool
 from .program import ParallelLoop, Program
 from .step import StepInputs
 
 
 def load_native(target: Target, plans: Sequence[ModelPlan], threads: int, progress: Progress) -> list[Model]:
-    checkpoints = [plan.checkpoint for plan in plans]
-    kernels = packing_kernels(target)
-    weights = [
-        load_weights(one, target.panel, threads, progress, checkpoints, kernels) for one in checkpoints
-    ]
+    weights = _load_together(target, [plan.checkpoint for plan in plans], threads, progress)
     steps = [LoweredStep(target, plan, its, threads) for plan, its in zip(plans, weights, strict=True)]
     allocate(*(step.buffers() for step in steps))
     pool = Pool(target, threads)
     return [NativeModel(step, pool, Program(target, step.loops, progress)) for step in steps]
+
+
+def _load_together(
+    target: Target, checkpoints: Sequence[Checkpoint], threads: int, progress: Progress
+) -> list[Weights]:
+    """Pack each tensor once, however many models hold it: a draft head has its target's embedding."""
+    kernels = packing_kernels(target)
+    parts = [_own_tensors(one, checkpoints[:index]) for index, one in enumerate(checkpoints)]
+    packed: dict[int, Packed | Floats] = {}
+    for part in parts:
+        if part.tensors:
+            weights = load_weights(part, target.panel, threads, progress, parts, kernels)
+            packed |= {id(part.tensors[name]): weight for name, weight in weights.items()}
+    return [{name: packed[id(tensor)] for name, tensor in one.tensors.items()} for one in checkpoints]
+
+
+def _own_tensors(checkpoint: Checkpoint, earlier: Sequence[Checkpoint]) -> Checkpoint:
+    """Leave out the tensors that an earlier checkpoint holds. They are told apart by identity."""
+    taken = {id(tensor) for other in earlier for tensor in other.tensors.values()}
+    own = {name: tensor for name, tensor in checkpoint.tensors.items() if id(tensor) not in taken}
+    if len(own) == len(checkpoint.tensors):
+        return checkpoint
+    fingerprint = checkpoint.fingerprint
+    return Checkpoint(checkpoint.config, own, fingerprint and digest(fingerprint, list(own)))
 
 
 class LoweredStep:
@@ -70,8 +91,10 @@ class LoweredStep:
 
 
 class NativeModel(Model):
+    cache: NativeCache
+
     def __init__(self, lowered: LoweredStep, pool: Pool, program: Program) -> None:
-        super().__init__(lowered.plan, PagedCache(lowered.inputs.storage, lowered.plan.context))
+        super().__init__(lowered.plan, NativeCache(lowered.inputs.state))
         self._lowered = lowered
         self._pool = pool
         self._program = program
@@ -84,8 +107,12 @@ class NativeModel(Model):
         self._pool.run(self._program, loops)
 
     def _step(self, rows: Sequence[Row]) -> Outputs:
-        wanted = self._lowered.inputs.describe(rows, self.cache.place(rows))
+        return self._step_from(rows, None)
+
+    def _step_from(self, rows: Sequence[Row], hidden: Floats | None) -> Outputs:
+        wanted = self._lowered.inputs.describe(rows, self.cache.place(rows), hidden)
         self._run(self._whole if wanted else self._body)
+        self.cache.finish_step()
         return self._outputs(wanted, tuple(tap.array[: len(rows)] for tap in self._lowered.taps))
 
     def _head(self, hidden: Floats) -> Outputs:

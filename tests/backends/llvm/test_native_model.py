@@ -87,7 +87,7 @@ def test_transactions_leave_the_cache_as_the_references(tiny, target):
 
 
 def test_the_state_machine_notices_a_row_that_was_not_moved(tiny, monkeypatch):
-    monkeypatch.setattr("tritspec.backends.llvm.runtime.kv.PagedCache._move", lambda *_: None)
+    monkeypatch.setattr("tritspec.backends.llvm.state.cache.NativeCache._move", lambda *_: None)
     with pytest.raises(AssertionError, match="KV-2"):
         check_kv(get_backend("llvm"), open_model(tiny).checkpoint, shrink=False)
 

@@ -17,10 +17,10 @@ from tritspec.backends.contract import ModelPlan
 from tritspec.backends.graph import Tracer
 from tritspec.backends.llvm.kernels import tiles
 from tritspec.backends.llvm.lowering import Schedule, loops_of
-from tritspec.backends.llvm.runtime.kv import PagedCache
 from tritspec.backends.llvm.runtime.pool import Pool
 from tritspec.backends.llvm.runtime.program import Program
 from tritspec.backends.llvm.runtime.step import StepInputs
+from tritspec.backends.llvm.state.cache import NativeCache
 from tritspec.refimpl.decoder import DecoderConfig
 from tritspec.refimpl.eager import EagerOps
 from tritspec.refimpl.kv import KVCache, Row
@@ -114,7 +114,7 @@ class NativeGraph:
             output.result.last = math.inf
         self.buffers = [task.result for task in self.schedule.tasks]
         allocate([*self.inputs.buffers(), *self.buffers])
-        self.cache = PagedCache(self.inputs.storage, plan.context)
+        self.cache = NativeCache(self.inputs.state)
         self.stages = range(max(task.stage for task in self.schedule.tasks) + 1)
 
     def run_whole(self):
@@ -182,7 +182,7 @@ def test_a_random_graph_has_the_references_bits(seed, pool):
 def test_a_random_graph_keeps_its_bits_when_its_items_are_cut_into_parts(seed, monkeypatch):
     monkeypatch.setattr(tiles, "SHORTEST_SPLIT", 0)
     native = check_graph(seed, Pool(best_target(), 48))
-    assert native.inputs.tiles.phases == ("scores", "mix")
+    assert native.inputs.state.groups[0].tiles.phases == ("scores", "mix")
 
 
 def test_a_buffer_that_is_freed_a_stage_early_is_noticed(pool, monkeypatch):

@@ -151,7 +151,7 @@ def test_weights_make_way_for_the_cache_and_come_back(plan, reads):
     model.step(chain(TOKENS, logits=0))
     model.cache.commit(0, range(MAX_ROWS))
     assert streamed_bytes(model, reads) > short
-    pages = model._lowered.inputs.storage.pages
+    pages = model._lowered.inputs.state.groups[0].storage.pages
     assert pages[1].any()
 
     assert_same_bits(results(model)[0], first[0])
