@@ -28,7 +28,7 @@ def model_features(config: DecoderConfig) -> set[str]:
 
 
 def format_features(format: Format) -> frozenset[str]:
-    """Name what `linear`, `embed` or a loader must support in order to be given a matrix of this format."""
+    """Name what a kernel or a loader must support in order to be given a matrix of this format."""
     if not isinstance(format, Layout):
         return frozenset()
     if format.table:
@@ -40,7 +40,7 @@ def missing_features(backend: Backend, checkpoint: Checkpoint) -> list[str]:
     """List what a model needs and a backend lacks. Without a loader, only a layout can be missing."""
     loads = backend.loader or backend.streamer
     needed = model_features(checkpoint.config) if loads else set()
-    if loads or "linear" in backend.kernels or "embed" in backend.kernels:
+    if loads or backend.kernels.keys() & {"linear", "expert_linear", "embed"}:
         needed.update(*(format_features(tensor.format) for tensor in checkpoint.tensors.values()))
     return sorted(needed - set(backend.supports))
 

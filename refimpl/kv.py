@@ -66,7 +66,7 @@ class Ledger:
     ([(2, 1)], 2)
     """
 
-    def __init__(self, context: int, states: States | None = None) -> None:
+    def __init__(self, context: int, *, states: States | None = None) -> None:
         """Give the model's `states` to a cache that forgets what no later row can read."""
         self.context = context
         self.states = states or {}
@@ -295,8 +295,8 @@ class Ledger:
 class KVCache(Ledger):
     """The plainest storage: a list of (key, value) for each sequence and layer, copied at each read."""
 
-    def __init__(self, context: int, states: States | None = None) -> None:
-        super().__init__(context, states)
+    def __init__(self, context: int, *, states: States | None = None) -> None:
+        super().__init__(context, states=states)
         self._slots: dict[int, dict[int, list[Halves]]] = defaultdict(lambda: defaultdict(list))
         # The recurrent states by name: after each pending row or COMMITTED, and at each checkpoint.
         self._after: dict[int, dict[int, dict[str, Floats]]] = defaultdict(lambda: defaultdict(dict))

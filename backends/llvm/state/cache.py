@@ -19,7 +19,7 @@ class NativeCache(Ledger):
     """
 
     def __init__(self, buffers: StateBuffers) -> None:
-        super().__init__(buffers.plan.context, buffers.states)
+        super().__init__(buffers.plan.context, states=buffers.states)
         self._buffers = buffers
         self._pools = [PagePool(group.storage, group.state.window) for group in buffers.groups]
         self._recurrent = RecurrentStore(buffers.layout, buffers.walk) if self.recurs else None

@@ -20,9 +20,10 @@ from tritspec.backends.llvm.runtime import paging
 from tritspec.backends.llvm.runtime.weight_file import WeightFile
 from tritspec.backends.registry import get_backend, load_models
 from tritspec.refimpl.kv import Row, chain
+from tritspec.refimpl.state import forgets
 from tritspec.tools.conform.compare import assert_same_bits
 from tritspec.tools.conform.kv import check_kv
-from tritspec.tools.conform.models import tiny_model, tiny_model_names
+from tritspec.tools.conform.models import given_hidden, step_with, tiny_model, tiny_model_names
 from tritspec.tools.formats.model import open_model
 
 LLVM = get_backend("llvm")
@@ -60,9 +61,11 @@ def results(model, tokens=TOKENS[:5]):
     """Of every kind of call."""
     tokens = [token % model.config.vocabulary for token in tokens]
     model.cache.truncate(0, 0)
-    model.step(chain([1, 2], logits=0))
+    step_with(model, chain([1, 2], logits=0), given_hidden(model.config, 2, seed=0))
     model.cache.commit(0, range(2))
-    logits, top, hidden = model.step([row._replace(visible=2 + len(tokens)) for row in chain(tokens, 0, 3)])
+    visible = 0 if forgets(model.config.states) else 2 + len(tokens)
+    rows = [row._replace(visible=visible) for row in chain(tokens, 0, 3)]
+    logits, top, hidden = step_with(model, rows, given_hidden(model.config, len(rows), seed=1))
     found = [logits.copy(), top.copy(), model.embed(tokens), *(states.copy() for states in hidden)]
     return [*found, model.head(found[2]).logits.copy()]
 
