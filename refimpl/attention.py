@@ -79,7 +79,7 @@ def _attend(query: Floats, keys: Floats, values: Floats, scale: float | None, si
     # In grouped-query attention, a group of query heads reads one KV head. That keeps the cache small.
     query = to_half(query).astype(np.float32).reshape(kv_heads, -1, head_dim)  # [kv_heads, group, head_dim]
 
-    products = (query[:, :, d] * keys[:, :, None, d] for d in range(head_dim))
+    products = np.moveaxis(query * keys[:, :, None], -1, 0)  # [head_dim, positions, kv_heads, group]
     scores = sum_in_order(products) * score_scale(head_dim, scale)  # [positions, kv_heads, group]
     if sinks is not None:  # they come first, and `mixed` leaves their weights out
         scores = np.concatenate([sinks.reshape(1, kv_heads, -1), scores])

@@ -27,6 +27,7 @@ class EagerOps(Ops[Floats]):
         cache: KVCache,
         rows: Sequence[Row],
         kernels: Kernels = REFERENCE,
+        *,
         hidden: Floats | None = None,
     ) -> None:
         self.config = config

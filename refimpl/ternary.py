@@ -4,6 +4,8 @@ import numpy as np
 
 from .arithmetic import Bytes, Floats, sum_strided
 
+BLOCK = 2**17  # terms at a time: those of a whole prompt would take gigabytes
+
 
 def add_subtract(x: Floats, trits: Bytes) -> Floats:
     """Add x where the trit is +1, subtract it where it is -1, and skip the rest (spec TERNARY-1).
@@ -13,8 +15,10 @@ def add_subtract(x: Floats, trits: Bytes) -> Floats:
     >>> add_subtract(np.float32([[5, np.inf, 2]]), np.int8([[1, 0, -1]])).tolist()
     [[3.0]]
     """
-    sums = [sum_strided(np.where(trits > 0, row, np.where(trits < 0, -row, 0))) for row in x]
-    return np.array(sums, np.float32).reshape(len(x), len(trits))  # there may be no rows
+    count = min(len(x), len(x) * trits.size // BLOCK) or 1
+    blocks = np.array_split(x[:, None], count)  # [some rows, 1, columns] each
+    terms = (np.where(trits > 0, rows, np.where(trits < 0, -rows, 0)) for rows in blocks)
+    return np.concatenate([sum_strided(each) for each in terms])
 
 
 def round_absmean(weights: Floats) -> tuple[Bytes, np.float32]:
