@@ -22,8 +22,10 @@ from tritspec.backends.registry import get_backend, load_models
 from tritspec.refimpl.kv import Row, chain
 from tritspec.refimpl.state import forgets
 from tritspec.tools.conform.compare import assert_same_bits
+from tritspec.tools.conform.families import FAMILIES
 from tritspec.tools.conform.kv import check_kv
 from tritspec.tools.conform.models import given_hidden, step_with, tiny_model, tiny_model_names
+from tritspec.tools.conform.source import Source
 from tritspec.tools.formats.model import open_model
 
 LLVM = get_backend("llvm")
@@ -96,6 +98,22 @@ def test_every_family_keeps_its_bits_with_no_fingerprint_to_cache_by(name):
     plan = tiny_model(name).plan
     assert plan.checkpoint.fingerprint is None
     assert_same_results(*within(replace(plan, reserved=1)))
+
+
+def test_a_step_reads_one_panel_of_gemma_4s_second_table_and_the_table_never_stays(reads):
+    checkpoint = FAMILIES["gemma4"].checkpoint(Source(0), context=16, vocabulary=4096)
+    [model] = within(ModelPlan(checkpoint, 16), spare=10**8)
+    site, *_ = (site for site in model.pager._sites.lookups if site.task.node.inputs[0].name != "embedding")
+    panels = site.matrix.panels
+    model.step([Row(4000)])
+    in_table = [read for read in reads if 0 <= read[0] - site.offset < panels.nbytes]
+    assert in_table == [(site.offset + 4000 // site.matrix.panel * panels.shape[1], panels.shape[1])]
+
+
+def test_a_model_and_its_draft_head_share_a_budget():
+    plans = [replace(tiny_model(name).plan, reserved=1) for name in ("qwen35", "qwen35_mtp")]
+    for model in within(*plans, spare=20_000):
+        assert_same_results(model)
 
 
 def test_two_models_share_a_budget_and_the_smaller_is_kept_first(plan, tmp_path, reads):
