@@ -22,33 +22,37 @@ _STACK_BYTES = 2**20  # no more than any thread that will compile the grammar ag
 
 def checked_grammars(parts: Sequence[Part]) -> list[Grammar]:
     """Do as `grammars_of` does, within the limits on size and time."""
+    if not parts:
+        return []
     size = sum(len(part.text) for part in parts)
-    if size <= SMALL:
-        return grammars_of(parts)
     largest = max(parts, key=lambda part: len(part.text))
-    subject = "the tools" if largest.field == "tools" else largest.place
-    if size > MAX_CHARACTERS:
-        cause = f"there are {size:,} characters to compile, and the most is {MAX_CHARACTERS:,}"
-        raise FieldError(f"{cause}: shorten {subject}", largest.field)
-
     try:
-        child = subprocess.run(
-            [sys.executable, "-P", "-m", __name__],
-            input=json.dumps(parts).encode(),
-            capture_output=True,
-            timeout=MAX_SECONDS,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-        )
-    except subprocess.TimeoutExpired:
-        raise FieldError(
-            f"compiling takes over {MAX_SECONDS} seconds: simplify {subject}", largest.field
-        ) from None
+        if size <= MAX_CHARACTERS:
+            return grammars_of(parts, MAX_SECONDS) if size <= SMALL else _from_a_child(parts)
+        cause = f"there are {size:,} characters to compile, and the most is {MAX_CHARACTERS:,}"
+    except (TimeoutError, subprocess.TimeoutExpired):
+        cause = f"compiling takes over {MAX_SECONDS} seconds"
+    except ChildProcessError:
+        cause = "rules or references nest too deeply to compile"
+    raise FieldError(
+        f"{cause}: simplify {'the tools' if largest.field == 'tools' else largest.place}", largest.field
+    )
+
+
+def _from_a_child(parts: Sequence[Part]) -> list[Grammar]:
+    child = subprocess.run(
+        [sys.executable, "-P", "-m", __name__],
+        input=json.dumps(parts).encode(),
+        capture_output=True,
+        timeout=MAX_SECONDS,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+    )
     if child.returncode == 1:  # an exception, where a crash has a signal's or the system's number
         raise RuntimeError(
             f"the process that checks grammars failed: {child.stderr.decode(errors='replace')}"
         )
     if child.returncode:
-        raise FieldError(f"rules or references nest too deeply to compile: flatten {subject}", largest.field)
+        raise ChildProcessError
     answer = json.loads(child.stdout)
     if "error" in answer:
         raise FieldError(answer["error"], answer["field"])

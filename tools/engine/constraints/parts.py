@@ -4,8 +4,10 @@ Nothing here knows a model, so it can run in a process of its own.
 """
 
 import json
+import math
 import re
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -37,14 +39,28 @@ class Part(NamedTuple):
     quote: str = ""  # the Lark terminal of that syntax's quote
 
 
-def grammars_of(parts: Sequence[Part]) -> list[Grammar]:
-    """Return a grammar for each part, or raise a `FieldError` that names the place of the first fault."""
+def grammars_of(parts: Sequence[Part], seconds: float = math.inf) -> list[Grammar]:
+    """Return a grammar for each part, or raise a `FieldError` that names the place of the first fault.
+
+    After `seconds`, it raises `TimeoutError` between two calls of llguidance, which limits each one's work.
+    """
+    deadline = time.monotonic() + seconds
+
+    def schema_fault(schema: dict[str, Any]) -> str:
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        return fault_of(compiled(_byte_tokenizer(), [{"json_schema": schema}]))
+
     grammars = []
     for part in parts:
         try:
-            grammars.append(_grammar(part))
+            grammars.append(_grammar(part, schema_fault))
         except (SchemaError, GbnfError) as fault:
             raise FieldError(f"{part.place} {fault}", part.field) from None
+        except RecursionError:
+            raise FieldError(
+                f"references nest too deeply to compile: flatten {part.place}", part.field
+            ) from None
     return grammars
 
 
@@ -63,12 +79,12 @@ def fault_of(matcher: LLMatcher) -> str:
     return " ".join(fault.split())[:300]
 
 
-def _grammar(part: Part) -> Grammar:
+def _grammar(part: Part, schema_fault: Callable[[dict[str, Any]], str]) -> Grammar:
     if part.field == "json_schema":
-        return {"json_schema": enforceable(json.loads(part.text), part.strict, _schema_fault)}
+        return {"json_schema": enforceable(json.loads(part.text), part.strict, schema_fault)}
     if part.field == "tools":
         parameters = json.loads(part.text)
-        schema = enforceable(_as_object(parameters), part.strict, _schema_fault)
+        schema = enforceable(_as_object(parameters), part.strict, schema_fault)
         if part.syntax not in SYNTAXES:
             return {"json_schema": schema}
         grammar = ArgumentGrammar(schema, SYNTAXES[part.syntax], part.quote, part.strict)
@@ -93,10 +109,6 @@ def _as_object(parameters: dict[str, Any]) -> dict[str, Any]:
     other_keys = ("required", "minProperties", "$ref", "allOf", "anyOf", "oneOf")
     takes_none = parameters.get("properties") == {} and not any(map(parameters.get, other_keys))
     return ({"additionalProperties": False} if takes_none else {}) | parameters | {"type": "object"}
-
-
-def _schema_fault(schema: dict[str, Any]) -> str:
-    return fault_of(compiled(_byte_tokenizer(), [{"json_schema": schema}]))
 
 
 @cache

@@ -8,9 +8,11 @@ from typing import Any
 
 from ....refimpl.errors import Error
 from ..field_error import FieldError
+from ..templates.chat import ChatTemplate
 from ..templates.messages import JsonCopier, Message, joined_user_messages
+from .call_formats import call_format, tool_variables
 from .call_formats.format import CallFormat, Mark, Probe
-from .tools import Tool
+from .tools import Tool, Toolset
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,14 @@ class ToolHistory:
     format: CallFormat
     probe: Probe
     tools: Sequence[Tool]  # to show to the model
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """Return the variables through which the template gets the tools, if it shows them itself."""
+        if not (self.tools and self.probe.shows_tools):
+            return {}
+        source = self.probe.source
+        return tool_variables(source, [_definition(tool, source) for tool in self.tools])
 
     @property
     def texts(self) -> list[str]:
@@ -86,6 +96,24 @@ class ToolHistory:
         if "$id" not in self.format.call or (len(given) == 9 and given.isalnum()):
             return fields
         return fields | {key: hashlib.sha256(given.encode()).hexdigest()[:9]}
+
+
+def tool_history(template: ChatTemplate, tools: Toolset | None, has_calls: bool) -> ToolHistory:
+    """Choose the tools to show. Those that cannot be called would only tempt the model.
+
+    But after a call they explain it, and leaving them out would have the whole conversation read again.
+    """
+    shown = tools.offered if tools and (tools.allowed or has_calls) else ()
+    source = (template.tool_source if shown else None) or template.source
+    return ToolHistory(*call_format(source), shown)
+
+
+def _definition(tool: Tool, source: str) -> dict[str, Any]:
+    """Fill in the optional fields that a template reads, since it would fail without them."""
+    function = tool.definition["function"]
+    defaults = {"description": "", "parameters": tool.parameters}
+    missing = {name: value for name, value in defaults.items() if name not in function and name in source}
+    return tool.definition | {"function": function | missing}
 
 
 def _with_results_after_their_calls(messages: list[Message]) -> list[Message]:

@@ -5,10 +5,13 @@ Text that may yet become a marker is held back, so every way of cutting the text
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from .call_reader import CallPiece, CallReader
 from .markers import Markers
 from .reply import Reply
+
+if TYPE_CHECKING:
+    from .call_reader import CallPiece
 
 
 @dataclass
@@ -17,7 +20,7 @@ class Parts:
 
     reasoning: str = ""
     text: str = ""
-    calls: list[CallPiece] = field(default_factory=list)
+    calls: list["CallPiece"] = field(default_factory=list)
 
 
 class ReplyReader:
@@ -38,6 +41,8 @@ class ReplyReader:
         self._call_openers: set[str] = set()
         self._bare_openers: set[str] = set()
         if reply.tools and reply.tools.allowed and reply.call_format:
+            from .call_reader import CallReader  # late, since most chats have no tools
+
             self._call_openers = {markers.marked(reply.call_format.opener)}
             self._bare_openers = set(map(markers.marked, reply.call_format.bare_openers(reply.tools.allowed)))
             self._call_reader = CallReader(reply.call_format, reply.tools.allowed, markers)

@@ -3,18 +3,18 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ....refimpl.errors import Error
 from ..templates.chat import ChatTemplate
 from ..templates.messages import JsonCopier, Message, is_continued, read_conversation
 from ..tokenizers.tokenizer import Tokenizer
-from .call_formats import call_format, tool_variables
-from .call_formats.format import CallFormat
-from .history import ToolHistory
 from .markers import Markers
 from .reasoning import ReasoningFormat, reasoning_format
-from .tools import Tool, Toolset, read_tools
+
+if TYPE_CHECKING:
+    from .call_formats.format import CallFormat
+    from .tools import Toolset
 
 _NOT_OPTIONS = ("messages", "add_generation_prompt", "tools")
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # Qwen's variable, and Granite's and DeepSeek's
@@ -30,6 +30,10 @@ class ChatOptions:
     template_options: Mapping[str, Any] | None = None
     add_generation_prompt: bool = True
 
+    @property
+    def says_nothing_of_tools(self) -> bool:
+        return self.tools is None and self.tool_choice == "auto" and self.parallel_tool_calls is True
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -40,8 +44,8 @@ class Reply:
     reasoning_is_open: bool = False  # whether the prompt has written the opener
     answer_opener: str = ""  # that of the reasoning's format, which holds with reasoning off too
     banned_first: tuple[int, ...] = ()  # the token that would open reasoning that is switched off
-    tools: Toolset | None = None
-    call_format: CallFormat | None = None  # given with `tools`
+    tools: "Toolset | None" = None
+    call_format: "CallFormat | None" = None  # given with `tools`
 
     def markers(self, tokenizer: Tokenizer) -> Markers:
         texts = [self.answer_opener, *(self.call_format.texts if self.call_format else [])]
@@ -70,17 +74,16 @@ def encode_chat(
     if re.search(r"message\.thinking\b", template.source):
         conversation = list(map(_with_thinking_field, conversation))
     variables = _variables(options)
-    tools = read_tools(options.tools, options.tool_choice, options.parallel_tool_calls)
     has_calls = any("tool_calls" in message or message["role"] == "tool" for message in conversation)
-    history = None
-    if tools or has_calls:
-        # Tools that cannot be called would only tempt the model. But after a call they explain it, and
-        # leaving them out would have the whole conversation read again.
-        shown = tools.offered if tools and (tools.allowed or has_calls) else ()
-        source = (template.tool_source if shown else None) or template.source
-        history = ToolHistory(*call_format(source), shown)
-        if shown and history.probe.shows_tools:
-            variables |= tool_variables(source, [_definition(tool, source) for tool in shown])
+    tools = history = None
+    if has_calls or not options.says_nothing_of_tools:
+        from .history import tool_history  # late, since most chats have no tools
+        from .tools import read_tools
+
+        tools = read_tools(options.tools, options.tool_choice, options.parallel_tool_calls)
+        if tools or has_calls:
+            history = tool_history(template, tools, has_calls)
+            variables |= history.variables
 
     wants_answer = options.add_generation_prompt
     ids = template.encode(
@@ -117,14 +120,6 @@ def _with_thinking_field(message: Message) -> Message:
     if "reasoning_content" not in message or ("tool_calls" in message and message["content"]):
         return message
     return {"thinking": message["reasoning_content"]} | message
-
-
-def _definition(tool: Tool, source: str) -> dict[str, Any]:
-    """Fill in the optional fields that a template reads, since it would fail without them."""
-    function = tool.definition["function"]
-    defaults = {"description": "", "parameters": tool.parameters}
-    missing = {name: value for name, value in defaults.items() if name not in function and name in source}
-    return tool.definition | {"function": function | missing}
 
 
 def _with_reasoning(

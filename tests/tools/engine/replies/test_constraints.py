@@ -271,6 +271,12 @@ def test_a_large_schema_is_checked_apart_and_gives_the_same_errors(plain, monkey
         plain.generate(PROMPT, SamplingParams(json_schema={"enum": names[1:]}))
 
 
+def test_a_small_schema_has_the_same_limit_on_time(plain, monkeypatch):
+    monkeypatch.setattr(isolation, "MAX_SECONDS", -1)
+    with pytest.raises(Error, match="takes over -1 seconds: simplify json_schema"):
+        plain.generate(PROMPT, SamplingParams(json_schema={"pattern": "never compiled before"}))
+
+
 def test_a_grammar_whose_masks_are_slow_is_stopped(plain, monkeypatch):
     monkeypatch.setattr(matcher, "MAX_MASK_SECONDS", -1)
     with pytest.raises(Error, match="seconds for one token"):
