@@ -10,11 +10,15 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from . import linear, mlp
 from .attention import attention_options
 from .encoder import encoder, encoder_head, encoder_shapes
+from .extra_ops import ExpertOps, RowOps, StateOps
+from .hadamard import POINTS
 from .rope import Rotation
 from .scaling import divide, multiply
+from .state import KeysAndValues, States
 
 Tensor = TypeVar("Tensor")  # [rows, width]: an array, or a node of a graph
 Shapes = dict[str, tuple[int, ...]]
+TABLES = ("embedding", "positions", "layer_embedding")  # the matrices whose rows are looked up
 
 
 class Architecture(NamedTuple):
@@ -72,6 +76,22 @@ class DecoderConfig:
         return self.encoder
 
     @property
+    def takes_hidden(self) -> bool:
+        """Whether each row comes with another model's hidden state, as a draft head's rows do."""
+        return False
+
+    @property
+    def states(self) -> States:
+        """All that the model keeps for a sequence."""
+        windows = self.windows or (0,) * self.layers
+        return {
+            layer: KeysAndValues(self.kv_heads, self.head_dim, window) for layer, window in enumerate(windows)
+        }
+
+    def check(self) -> None:
+        """Refuse the values of a subclass's own fields that its model cannot have."""
+
+    @property
     def rotation(self) -> Rotation:
         return Rotation(self.rope_frequencies, self.attention_factor, self.unrotated)
 
@@ -80,10 +100,11 @@ class DecoderConfig:
         return attention_options(self.windows[layer] if self.windows else 0, self.attention_scale)
 
 
-class Ops(Protocol[Tensor]):
+class Ops(ExpertOps[Tensor], StateOps[Tensor], RowOps[Tensor], Protocol[Tensor]):
     """What a model is made of. Weights go by name, and the backend knows the step's rows.
 
-    `eager.EagerOps` computes each call at once, and `backends.graph.Tracer` records it as a node.
+    `eager.EagerOps` computes each call at once, and `backends.graph.Tracer` records it as a node. Llama
+    needs only the methods that are written here, and none that are inherited.
     """
 
     def embed(self, table: str) -> Tensor: ...
@@ -92,7 +113,7 @@ class Ops(Protocol[Tensor]):
     def layer_norm(self, x: Tensor, gain: str, bias: str, epsilon: float) -> Tensor: ...
     def linear(self, x: Tensor, matrix: str) -> Tensor: ...
     def add_bias(self, x: Tensor, bias: str) -> Tensor: ...
-    def hadamard(self, x: Tensor) -> Tensor: ...
+    def hadamard(self, x: Tensor, *, points: int = POINTS) -> Tensor: ...
 
     def rope(self, x: Tensor, *, rotation: Rotation | None = None) -> Tensor:
         """Rotate each row by its position, by default with the config's own rotation."""
@@ -106,6 +127,7 @@ class Ops(Protocol[Tensor]):
         *,
         window: int = 0,
         scale: float | None = None,
+        sinks: str | None = None,
     ) -> Tensor:
         """Store the rows' keys and values in the cache, then let each row attend to what it may see."""
 
@@ -114,6 +136,9 @@ class Ops(Protocol[Tensor]):
 
     def apply(self, formula: Callable[..., Any], *arguments: Tensor | float) -> Tensor:
         """Run any elementwise operation."""
+
+    def product(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.apply(linear.product, x, y)
 
     # A backend's own `Ops` may predate `apply`, so Llama and RoBERTa call these four by name.
     def add(self, x: Tensor, y: Tensor) -> Tensor:
@@ -151,7 +176,7 @@ def llama(ops: Ops[Tensor], config: DecoderConfig) -> tuple[list[Tensor], Tensor
     hidden = _scaled(ops, ops.embed("embedding"), config.embedding_scale)
     states = []
     for layer in range(config.layers):
-        for branch in _self_attention, _gated_mlp:
+        for branch in self_attention, _gated_mlp:
             change = branch(ops, config, layer, hidden)
             hidden = ops.add(hidden, _scaled(ops, change, config.residual_scale))
         states.append(hidden)
@@ -166,7 +191,7 @@ def llama_head(ops: Ops[Tensor], config: DecoderConfig, hidden: Tensor) -> Tenso
     return ops.add_bias(logits, "head_bias") if "head" in config.biases else logits
 
 
-def _self_attention(ops: Ops[Tensor], config: DecoderConfig, layer: int, hidden: Tensor) -> Tensor:
+def self_attention(ops: Ops[Tensor], config: DecoderConfig, layer: int, hidden: Tensor) -> Tensor:
     x = ops.rms_norm(hidden, f"{layer}.attention_norm", config.norm_epsilon)
     query, key, value = project(ops, config, layer, x, "query", "key", "value")
     if config.head_norms:

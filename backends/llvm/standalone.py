@@ -10,28 +10,32 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ...refimpl import domain
+from ...refimpl import domain, expert_domain
 from ...refimpl.arithmetic import Bytes, Floats, Halves, split
 from ...refimpl.attention import View
 from ...refimpl.errors import Error
+from ...refimpl.experts import Chosen
 from ...refimpl.kv import Place
 from ...refimpl.operations import OPERATIONS, Kernels, Operation
+from ...refimpl.state_domain import check_convolve, check_delta_rule
 from ...refimpl.weight_domain import check_table, check_tokens
 from ...refimpl.weights import Layout, Matrix, ternary_layout, whole_row
 from ..codegen import embed
-from ..codegen.arena import Buffer, allocate
+from ..codegen.arena import Buffer, aligned, allocate
 from ..codegen.call import Array, Call, as_rows, convert_arrays, count
 from ..codegen.panels import Packed, prepared
 from ..codegen.targets import Target
 from .kernels import inputs, linear, trits
 from .kernels.attention import attention
 from .kernels.by_row import row_kernel
+from .kernels.experts import Groups, expert_items, expert_linear, group_rows
 from .kernels.sample import Sampler
 from .kernels.tiles import TileBuffers, Tiles
 from .kernels.top_k import top_k
 from .runtime import kv
 from .runtime.pool import Pool
 from .runtime.program import ParallelLoop, Program
+from .state.standalone import Chain
 
 
 class SingleKernels:
@@ -63,10 +67,38 @@ class SingleKernels:
     ) -> Floats:
         """Run an operation whose result has the shape of `x`."""
         operation.check(x, *rest, **options)
-        out = _output(out, x.shape)
-        arguments = convert_arrays(np.ascontiguousarray, (x, *rest))
-        self._run(row_kernel(operation)(*arguments, out=out, **options), len(x))
+        return self._fill_rows(operation.name, _output(out, x.shape), x, *rest, **options)
+
+    def _fill_rows(self, operation: str, out: Floats, *arguments: Any, **options: Any) -> Floats:
+        """Run a row kernel on arguments that have been checked."""
+        contiguous = convert_arrays(np.ascontiguousarray, arguments)
+        self._run(row_kernel(OPERATIONS[operation])(*contiguous, out=out, **options), len(out))
         return out
+
+    def columns(self, x: Floats, start: int, stop: int, out: Floats | None = None) -> Floats:
+        domain.check_columns(x, start, stop)
+        return self._fill_rows("columns", _output(out, (len(x), stop - start)), x, start, stop)
+
+    def concatenate(self, x: Floats, y: Floats, out: Floats | None = None) -> Floats:
+        domain.check_concatenate(x, y)
+        return self._fill_rows("concatenate", _output(out, (len(x), x.shape[1] + y.shape[1])), x, y)
+
+    def routing_weights(
+        self, scores: Floats, chosen: Chosen, softmax: bool, epsilon: float, out: Floats | None = None
+    ) -> Floats:
+        expert_domain.check_routing_weights(scores, chosen, softmax, epsilon)
+        out = _output(out, chosen.shape)
+        return self._fill_rows("routing_weights", out, scores, chosen, softmax, epsilon)
+
+    def expert_rows(self, vectors: Floats, chosen: Chosen, experts: int, out: Floats | None = None) -> Floats:
+        expert_domain.check_expert_rows(vectors, chosen, experts)
+        out = _output(out, (len(chosen), chosen.shape[1] * len(vectors) // experts))
+        return self._fill_rows("expert_rows", out, vectors, chosen, experts)
+
+    def weighted_sum(self, x: Floats, weights: Floats, out: Floats | None = None) -> Floats:
+        expert_domain.check_weighted_sum(x, weights)
+        out = _output(out, (len(x), x.shape[1] // weights.shape[1]))
+        return self._fill_rows("weighted_sum", out, x, weights)
 
     def _elementwise(self, operation: Operation, x: Floats, *rest: Any, out: Floats | None = None) -> Floats:
         """Run a formula on arrays with any number of axes."""
@@ -116,12 +148,56 @@ class SingleKernels:
         self._run(linear.linear(np.ascontiguousarray(source), packed, count(len(x)), out), len(packed.panels))
         return out
 
+    def expert_linear(
+        self, x: Floats, matrix: Matrix, chosen: Chosen, experts: int, out: Floats | None = None
+    ) -> Floats:
+        expert_domain.check_expert_linear(x, matrix, chosen, experts)
+        outputs, columns = matrix.shape[0] // experts, matrix.shape[1]
+        out = _output(out, (len(x), chosen.shape[1] * outputs))
+        # In a model each expert is whole panels already. Here its last row is repeated until it is.
+        within = np.arange(aligned(outputs, self.target.panel)).clip(max=outputs - 1)
+        stack = self.prepare(matrix[np.add.outer(np.arange(experts) * outputs, within).ravel()])
+
+        buffer = Groups.buffer(experts, chosen.size)
+        allocate([buffer])
+        groups = Groups.of(buffer.array, experts)
+        self._run(group_rows(np.ascontiguousarray(chosen), count(len(x)), groups), 1)
+        floats = np.ascontiguousarray(x).reshape(-1, columns)
+        source = self._quantize(floats, stack.format) if isinstance(stack.format, Layout) else floats
+        is_shared = x.shape[1] == columns
+        call = expert_linear(source, stack, groups, chosen.shape[1], is_shared, out)
+        self._run(call, expert_items(stack, experts, chosen.shape[1]))
+        return out
+
     def top_k(self, logits: Floats, k: int, out: NDArray[np.int32] | None = None) -> NDArray[np.int32]:
         domain.check_top_k(logits, k)
         out = _output(out, (*logits.shape[:-1], min(k, logits.shape[-1])), np.int32)
         rows = as_rows(logits)
         self._run(top_k(rows, out.shape[-1], as_rows(out)), len(rows))
         return out
+
+    def convolve(
+        self, history: Floats, x: Floats, taps: Floats, out: Floats | None = None
+    ) -> tuple[Floats, Floats]:
+        check_convolve(history, x, taps)
+        out = _output(out, x.shape)
+        return out, Chain(history, len(x), self._threads).convolve(self._run, x, taps, out)
+
+    def delta_rule(
+        self,
+        memory: Floats,
+        queries: Floats,
+        keys: Floats,
+        values: Floats,
+        log_decays: Floats,
+        rates: Floats,
+        tiled: bool,
+        out: Floats | None = None,
+    ) -> tuple[Floats, Floats]:
+        arrays = [queries, keys, values, log_decays, rates]
+        check_delta_rule(memory, queries, keys, values, log_decays, rates, tiled)
+        out = _output(out, values.shape)
+        return out, Chain(memory, len(values), self._threads).delta_rule(self._run, arrays, tiled, out)
 
     def attention(
         self,

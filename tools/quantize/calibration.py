@@ -4,6 +4,7 @@ Each matrix then sees the inputs that the matrices before it give after their ow
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -48,7 +49,7 @@ class CalibrationOps(EagerOps):
             self._last = x, feedback_for(x, self._layout)
         return x @ dequantize(self._rounder(matrix, self._last[1])).T
 
-    def hadamard(self, x: Floats) -> Floats:
+    def hadamard(self, x: Floats, **options: Any) -> Floats:
         return rotate(x)
 
     def silu_gate(self, gate: Floats, up: Floats) -> Floats:
@@ -63,7 +64,9 @@ class CalibrationOps(EagerOps):
         *,
         window: int = 0,
         scale: float | None = None,
+        sinks: str | None = None,
     ) -> Floats:
+        assert sinks is None  # no family that has them is quantised
         config = self.config
         length = self._length
         distances = np.subtract.outer(np.arange(length), np.arange(length))  # [query, key]
