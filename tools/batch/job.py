@@ -76,6 +76,7 @@ class Answerer:
     def __init__(self, job: Job, engine: Engine) -> None:
         self.job = job
         self.engine = engine
+        engine.check_constraint(job.defaults)
         self.stamp = Stamp(engine.files.digest()[:16], engine.context, job.options_digest())
 
     def answer(self, entries: Iterable[Entry]) -> Generator[str, None, None]:

@@ -7,7 +7,7 @@ Every thread count of every engine takes a turn in each round, and so does a rea
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from statistics import median
 from typing import Annotated, Any
 
@@ -87,18 +87,17 @@ def measure_scaling(
     peers = every_setting(loaded.files.path, most, context) if with_peer else []
     tokens = np.random.default_rng(0).integers(loaded.target.config.vocabulary, size=context).tolist()
 
-    @cache
-    def as_side(side: Side) -> Side:
-        return Onward(side) if loaded.target.cache.recurs else side
+    ours = {count: Ours(model) for count, model in models.items()}
+    recurs = loaded.target.cache.recurs
+    onward: dict[Side, Side] = {side: Onward(side) for side in (*ours.values(), *peers) if recurs}
 
-    @cache
     def sides(threads: int) -> list[Side]:
-        return [Ours(models[threads]), *peers]
+        return [ours[threads], *peers]
 
     def timed(measure: Callable[[Side], float], side: Side, threads: int) -> float:
         if isinstance(side, LlamaCpp):
             side.use_threads(threads)
-        return measure(as_side(side))
+        return measure(onward.get(side, side))
 
     def turns(measure: Callable[[Side], float]) -> dict[Turn, Callable[[], float]]:
         return {

@@ -115,6 +115,11 @@ class Engine:
             origin=origin,
         )
 
+    def check_constraint(self, params: SamplingParams) -> None:
+        """Compile a constraint that many requests will share, so that a bad one is refused before them."""
+        if params.constraint:
+            self._compiler.matcher(params, RAW, LOCAL.scope)
+
     def submit(
         self, requests: Sequence[Request], notify: Callable[[], object], streaming: bool = False
     ) -> None:

@@ -89,6 +89,7 @@ def serve(
     access_log = logging.getLogger("uvicorn.access")
     access_log.setLevel(logging.INFO)
     access_log.addFilter(_without_query)
+    access_log.addFilter(_is_worth_a_line)
     config = uvicorn.Config(
         create_app(engine, calls, name, access, sampling, thinking),
         http=LimitedConnection,
@@ -110,3 +111,8 @@ def _without_query(record: logging.LogRecord) -> bool:
     record.msg = re.sub(r"\?\S*", "", record.getMessage())
     record.args = ()
     return True
+
+
+def _is_worth_a_line(record: logging.LogRecord) -> bool:
+    """Leave out the chat page's own successful calls, of which it makes several a second."""
+    return not re.search(r' /page/\S* HTTP/\S+" (200|304)$', record.getMessage())

@@ -522,3 +522,13 @@ def test_a_running_cluster_reports_a_bad_model_and_resumes_a_plain_run(whole, ar
     assert (result.returncode, out.read_bytes()) == (0, expected), result.stderr
     assert [line for line in result.stderr.splitlines() if line.startswith("tritspec: ") and "absent" in line]
     assert "Traceback" not in result.stderr
+
+
+def test_a_constraint_in_the_flags_is_each_rows_default(run, source, out):
+    source.write_text(jsonl([{"prompt": "the rain"}, {"prompt": "the rain", "guided_choice": ["no"]}]))
+    status, _, err = run("--json-schema", '{"$ref": "#/nowhere"}')
+    assert (status, "nowhere" in err) == (1, True)
+    assert run("--choice", "yes")[0] == 0
+    bodies = [json.loads(line)["response"]["body"] for line in out.read_text().splitlines()]
+    assert [body["choices"][0]["text"] for body in bodies] == ["yes", "no"]
+    assert run("--choice", "maybe")[0] == run("--choice", "yes", "--think")[0] == 1  # another job's output

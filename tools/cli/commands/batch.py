@@ -10,6 +10,7 @@ from typer import Argument, Exit, Option
 
 from ....refimpl.errors import Error
 from .. import options
+from ..answer_flags import AnswerFlags
 from ..flags import ModelFlags, SamplingFlags, grouped
 from ..terminal import ProgressBars, RowCounter, print_json, printable
 
@@ -43,9 +44,10 @@ def batch(
     json: options.Json = False,
     *,
     sampling: RowDefaults,
+    answer: AnswerFlags,
     loading: ModelFlags,
 ) -> None:
-    """Answer a file of requests. The sampling flags are the defaults of its rows."""
+    """Answer a file of requests. The flags of sampling and of the answer are the defaults of its rows."""
     from ...batch.job import Job
     from ...batch.run import OnRay, run
 
@@ -53,7 +55,7 @@ def batch(
         raise Error("--workers counts Ray's actors: add --ray local, or drop it")
     if ray is not None and loading.ngram_dynamic:
         raise Error("Ray's actors would overwrite each other's --ngram-dynamic file: use --ngram-static")
-    job = Job(loading.load_options(), sampling.params())
+    job = Job(loading.load_options(), sampling.params(**answer.constraint()), answer.think)
     start = time.monotonic()
     with ProgressBars() as bars, RowCounter() as counter:
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from dataclasses import asdict, dataclass
 from ipaddress import ip_address
 from typing import Annotated, Any
@@ -9,6 +10,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from ....refimpl.errors import Error
+from ..answer_flags import AnswerFlags
 from ..flags import ModelFlags, grouped
 from ..terminal import ProgressBars, printable
 
@@ -68,20 +70,24 @@ def serve(
     *,
     loading: ModelFlags,
     sampling: SamplingDefaults,
+    answer: AnswerFlags,
 ) -> None:
-    """Serve OpenAI's and Anthropic's APIs, to many clients at once."""
+    """Serve OpenAI's and Anthropic's APIs and a chat page, to many clients at once."""
     try:
         from ...server import run
     except ModuleNotFoundError as reason:
         raise Error(f"serve needs {reason.name}: install tritspec's `server` extra") from None
     from ...engine.llm import engine_of
+    from ...engine.params import SamplingParams
     from ...formats.model import short_name
     from ...server.access import access_from_flags
 
     if not api_key and KEY_VARIABLE in os.environ:
         raise Error(f"{KEY_VARIABLE} is empty, which would let anyone in: give it a key, or unset it")
     access = access_from_flags(api_key or (), allow_host or (), cors_origins or ())
-    flags = sampling.given()
+    constraint = answer.constraint()
+    constrained = SamplingParams(**constraint)
+    flags = sampling.given() | constraint
     name = alias or short_name(loading.model)
 
     with run.listen(host, port) as listener:
@@ -92,8 +98,10 @@ def serve(
             engine = engine_of(loading.load(bars))
         if refusal := engine.files.generation.sampling_refusal:
             raise Error(refusal)
+        engine.check_constraint(constrained)
 
         def ready() -> None:
             print(printable(f"Serving {name} at {run.url_of(listener)}/v1"), flush=True)
+            print(f"Chat in a browser at {run.url_of(listener)}/", file=sys.stderr)
 
-        run.serve(engine, listener, name, access.bound_to(host, loopback), queue, flags, ready)
+        run.serve(engine, listener, name, access.bound_to(host, loopback), queue, flags, ready, answer.think)

@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 from reply_templates import BRACKETS, OPENED, RESPONSE, SWITCHED, turns
 from scripted_replies import USER, load, outcome, play, played, prompt_text, request_for, write_model
+from server_process import serving
 
 from tritspec import LLM, Error, SamplingParams
 
@@ -135,3 +136,22 @@ def test_the_command_prints_reasoning_apart_from_the_answer(run, folder, tmp_pat
     status, out, err = run(*command, "--choice", "yes", "--think")
     assert (status, out) == (0, "\n")
     assert err.rindex("prompt:") > 2
+
+
+def test_the_servers_flags_are_defaults_that_a_request_overrides(folder, tmp_path):
+    template = tmp_path / "own.jinja"
+    template.write_text(OPENED)
+    flags = ("--chat-template-file", template, "--choice", "yes", "--no-think", "-n", "8")
+    with serving(folder("added"), *flags) as server:
+
+        def message(**fields):
+            reply = server.http.post("/v1/chat/completions", json={"messages": USER, **fields})
+            return reply.json()["choices"][0]["message"]
+
+        assert server.http.get("/page/main.js").status_code == 200
+        assert message()["content"] == "yes"
+        assert message(guided_choice=["no"])["content"] == "no"
+        assert message(enable_thinking=True)["reasoning_content"]
+        assert f"browser at {server.url}/\n" in server.log()
+        assert "/v1/chat/completions" in server.log()
+        assert "/page/" not in server.log()
