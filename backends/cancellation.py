@@ -18,6 +18,7 @@ class Cancellation:
 
     def __init__(self) -> None:
         self.word = np.zeros(1, np.int64)
+        self.address = self.word.ctypes.data
 
     def set(self) -> None:
         self.word[0] = 1

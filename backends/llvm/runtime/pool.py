@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ....refimpl.errors import Error
 from ...cancellation import current_cancellation
-from ...codegen.call import Call, address
+from ...codegen.call import Call
 from ...codegen.jit import bind
 from ...codegen.targets import Target
 from ...threads import start_thread
@@ -56,7 +56,7 @@ class Pool:
         with self._running:
             control = self._control
             control[workers.TABLE] = program.address
-            control[workers.CANCELLATION] = address(cancellation.word)
+            control[workers.CANCELLATION] = cancellation.address
             control[workers.FIRST] = loops.start
             control[workers.STOP] = loops.stop
             for alarm in self._alarms:

@@ -13,6 +13,30 @@ from ...contract import ModelPlan
 from ...graph import StepInput
 from ..state.buffers import StateBuffers
 
+ROPE_AHEAD = 32  # positions
+MOST_ROPE_ROWS = 1024
+
+
+class RopeRows:
+    """Computes a rotation's table a little ahead.
+
+    A step leaves the CPU's caches cold, and then one row takes NumPy nearly as long as many.
+    """
+
+    def __init__(self, rotation: Rotation) -> None:
+        self._rotation = rotation
+        self._rows: dict[int, bytes] = {}
+
+    def write(self, positions: Sequence[int], out: Floats) -> None:
+        if len(self._rows) > MOST_ROPE_ROWS:
+            self._rows.clear()
+        if missing := {position for position in positions if position not in self._rows}:
+            wanted = list(missing.union(range(max(missing), max(missing) + ROPE_AHEAD)))
+            self._rows.update(zip(wanted, map(np.ndarray.tobytes, self._rotation.table(wanted)), strict=True))
+        table = b"".join([self._rows[position] for position in positions])
+        if table:  # a view with no elements cannot be cast
+            out.data.cast("B")[: len(table)] = table
+
 
 class StepInputs:
     """Holds a buffer for each input that the graph names, and fills exactly those."""
@@ -23,12 +47,14 @@ class StepInputs:
         self.row_count = Buffer((1,), np.int64)
         self.wanted_count = Buffer((1,), np.int64)
         self._named: dict[StepInput | Rotation, Buffer] = {}
+        self._rope_rows: dict[Buffer, RopeRows] = {}
         self.state = StateBuffers(plan, threads)
 
     def buffer_for(self, source: StepInput | Rotation) -> Buffer:
         if source not in self._named:
             if isinstance(source, Rotation):
                 self._named[source] = Buffer((self.most_rows, 2, len(source.frequencies)))
+                self._rope_rows[self._named[source]] = RopeRows(source)
             elif source is StepInput.HIDDEN:
                 self._named[source] = Buffer((self.most_rows, self._config.width))
             else:
@@ -55,6 +81,6 @@ class StepInputs:
                 case StepInput.HIDDEN:
                     buffer.array[: len(rows)] = hidden
                 case Rotation():
-                    buffer.array[: len(rows)] = source.table(positions)
+                    self._rope_rows[buffer].write(positions, buffer.array)
         self.state.describe(places)
         return len(wanted)

@@ -1,0 +1,57 @@
+"""Times llama.cpp's steps in each of its settings, so that every run can take the one that suits it."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+
+from .peer import LlamaCpp
+from .timing import interleave, seconds
+
+TIMED_ROWS = (1, 2, 3, 4, 5, 6, 8, 16)  # its tiles have four rows, so the first few counts make stairs
+MOST_ROWS = 32
+ROUNDS = 3
+
+Cost = Callable[[int], float]  # the seconds of a step, by its rows
+
+
+class Setting(NamedTuple):
+    flash_attention: bool
+    repack: bool
+
+
+SETTINGS = [Setting(*choice) for choice in product((False, True), (True, False))]
+
+
+def step_costs(models: dict[Setting, LlamaCpp], depth: int, rows: tuple[int, ...]) -> dict[Setting, Cost]:
+    """Time steps of these row counts after `depth` tokens, with the settings taking turns."""
+    for setting, model in models.items():
+        if setting.repack:
+            model.run([0] * depth, 0)
+        else:  # only the attention setting changes the layout of the cache
+            model.copy_cache_from(models[setting._replace(repack=True)])
+        model.run([0], depth)
+
+    def steps(model: LlamaCpp, _round: int) -> list[float]:
+        return [seconds(model.run, [0] * count, depth, True) for count in rows]
+
+    rounds = interleave({setting: partial(steps, model) for setting, model in models.items()}, range(ROUNDS))
+    return {
+        setting: partial(_estimate, rows, [median(each) for each in zip(*times, strict=True)])
+        for setting, times in rounds.items()
+    }
+
+
+def _estimate(rows: tuple[int, ...], times: list[float], count: int) -> float:
+    """Interpolate between the timed counts, and carry the last slope on beyond them."""
+    if count <= rows[-1]:
+        return float(np.interp(count, rows, times))
+    return times[-1] + (count - rows[-1]) * (times[-1] - times[-2]) / (rows[-1] - rows[-2])
+
+
+def open_settings(path: Path, threads: int, context: int) -> dict[Setting, LlamaCpp]:
+    return {setting: LlamaCpp(path, threads, context, *setting) for setting in SETTINGS}
