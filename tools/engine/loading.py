@@ -145,6 +145,7 @@ def load(options: LoadOptions, progress: Progress = no_progress) -> Loaded:
     if "ngram" in settings.sources:
         ngrams = NgramStore(backend, files.tokenizer, options.ngram_static, options.ngram_dynamic)
     target, *others = load_models(backend, plans, threads, progress, options.memory_budget)
+    files.tokenizer.encode(" ")  # waits for the encoder, which was compiling while the weights were read
     draft_model = others[0] if others else None
     return Loaded(
         files,

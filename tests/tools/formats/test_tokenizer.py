@@ -205,3 +205,13 @@ def test_bad_folder(tmp_path, changes, message):
         tokenizer_from_folder(tmp_path)
     with pytest.raises(Error, match=message):
         tokenizer_from_folder(s.write_folder(tmp_path, **changes))
+
+
+def test_an_encoder_that_compiles_in_the_background_gives_the_same_ids_and_errors(tmp_path, monkeypatch):
+    expected = tokenizer_from_folder(s.write_folder(tmp_path)).encode("hi there")
+    monkeypatch.setattr("tritspec.tools.formats.tokenizers.bpe.LONG_JSON", 0)
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(tokenizer_from_folder(tmp_path).encode, ["hi there"] * 4)) == [expected] * 4
+    s.write_folder(tmp_path, normalizer={"type": "Unheard"})
+    with pytest.raises(Error, match="damaged"):
+        tokenizer_from_folder(tmp_path).encode("hi")

@@ -2,17 +2,20 @@
 
 import heapq
 import json
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import tokenizers
 
+from ....backends.threads import refusing_threads
 from ....refimpl.errors import Error
 from .vocabulary import SPACE
 
 # Before tokenizers 1.0, only a batch lets other threads run meanwhile. It also starts a thread pool.
 LONG_TEXT = 2**16
+LONG_JSON = 2**17  # characters; a smaller vocabulary compiles too soon to be worth a thread
 
 
 def merge_list_encoder(
@@ -21,19 +24,54 @@ def merge_list_encoder(
     """An encoder from three parts of a tokenizer.json: JSON is what tokenizers 0.x and 1.x both take."""
     parts = {"model": model, "normalizer": normalizer, "pre_tokenizer": pre_tokenizer}
     with _blaming(source):
-        built: Any = tokenizers.Tokenizer.from_str(
-            json.dumps({"version": "1.0", "added_tokens": [], **parts})
-        )
-        if hasattr(built, "compile"):  # from 1.0 on
-            built = built.compile()
+        text = json.dumps({"version": "1.0", "added_tokens": [], **parts}, check_circular=False)
+        built: Any = tokenizers.Tokenizer.from_str(text)
+    compiled = _compile(built, source, in_background=len(text) > LONG_JSON)
 
     def encode(text: str) -> list[int]:
+        encoder = compiled()
         with _blaming(source):  # the library finds some faults only when a text meets them
             if len(text) > LONG_TEXT:
-                return list(built.encode_batch([text], add_special_tokens=False)[0].ids)
-            return list(built.encode(text, add_special_tokens=False).ids)
+                return list(encoder.encode_batch([text], add_special_tokens=False)[0].ids)
+            return list(encoder.encode(text, add_special_tokens=False).ids)
 
     return encode
+
+
+def _compile(built: Any, source: str, in_background: bool) -> Callable[[], Any]:
+    """Start compiling an encoder, as tokenizers needs from 1.0 on. Return a function that waits for it.
+
+    For a real vocabulary that is the longest part of a start, and it lets other threads run.
+    """
+    if not hasattr(built, "compile"):
+        return lambda: built
+    done = []
+
+    def attempt() -> None:
+        nonlocal built
+        with _blaming(source):
+            if (unfinished := built) is not None:
+                done.append(unfinished.compile())
+        built = None  # it is as large as the result
+
+    def quietly() -> None:
+        with suppress(Error, MemoryError):
+            attempt()
+
+    if not in_background:
+        attempt()
+        return lambda: done[0]
+    # It is no daemon, since Python may not end while a thread is inside the library.
+    thread = threading.Thread(target=quietly, name="tritspec-tokenizer", daemon=False)
+    with refusing_threads():
+        thread.start()
+
+    def wait() -> Any:
+        thread.join()
+        attempt()  # again if it failed, to raise the error here, or if a fork left the thread behind
+        return done[0]
+
+    return wait
 
 
 @contextmanager
