@@ -43,8 +43,9 @@ def penalize(
     for token, amount in (bias or {}).items():
         logits[token] += np.float32(amount)
 
-    seen, factor = list({*prompt, *output}), np.float32(repetition)
-    logits[seen] = np.where(logits[seen] > 0, logits[seen] / factor, logits[seen] * factor)
+    seen = np.array([*prompt, *output], np.intp)  # a token that comes twice is given the same value twice
+    before, factor = logits[seen], np.float32(repetition)
+    logits[seen] = np.where(before > 0, before / factor, before * factor)
 
     counts = Counter(output)
     times = np.array(list(counts.values()), np.float32)

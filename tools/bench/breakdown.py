@@ -130,6 +130,8 @@ def main(
     draft: str = "auto",
     draft_model: str | None = None,
     top_p: Annotated[float | None, Option(help="Sample with it, at temperature 0.8.")] = None,
+    logprobs: Annotated[int | None, Option(min=0, help="Score each token, and this many others.")] = None,
+    penalties: Annotated[bool, Option(help="Apply a repetition and a presence penalty.")] = False,
 ) -> None:
     """Account for the time of whole requests."""
     loaded = load(LoadOptions(model, draft=draft, draft_model=draft_model))
@@ -140,6 +142,9 @@ def main(
         encoded = [chat_prompt(loaded, text) for texts in tasks.values() for text in texts]
     temperature = 0.8 if top_p else 0.0
     params = SamplingParams(max_tokens, temperature, top_p=top_p or 1.0, seed=0, ignore_eos=bool(depth))
+    params = replace(params, logprobs=logprobs)
+    if penalties:
+        params = replace(params, repetition_penalty=1.1, presence_penalty=0.5)
     print(json.dumps(breakdown(loaded, encoded, params), indent=2))
 
 

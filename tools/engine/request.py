@@ -133,7 +133,7 @@ class Request:
         self.tokens.append(token)
         self.stats.generated_tokens += 1
         self._logprobs += scored or []
-        self.chunks.append(replace(chunk, source=source, logprobs=scored))
+        self.chunks.append(replace(chunk, source=source, logprobs=scored) if source or scored else chunk)
         self._finish_if_over()
 
     def _read(self, token: int) -> Chunk:

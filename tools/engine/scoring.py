@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from ...backends.checkpoint import Progress, no_progress
 from ...refimpl.arithmetic import Floats
 from ...refimpl.errors import Error
-from ...refimpl.sampling import top_k
 from .results import Logprob
+
+PEAK_COLUMNS = 1024
 
 # Given ids and a first position, the logits from that position on, a few rows at a time.
 Scorer = Callable[[Sequence[int], int], Iterable[Floats]]
@@ -31,13 +32,20 @@ def log_softmax(logits: Floats) -> NDArray[np.float64]:
 
 
 def logprob(logits: Floats, token: int, alternatives: int) -> Logprob:
-    logprobs = log_softmax(logits)
-    top = []
-    if count := min(alternatives, len(logits)):
-        # Sorting the whole vocabulary would take longer than the row did.
-        likely = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
-        top = likely[top_k(logits[likely], count)].tolist()
-    return Logprob(token, logprobs.item(token), {other: logprobs.item(other) for other in top})
+    """Score one token and the likeliest few. This runs for every token, so it makes few passes."""
+    count = min(alternatives, len(logits))
+    # The n-th highest of the columns' peaks is a floor for the n-th highest logit.
+    columns = min(len(logits), max(count, PEAK_COLUMNS))
+    peaks = logits[: len(logits) // columns * columns].reshape(-1, columns).max(axis=0)
+    peaks.sort()
+    likely = np.flatnonzero(logits >= peaks[-max(count, 1)])
+    ranked = sorted(zip(logits[likely].tolist(), likely.tolist(), strict=True), key=lambda pair: -pair[0])
+
+    highest = ranked[0][0] if ranked else math.nan
+    shifted = np.subtract(logits, highest, dtype=np.float64)
+    log_total = float(np.log(np.exp(shifted, out=shifted).sum()))
+    top = {other: logit - highest - log_total for logit, other in ranked[:count]}
+    return Logprob(token, logits.item(token) - highest - log_total, top)
 
 
 def perplexity(

@@ -48,8 +48,11 @@ class Sampler:
         min_p: float = 0.0,
     ) -> int:
         check_sample(logits, word, temperature, top_k, top_p, min_p)
-        if np.float32(temperature) == 0 or not math.isfinite(logits.max()):
+        best = int(logits.argmax())  # or the first NaN
+        if not math.isfinite(logits.item(best)):
             return sampling.sample(logits, word, temperature)
+        if not temperature or np.float32(temperature) == 0:
+            return best
         with self._lock:
             if logits.shape != self._logits.shape:
                 self._make_room(len(logits))

@@ -8,7 +8,7 @@ import tiny_models
 from tritspec import LLM, Error, SamplingParams
 from tritspec.refimpl.sampling import penalize
 from tritspec.tools.engine.llm import engine_of
-from tritspec.tools.engine.scoring import log_softmax
+from tritspec.tools.engine.scoring import log_softmax, logprob
 from tritspec.tools.engine.stops import StopFilter
 
 PARAMS = SamplingParams(max_tokens=24, ignore_eos=True)
@@ -261,3 +261,16 @@ def test_penalties_see_the_prompt_and_count_the_output(llm):
     assert llm.generate(prompt, params).tokens == output
     assert len(set(output)) < len(output)
     assert llm.generate(prompt, SamplingParams(24, ignore_eos=True)).tokens != output
+
+
+@pytest.mark.parametrize("vocabulary", [3, 1024, 2500])
+@pytest.mark.parametrize("alternatives", [0, 1, 20, 2000])
+def test_a_logprob_has_the_bits_of_the_whole_softmax(vocabulary, alternatives):
+    logits = np.random.default_rng(0).normal(size=vocabulary).round(1).astype(np.float32)  # with many ties
+    logits[[0, -1]] = -np.inf, 9
+    whole = log_softmax(logits)
+    scored = logprob(logits, 1, alternatives)
+    assert scored.logprob == whole[1]
+    assert list(scored.top.items()) == [
+        (i, whole[i]) for i in np.argsort(-logits, kind="stable")[:alternatives]
+    ]

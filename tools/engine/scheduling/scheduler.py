@@ -111,7 +111,7 @@ class Scheduler:
             highest_cost = max(map(self._row_cost, reading), default=1)
             budget = max(_FEWEST_PROMPT_ROWS, round(PROMPT_ROWS_WHILE_DECODING / highest_cost))
         feeds = []
-        for sequence, rows in share_rows(reading, budget):
+        for sequence, rows in share_rows(reading, budget) if reading else ():
             tokens = unread[sequence]
             is_last = rows == len(tokens)
             known = tokens[:-1] if is_last else tokens[:rows]
