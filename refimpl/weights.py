@@ -206,7 +206,7 @@ def quantize_q8_0(weights: Floats) -> LowBit:
     [[127, -2, 1]]
     """
     groups = split(weights, 32)  # [outputs, groups, 32]
-    scales = np.abs(groups).max(axis=-1, keepdims=True) / np.float32(127)
+    scales = np.abs(_largest(groups)) / np.float32(127)
     scaled = groups * _reciprocal(scales)
     whole = np.trunc(scaled)
     codes = whole + np.trunc(2 * (scaled - whole))  # C's roundf: NumPy's rounding sends halves to even
@@ -221,13 +221,17 @@ def quantize_q4_0(weights: Floats) -> LowBit:
     ([[-8, 7, -2]], [[-0.5]])
     """
     groups = split(weights, 32)  # [outputs, groups, 32]
-    largest = np.take_along_axis(groups, np.abs(groups).argmax(axis=-1, keepdims=True), axis=-1)
-    scales = largest / np.float32(-8)
+    scales = _largest(groups) / np.float32(-8)
     codes = np.minimum(np.trunc(groups * _reciprocal(scales) + np.float32(8.5)), 15) - 8
     return _one_plane("q4_0", codes, scales, weights.shape[1])
 
 
 QUANTIZERS = {"q8_0": quantize_q8_0, "q4_0": quantize_q4_0}
+
+
+def _largest(groups: Floats) -> Floats:
+    """The first weight of the largest size in each group, with its sign."""
+    return np.take_along_axis(groups, np.abs(groups).argmax(axis=-1, keepdims=True), axis=-1)
 
 
 def _reciprocal(scales: Floats) -> Floats:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ....backends.checkpoint import Format
+from ....refimpl.arithmetic import Floats
 from ....refimpl.packing import Raw
 from ....refimpl.weights import LAYOUTS, Layout, LowBit, Matrix, Plane
 from . import blocks, lattices
@@ -28,6 +29,12 @@ class Encoding:
     @property
     def format(self) -> Format:
         return _float_type(self.numbers) if isinstance(self.numbers, str) else self.numbers
+
+    def decode_widened(self, raw: Raw) -> Floats:
+        """Decode plain floats as float32. A bfloat16 is the top half of one, so that needs no slow import."""
+        if self.numbers == "bfloat16":
+            return np.left_shift(raw.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+        return np.asarray(self.decode(raw), np.float32)
 
 
 def _float_type(name: str) -> np.dtype[Any]:

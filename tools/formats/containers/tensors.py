@@ -142,14 +142,14 @@ def stored_tensor(tensor: FileTensor, quant: str | None = None) -> StoredTensor:
             else tensor.read_rows(start, stop)
         )
         with naming(tensor):
-            rows = encoding.decode(raw)
+            rows = encoding.decode_widened(raw) if quant or is_vector else encoding.decode(raw)
         if not _is_finite(rows):
             raise Error(f"{tensor} holds a NaN or an infinity: download or convert the model again")
         if isinstance(rows, LowBit):
             return rows
         if quant:
-            return QUANTIZERS[quant](rows.astype(np.float32, copy=False))
-        return rows[:, 0].astype(np.float32) if is_vector else rows
+            return QUANTIZERS[quant](rows)
+        return rows[:, 0].copy() if is_vector else rows
 
     if is_vector:
         return StoredTensor(tensor.shape, np.dtype(np.float32), read)
