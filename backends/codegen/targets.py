@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar
 
 from llvmlite import ir
@@ -19,7 +20,11 @@ class Target:
     has_byte_dot: bool = False  # whether `dot_bytes` is one instruction, so that sums need not be 16-bit
     has_mask_registers: bool = False  # whether an addition can skip lanes at no cost
     features: tuple[str, ...] = ()  # that the CPU must have
-    streams: int = 1  # places that a thread fetches from at once; Ice Lake gains from several, and Zen 3 not
+    # The best values of these belong to a CPU and not to its instruction set. They are only the defaults.
+    streams: int = 1  # places that a thread fetches from at once; Ice Lake gains from several, and Zen not
+    distance: int = 1024  # bytes by which a lone stream is fetched ahead of its use
+    tile_rows: int = 4  # input rows that share one unpacking of the weights
+    nta: int = 0
     triple: ClassVar[str] = ""  # for compiling it on a machine of another kind
     has_signed_dot: ClassVar[bool] = False  # whether `dot_bytes` takes both its factors as signed
 
@@ -31,11 +36,6 @@ class Target:
     def panel(self) -> int:
         """A panel packs two vectors of output rows together, so that each broadcast input is used twice."""
         return 2 * self.lanes
-
-    @property
-    def tile_rows(self) -> int:
-        """So many input rows share one unpacking of the weights, with all their sums in registers."""
-        return 4 if self.registers == 16 else 6
 
     def multiply_bytes(self, unsigned: Value, signed: Value) -> Value:
         """u0 * s0 + u1 * s1 in each 16-bit lane. The caller keeps that within 16 bits."""
@@ -211,15 +211,25 @@ def _repeated(table: Sequence[int], codes: Value) -> Value:
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "bmi2", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+_arm = partial(Neon, lanes=4, registers=32, has_byte_dot=True, tile_rows=6)
 
 TARGETS = {  # fastest first
     target.name: target
     for target in (
-        X86("avx512", 16, 32, has_byte_dot=True, has_mask_registers=True, features=_AVX512, streams=5),
+        X86(
+            "avx512",
+            lanes=16,
+            registers=32,
+            has_byte_dot=True,
+            has_mask_registers=True,
+            features=_AVX512,
+            streams=5,
+            tile_rows=6,
+        ),
         X86("avxvnni", lanes=8, has_byte_dot=True, features=(*_AVX2, "avxvnni")),
         X86("avx2", lanes=8, features=_AVX2),
-        Neon("neondot", lanes=4, registers=32, has_byte_dot=True, features=("neon", "dotprod")),
-        Neon("neon", lanes=4, registers=32, has_byte_dot=True, features=("neon",)),
+        _arm("neondot", features=("neon", "dotprod")),
+        _arm("neon", features=("neon",)),
         Target("portable", lanes=4),
     )
 }

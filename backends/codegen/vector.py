@@ -219,9 +219,10 @@ class Pointer:
                 name = f"llvm.masked.store.{_suffix(vector(value.element, value.lanes))}.p0"
                 k.call(name, VOID, value, self, k.constant(I32, 1), k.first_lanes(available, value.lanes))
 
-    def prefetch(self, level: int = 1) -> None:
+    def prefetch(self, level: int = 1, to_write: bool = False) -> None:
         """Start reading this line into a level of the cache. Any address will do: a prefetch never faults."""
-        self.k.call("llvm.prefetch.p0", VOID, self, *(self.k.constant(I32, n) for n in (0, 4 - level, 1)))
+        hints = int(to_write), 4 - level, 1
+        self.k.call("llvm.prefetch.p0", VOID, self, *(self.k.constant(I32, hint) for hint in hints))
 
     def atomic_load(self) -> Value:
         return Value(self.k, self.k.ir.load_atomic(self.raw, "seq_cst", 8, typ=self.element))

@@ -15,7 +15,6 @@ from ...codegen.panels import load_floats
 from ...codegen.ternary_panels import MaskBlock
 from ...codegen.vector import F32, I32, Pointer, Value, Variable
 from ...codegen.widely_linear import add_complex_product
-from .prefetch import DISTANCE
 
 Step = Callable[[Sequence[Variable], Value], None]  # adds the column that is stored at a place to some sums
 
@@ -79,7 +78,7 @@ def _strided_sums(k: Kernel, block: MaskBlock, weights: Pointer, count: int, ste
     with k.loop(block.layout.group, step=places) as first:
         partial_sums = [[k.zeros(F32, k.target.lanes) for _ in totals] for _ in range(at_once)]
         with k.loop(first + places, step=at_once, start=first) as place:
-            (weights + place * block.line + DISTANCE).prefetch()
+            (weights + place * block.line + k.target.distance).prefetch()
             for stride, sums in enumerate(partial_sums):
                 step(sums, place + stride)
         for sums in partial_sums:

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ....refimpl.weights import Layout
-from ...codegen.call import Kernel
+from ...codegen.call import Kernel, ceil_div
 from ...codegen.panels import Block
-from ...codegen.vector import Pointer, Value, bits_of
+from ...codegen.targets import Target
+from ...codegen.vector import I64, Pointer, Value, bits_of
 from ..runtime.kv import PAGE, HeadPages
 
 CACHE_LINE = 64
-DISTANCE = 1024  # bytes; about what memory delivers to one core within its latency
 
 Prefetch = Callable[[Value, int], None]  # called with the offset and number of the elements about to be used
 
@@ -32,15 +32,25 @@ class Panel(NamedTuple):
     upcoming: Pointer  # the panel that the thread reads next
 
 
-def weight_prefetch(k: Kernel, panel: Panel, rows: int, tile: Value, tiles: Value) -> Prefetch:
-    """The tiles take turns to fetch the upcoming panel, so memory is busy during all of them."""
-    streams = _streams(k, panel.format, rows)
-    turns = tiles * streams
-    starts = [panel.upcoming + panel.size * (tiles * stream + tile) // turns for stream in range(streams)]
-    if streams == 1:  # a lone tile then does best just ahead of itself
-        starts = [starts[0].unless(tiles.equals(1), panel.at + _lead(panel.format, k.target.panel))]
-    pace = turns.like(2**16) // turns + 1
-    return lambda offset, size: _fetch(starts, offset * pace >> 16, size)
+class WeightPrefetch:
+    """Keeps pace with one tile. The tiles take turns to fetch the upcoming panel, so memory stays busy."""
+
+    def __init__(self, k: Kernel, panel: Panel, rows: int, tile: Value, tiles: Value) -> None:
+        streams = _streams(k, panel.format, rows)
+        turns = tiles * streams
+        starts = [panel.upcoming + panel.size * (tiles * stream + tile) // turns for stream in range(streams)]
+        if streams == 1:  # a lone tile then does best just ahead of itself
+            starts = [starts[0].unless(tiles.equals(1), panel.at + _lead(panel.format, k.target))]
+        self._starts = starts
+        self._pace = turns.like(2**16) // turns  # the share of the bytes that each stream fetches
+        self._offset = k.zeros(I64)
+        self._level = 4 if rows <= k.target.nta else 1
+
+    def advance(self, size: int) -> None:
+        """Fetch this tile's share of as many bytes as it is about to use."""
+        for start, within in product(self._starts, range(0, ceil_div(size, len(self._starts)), CACHE_LINE)):
+            (start + self._offset + within).prefetch(self._level)
+        self._offset += self._pace * size + (2**16 - 1) >> 16
 
 
 def page_prefetch(k: Kernel, pages: HeadPages, slot: Value, slots: Value, values: bool) -> Prefetch:
@@ -73,11 +83,11 @@ def _streams(k: Kernel, format: Layout | np.dtype[Any], rows: int) -> int:
     """Each stream takes a register for its address. Beside a tall tile, too many make LLVM spill the sums."""
     if rows > 4 and isinstance(format, Layout) and (format.sub_group or format.offset):
         return 1
-    return min(k.target.streams, 3) if rows > 5 else k.target.streams
+    return max(1, min(k.target.streams, 9 - rows))
 
 
-def _lead(format: Layout | np.dtype[Any], panel: int) -> int:
+def _lead(format: Layout | np.dtype[Any], target: Target) -> int:
     """Sub-scales lie at the end of a block and are needed from its start, so fetch a whole block further."""
     if isinstance(format, Layout) and format.kind != "complex" and format.group <= 256:
-        return DISTANCE + Block(format, panel).size
-    return 2 * DISTANCE
+        return target.distance + Block(format, target.panel).size
+    return target.distance + 16 * CACHE_LINE
