@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ..refimpl.domain import check_integer
 from ..refimpl.errors import Error
 from .budget import budget_bytes, budget_text
-from .checkpoint import Progress, no_progress
+from .checkpoint import Checkpoint, Progress, no_progress
 from .contract import Backend, Model, ModelPlan, Streamer
 from .eager import EagerModel
 from .features import require_features
@@ -56,6 +56,28 @@ def get_backend(name: str | None = None) -> Backend:
 
         return cuda_backend()
     return llvm_backend(name.partition(":")[2])
+
+
+def llvm_target_name(backend: Backend, name: str | None) -> str | None:
+    """Say which LLVM target `name` asked for: "" for any, and None if it led to another kind of backend."""
+    is_llvm = backend.name.startswith("llvm:") and (name is None or name in BUILT_IN)
+    return (name or "").partition(":")[2] if is_llvm else None
+
+
+def tuned_backend(
+    backend: Backend, name: str | None, checkpoint: Checkpoint, threads: int, progress: Progress
+) -> Backend:
+    """Return the backend that `name` gave, tuned if this model is the first that is worth it."""
+    if (target_name := llvm_target_name(backend, name)) is None:
+        return backend
+    from .llvm.tuning.choices import is_due
+
+    if not is_due(target_name, checkpoint):
+        return backend
+    from .llvm.tuning.tuner import tune_once
+
+    tune_once(target_name, threads, progress)
+    return get_backend(name)
 
 
 def _outside_backend(name: str) -> Backend:

@@ -22,6 +22,7 @@ def own_cache(tmp_path_factory):
     """The tests neither use nor fill the user's cache, unless TRITSPEC_CACHE names one to reuse."""
     os.environ.setdefault("TRITSPEC_CACHE", str(tmp_path_factory.mktemp("cache")))
     os.environ.pop("TRITSPEC_CACHE_LIMIT", None)
+    os.environ["TRITSPEC_TUNE"] = "0"  # or the first real model would have every later test compile anew
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -11,11 +11,17 @@ from .ngram.caches import NativeCaches
 from .runtime.memory import least_memory, load_within
 from .runtime.model import load_native
 from .standalone import SingleKernels
+from .tuning.choices import remembered
 
 
 def llvm_backend(target_name: str = "") -> Backend:
     """The backend for the named target, or for the best one that this CPU runs."""
-    return backend_for(TARGETS[target_name] if target_name else best_target())
+    return backend_for(chosen_target(target_name))
+
+
+def chosen_target(target_name: str) -> Target:
+    """Return the target as it was tuned for this CPU, or else with its defaults."""
+    return remembered(target_name) or (TARGETS[target_name] if target_name else best_target())
 
 
 def backend_for(target: Target) -> Backend:

@@ -13,7 +13,7 @@ from ...backends.checkpoint import Checkpoint, Progress, no_progress
 from ...backends.contract import Backend, Model, ModelPlan
 from ...backends.cpu import MAX_THREADS, default_threads
 from ...backends.features import missing_features
-from ...backends.registry import get_backend, load_models, streamer_of
+from ...backends.registry import get_backend, load_models, streamer_of, tuned_backend
 from ...refimpl.errors import Error
 from ...refimpl.memory import StreamedCosts
 from ...refimpl.state import position_bytes
@@ -140,6 +140,8 @@ def load(options: LoadOptions, progress: Progress = no_progress) -> Loaded:
     at_once = SEQUENCES
     if budget:
         plans, at_once = fit_to_budget(*budget, plans, threads, options.context, at_once)
+    else:  # tuning's made-up weights need not fit a budget
+        backend = tuned_backend(backend, options.backend, files.checkpoint, threads, progress)
 
     ngrams = None
     if "ngram" in settings.sources:
