@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 from pathlib import Path
 
 import psutil
@@ -9,29 +10,61 @@ import psutil
 from ..refimpl.errors import Error
 
 MAX_THREADS = 1024
+SLOWEST_CORE = 0.4  # of the fastest one's capacity: a slower core delays barriers by more than it helps
+_CPUS = "sys/devices/system/cpu"
 
 
 def default_threads() -> int:
-    """TRITSPEC_THREADS, or else the least of the physical cores, the affinity mask and the CPU quota."""
+    """TRITSPEC_THREADS, or else one for each core that is usable and fast enough, within the CPU quota."""
     if asked := os.environ.get("TRITSPEC_THREADS"):
         if not (asked.isdecimal() and 1 <= int(asked) <= MAX_THREADS):
             raise Error(f"TRITSPEC_THREADS must be a whole number from 1 to {MAX_THREADS}, not {asked!r}")
         return int(asked)
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(
-        (limit for limit in (psutil.cpu_count(logical=False), allowed, cpu_quota()) if limit), default=1
-    )
+    cpus = usable_cpus()
+    cores = count_cores(fast_cpus(cpus))
+    # Only Linux says which CPUs share a core. Elsewhere the number of physical cores is all that is known.
+    return min(limit for limit in (cores, psutil.cpu_count(logical=False), cpu_quota()) if limit)
+
+
+def usable_cpus() -> set[int]:
+    """The logical CPUs in the affinity mask, or all of them on a system that has none."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def fast_cpus(cpus: set[int], root: Path = Path("/")) -> set[int]:
+    """Leave out the cores that are far slower than the best of these.
+
+    Arm's little cores have a low capacity, and Intel's low-power ones have no L3 cache.
+    """
+    folders = {cpu: root / _CPUS / f"cpu{cpu}" for cpu in cpus}
+    cached = {cpu for cpu in cpus if (folders[cpu] / "cache/index3").exists()} or cpus
+    capacities = {cpu: max(read_list(folders[cpu] / "cpu_capacity"), default=0) for cpu in cached}
+    least = SLOWEST_CORE * max(capacities.values())
+    return {cpu for cpu in cached if capacities[cpu] >= least}
+
+
+def count_cores(cpus: set[int], root: Path = Path("/")) -> int:
+    """Count the physical cores of these CPUs. SMT siblings share one core's multipliers and its loads."""
+    siblings = (read_list(root / _CPUS / f"cpu{cpu}/topology/thread_siblings_list") | {cpu} for cpu in cpus)
+    return len({min(each) for each in siblings})
 
 
 def cpu_quota(root: Path = Path("/")) -> int | None:
     """The whole CPUs that Linux's control groups allow, or None where they set no limit."""
     mount = root / "sys/fs/cgroup"
-    limits = [_words(mount / "cpu/cpu.cfs_quota_us") + _words(mount / "cpu/cpu.cfs_period_us")]  # version 1
-    own = next((line[3:] for line in _words(root / "proc/self/cgroup") if line.startswith("0::")), "/")
-    group = Path(own.lstrip("/"))
-    limits += [_words(mount / folder / "cpu.max") for folder in (group, *group.parents)]  # version 2
+    limits = [_words(folder / "cpu.max") for folder in _own_groups(root, mount, "")]
+    for folder in _own_groups(root, mount / "cpu", "cpu"):  # version 1
+        limits.append(_words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us"))
     quotas = [int(limit[0]) // int(limit[1]) for limit in limits if len(limit) == 2 and limit[0].isdecimal()]
     return max(1, min(quotas)) if quotas else None
+
+
+def _own_groups(root: Path, mount: Path, controller: str) -> list[Path]:
+    """The folders of the process's control group and of its ancestors. Version 2 names no controller."""
+    pattern = rf"^\d+:(?:[^:]*,)?{controller}(?:,[^:]*)?:/(.*)"
+    match = re.search(pattern, _text(root / "proc/self/cgroup"), re.MULTILINE)
+    group = Path(match[1] if match else "")
+    return [mount / folder for folder in (group, *group.parents)]
 
 
 def cpu_name() -> str:
@@ -39,6 +72,12 @@ def cpu_name() -> str:
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
+
+
+def read_list(path: Path) -> set[int]:
+    """Read one of Linux's lists of numbers, such as 0-3,8. A missing file is an empty list."""
+    spans = re.findall(r"(\d+)(?:-(\d+))?", _text(path))
+    return {number for first, last in spans for number in range(int(first), int(last or first) + 1)}
 
 
 def _words(path: Path) -> list[str]:

@@ -15,13 +15,18 @@ from numpy.typing import DTypeLike, NDArray
 from ...refimpl.errors import Error
 from ...refimpl.memory import ALIGNMENT, Lifetime, place
 from ...refimpl.memory import aligned as aligned
+from ..cpu import usable_cpus
+from .numa import interleave, nodes_to_share
 
 HUGE_PAGE = 2 << 20
 _MAP_NORESERVE = 0x4000  # Linux's value; the mmap module names it only from Python 3.13
 
 
-def reserve(size: int) -> NDArray[np.uint8]:
-    """Zeroed memory, in huge pages where Linux has them: a step reads far more than the TLB covers."""
+def reserve(size: int, threads: int = 1) -> NDArray[np.uint8]:
+    """Zeroed memory, in huge pages where Linux has them: a step reads far more than the TLB covers.
+
+    If the threads that will read it need several memory nodes, its pages are spread over them.
+    """
     try:
         if sys.platform == "win32":
             memory = mmap.mmap(-1, size + HUGE_PAGE)
@@ -36,6 +41,8 @@ def reserve(size: int) -> NDArray[np.uint8]:
         with suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
     whole = np.frombuffer(memory, np.uint8)
+    if threads > 1:
+        interleave(whole, nodes_to_share(threads, usable_cpus()))
     start = -whole.ctypes.data % HUGE_PAGE
     return whole[start : start + size]
 
@@ -71,7 +78,7 @@ class Buffer:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
-def allocate(*owners: Sequence[Buffer]) -> int:
+def allocate(*owners: Sequence[Buffer], threads: int = 1) -> int:
     """Place every buffer in one arena, and return its size. Only buffers of one owner share bytes."""
     offsets: dict[Buffer, int] = {}
     end = 0
@@ -80,7 +87,7 @@ def allocate(*owners: Sequence[Buffer]) -> int:
         offsets |= {buffer: end + offset for buffer, offset in zip(buffers, places, strict=True)}
         end = max(aligned(offset + buffer.size) for buffer, offset in offsets.items())
     # Attention may read, but never uses, a vector past the cache's last value.
-    arena = reserve(end + ALIGNMENT)
+    arena = reserve(end + ALIGNMENT, threads)
     for buffer, offset in offsets.items():
         buffer.array = arena[offset : offset + buffer.size].view(buffer.dtype).reshape(buffer.shape)
     return len(arena)

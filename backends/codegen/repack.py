@@ -115,7 +115,7 @@ def load_weights(
             "use fewer bits, or stream them with a memory budget"
         )
     # The file is read, not mapped: only then does it get huge pages, and outlive being cut short.
-    memory = reserve(image.size)
+    memory = reserve(image.size, threads)
     if not (image.entry and image.entry.read_into(memory.data, threads)):
         done = 0
         for part in image.make(threads, progress):

@@ -28,7 +28,7 @@ from .step import StepInputs
 def load_native(target: Target, plans: Sequence[ModelPlan], threads: int, progress: Progress) -> list[Model]:
     weights = _load_together(target, [plan.checkpoint for plan in plans], threads, progress)
     steps = [LoweredStep(target, plan, its, threads) for plan, its in zip(plans, weights, strict=True)]
-    allocate(*(step.buffers() for step in steps))
+    allocate(*(step.buffers() for step in steps), threads=threads)
     pool = Pool(target, threads)
     return [NativeModel(step, pool, Program(target, step.loops, progress)) for step in steps]
 
