@@ -33,7 +33,7 @@ class Pool:
     def _start(self) -> None:
         self._running = threading.Lock()
         self._control = workers.control_block(self.threads)
-        self._control[workers.YIELD] = _yield_address()
+        self._control[[workers.YIELD, workers.NAP]] = _ways_to_wait()
         self._lead = bind(self.target, Call(workers.emit_lead, self._control))
         serve = bind(self.target, Call(workers.emit_serve, self._control))
         self._alarms = [SimpleQueue[bool]() for _ in range(1, self.threads)]
@@ -80,9 +80,10 @@ def _dismiss(control: NDArray[np.int64], alarms: list[SimpleQueue[bool]]) -> Non
         alarm.put(False)
 
 
-def _yield_address() -> int:
-    if sys.platform == "win32":
-        function = ctypes.windll.kernel32.SwitchToThread
+def _ways_to_wait() -> list[int]:
+    """The addresses of two C functions: one yields the core, and one sleeps for some microseconds."""
+    if sys.platform == "win32":  # whose shortest sleep is too long
+        functions = [ctypes.windll.kernel32.SwitchToThread] * 2
     else:
-        function = ctypes.CDLL(None).sched_yield
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+        functions = [ctypes.CDLL(None).sched_yield, ctypes.CDLL(None).usleep]
+    return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]

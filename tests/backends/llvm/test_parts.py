@@ -23,7 +23,7 @@ CONTRACT_NAMED = {contract.name: contract for contract in CONTRACTS}
 
 @pytest.fixture(autouse=True)
 def no_workers(monkeypatch):
-    """The leader then takes every other share from the back, so parts run out of order, and quickly."""
+    """The leader then takes the other shares from the last to the first, so parts run out of order."""
     monkeypatch.setattr("tritspec.backends.llvm.runtime.pool.start_thread", lambda name, run: None)
 
 
@@ -76,7 +76,7 @@ def emit_note_upcoming(k, weights: LongPointer, seen: LongPointer):
 
 
 def test_each_item_is_told_of_the_weights_that_its_thread_reads_next():
-    """Thread 0 has the first half of each stage. It is told nothing new about an item that it steals."""
+    """Thread 0 has the first half of each stage. It then steals the other half, from the front."""
     weights = np.arange(12, dtype=np.int64).reshape(3, 4, 1)
     seen = np.zeros((3, 4), np.int64)
     calls = [
@@ -90,4 +90,4 @@ def test_each_item_is_told_of_the_weights_that_its_thread_reads_next():
         ParallelLoop(calls[2:], count(3), waits=False),
     ]
     Pool(RUNNABLE[0], 2).run(Program(RUNNABLE[0], loops))
-    assert seen.tolist() == [[1, 4, 2, 3], [8, 0, 0, 0], [8, 9, 10, 0]]
+    assert seen.tolist() == [[1, 4, 3, 4], [8, 0, 0, 0], [8, 10, 10, 0]]

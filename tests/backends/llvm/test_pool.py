@@ -15,6 +15,7 @@ from tritspec.backends.codegen.call import Call, Int, LongPointer, count
 from tritspec.backends.codegen.jit import best_target
 from tritspec.backends.llvm.runtime.pool import Pool
 from tritspec.backends.llvm.runtime.program import ParallelLoop, Program
+from tritspec.backends.llvm.runtime.workers import NAP_MICROSECONDS
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and fork")
 
@@ -93,6 +94,11 @@ def test_a_forked_child_gets_threads_of_its_own():
     assert child.exitcode == 0
 
 
+def wait_by(monkeypatch, yielding, napping):
+    addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in (yielding, napping)]
+    monkeypatch.setattr("tritspec.backends.llvm.runtime.pool._ways_to_wait", lambda: addresses)
+
+
 @ctypes.CFUNCTYPE(None)
 def yield_on_a_busy_core():
     time.sleep(0.01)
@@ -101,8 +107,7 @@ def yield_on_a_busy_core():
 @pytest.mark.parametrize("busy", [False, True])
 def test_dropping_a_pool_ends_its_threads(busy, monkeypatch):
     if busy:
-        address = ctypes.cast(yield_on_a_busy_core, ctypes.c_void_p).value
-        monkeypatch.setattr("tritspec.backends.llvm.runtime.pool._yield_address", lambda: address)
+        wait_by(monkeypatch, yield_on_a_busy_core, yield_on_a_busy_core)
     before = set(threading.enumerate())
     pool = Pool(best_target(), 3)
     workers = set(threading.enumerate()) - before
@@ -127,8 +132,7 @@ def test_a_run_does_not_wait_for_a_worker_that_has_yielded_its_core(monkeypatch)
             state[YIELDED] = 2
         time.sleep(0.001)  # so that the worker does not tire before the run opens
 
-    address = ctypes.cast(never_come_back, ctypes.c_void_p).value
-    monkeypatch.setattr("tritspec.backends.llvm.runtime.pool._yield_address", lambda: address)
+    wait_by(monkeypatch, never_come_back, never_come_back)
     before = set(threading.enumerate())
     pool = Pool(best_target(), 2)
     [worker] = set(threading.enumerate()) - before
@@ -138,6 +142,25 @@ def test_a_run_does_not_wait_for_a_worker_that_has_yielded_its_core(monkeypatch)
     del pool
     released.set()
     worker.join(10)
+
+
+@posix_only
+def test_a_worker_leaves_its_core_idle_while_another_thread_is_stuck(monkeypatch):
+    """The leader's item lasts until the worker naps, which it may not do before the run has opened."""
+    state = np.zeros(3, np.int64)
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_int)
+    def nap(microseconds):
+        state[YIELDED] = max(state[YIELDED], microseconds if state[WORKED] else 10**6)
+
+    wait_by(monkeypatch, ctypes.CDLL(None).getpid, nap)
+    before = set(threading.enumerate())
+    pool = Pool(best_target(), 2)
+    [worker] = set(threading.enumerate()) - before
+    pool.run(Program(pool.target, [ParallelLoop([Call(emit_outlast_the_worker, state)], count(2))]))
+    del pool
+    worker.join(10)
+    assert state[YIELDED] == NAP_MICROSECONDS
 
 
 def test_idle_workers_sleep():
