@@ -14,6 +14,7 @@ from ..refimpl.domain import check_array
 from ..refimpl.errors import Error
 from ..refimpl.kv import Ledger, Row
 from ..refimpl.operations import REFERENCE, Kernels
+from ..refimpl.state import States, in_format
 from ..refimpl.weights import Matrix
 from .checkpoint import Checkpoint, Progress
 from .ngram import NgramCaches
@@ -33,6 +34,12 @@ class ModelPlan:
     capacity: int | None = None  # slots of all sequences together; by default, every one can be full
     taps: tuple[int, ...] = ()  # the layers whose hidden states each step returns
     reserved: int | None = None  # slots that a memory budget must have room for; by default, all
+    kv: str = field(default="f16", kw_only=True)  # or "q8", for a backend that supports it (spec KV-10)
+
+    @property
+    def states(self) -> States:
+        """All that the model keeps for a sequence, in the plan's format."""
+        return in_format(self.checkpoint.config.states, self.kv)
 
     @property
     def step_rows(self) -> int:

@@ -26,7 +26,7 @@ class EagerModel(Model):
     cache: KVCache
 
     def __init__(self, plan: ModelPlan, backend: Backend, progress: Progress) -> None:
-        super().__init__(plan, KVCache(plan.context, states=plan.checkpoint.config.states))
+        super().__init__(plan, KVCache(plan.context, states=plan.states))
         # The plan and the weights are checked as they load, so a step runs the bare formulas.
         self._kernels = {name: inspect.unwrap(kernel) for name, kernel in REFERENCE.items()}
         for name in backend.kernels:

@@ -3,6 +3,7 @@
 from dataclasses import fields
 
 from ..refimpl.decoder import DecoderConfig
+from ..refimpl.domain import check_kv_format
 from ..refimpl.errors import Error
 from ..refimpl.models import CONFIGS
 from ..refimpl.operations import OPERATIONS
@@ -16,7 +17,9 @@ _OPTIONAL_LAYOUTS = ("q2_k", "q3_k")
 KERNEL_KEYWORDS = frozenset(
     f"{name}.{keyword}" for name, operation in OPERATIONS.items() for keyword in operation.keywords
 )
-EVERY_FEATURE = frozenset({*KERNEL_KEYWORDS, *_OPTIONAL_FIELDS, *CONFIGS, *_OPTIONAL_LAYOUTS, "table"})
+EVERY_FEATURE = frozenset(
+    {*KERNEL_KEYWORDS, *_OPTIONAL_FIELDS, *CONFIGS, *_OPTIONAL_LAYOUTS, "table", "kv.q8"}
+)
 
 
 def model_features(config: DecoderConfig) -> set[str]:
@@ -36,6 +39,11 @@ def format_features(format: Format) -> frozenset[str]:
     return frozenset(name for name in _OPTIONAL_LAYOUTS if format == LAYOUTS[name])
 
 
+def kv_features(kv: str) -> frozenset[str]:
+    """Name what a backend must support in order to be given a plan with this format of the cache."""
+    return frozenset() if kv == "f16" else frozenset({f"kv.{kv}"})
+
+
 def missing_features(backend: Backend, checkpoint: Checkpoint) -> list[str]:
     """List what a model needs and a backend lacks. Without a loader, only a layout can be missing."""
     loads = backend.loader or backend.streamer
@@ -43,6 +51,14 @@ def missing_features(backend: Backend, checkpoint: Checkpoint) -> list[str]:
     if loads or backend.kernels.keys() & {"linear", "expert_linear", "embed"}:
         needed.update(*(format_features(tensor.format) for tensor in checkpoint.tensors.values()))
     return sorted(needed - set(backend.supports))
+
+
+def require_kv_format(backend: Backend, kv: str) -> None:
+    """Refuse a format of the cache that a backend does not declare. The reference alone needs no list."""
+    check_kv_format(kv)
+    has_own_parts = backend.kernels or backend.loader or backend.streamer
+    if has_own_parts and kv_features(kv) - set(backend.supports):
+        raise Error(f"backend {backend.name} does not support a {kv} KV cache: use llvm, or leave kv at f16")
 
 
 def require_features(backend: Backend, checkpoint: Checkpoint) -> None:

@@ -12,8 +12,10 @@ from ..refimpl.arithmetic import Floats
 from ..refimpl.attention import attention_options
 from ..refimpl.decoder import DecoderConfig, Ops, Shapes, decoder, weight_shapes
 from ..refimpl.hadamard import POINTS
+from ..refimpl.kv_format import rotated_heads
 from ..refimpl.operations import OPERATIONS, Operation
 from ..refimpl.rope import Rotation
+from ..refimpl.state import KeysAndValues, in_format
 from .contract import TOP_K
 
 
@@ -70,9 +72,9 @@ class Graph:
     top: Node
 
 
-def trace(config: DecoderConfig) -> Graph:
+def trace(config: DecoderConfig, kv: str = "f16") -> Graph:
     """Run the reference's forward function on a `Tracer`."""
-    tracer = Tracer(config, weight_shapes(config))
+    tracer = Tracer(config, weight_shapes(config), kv)
     states, logits = decoder(tracer, config)
     top = tracer.top_k(logits, min(TOP_K, logits.width))
     [embedding] = (node for node in tracer.nodes if node.inputs == (Weight("embedding"), StepInput.TOKENS))
@@ -90,11 +92,12 @@ SELECT = Operation(select, "BACKEND-5", "rows")  # it computes nothing, so backe
 class Tracer(Ops[Node]):
     """Records each operation as a node."""
 
-    def __init__(self, config: DecoderConfig, shapes: Shapes) -> None:
+    def __init__(self, config: DecoderConfig, shapes: Shapes, kv: str = "f16") -> None:
         self.nodes: list[Node] = []
         self._rotation = config.rotation
         self._shapes = shapes
         self._width = config.width
+        self._states = in_format(config.states, kv)
 
     def _record(self, node: Node) -> Node:
         self.nodes.append(node)
@@ -148,9 +151,16 @@ class Tracer(Ops[Node]):
         scale: float | None = None,
         sinks: str | None = None,
     ) -> Node:
-        options = attention_options(window, scale) | ({"sinks": Weight(sinks)} if sinks else {})
+        state = self._state(layer)
+        query, key = (rotated_heads(self.hadamard, x, state) for x in (query, key))
+        options = attention_options(window, scale, state.kv) | ({"sinks": Weight(sinks)} if sinks else {})
         node = Node(OPERATIONS["attention"], (query, key, value), options, query.width, kv_layer=layer)
         return self._record(node)
+
+    def _state(self, layer: int) -> KeysAndValues:
+        state = self._states[layer]
+        assert isinstance(state, KeysAndValues)
+        return state
 
     def select(self, x: Node) -> Node:
         return self._record(Node(SELECT, (x, StepInput.WANTED), {}, x.width, selected=True))
@@ -165,7 +175,9 @@ class Tracer(Ops[Node]):
         self, layer: int, query: Node, *, window: int = 0, scale: float | None = None
     ) -> Node:
         owner = next(node for node in self.nodes if node.kv_layer == layer)
-        options = attention_options(window, scale)
+        state = self._state(layer)
+        query = rotated_heads(self.hadamard, query, state)
+        options = attention_options(window, scale, state.kv)
         return self._record(
             Node(OPERATIONS["attention"], (query, owner), options, query.width, kv_layer=layer)
         )

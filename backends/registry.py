@@ -9,7 +9,7 @@ from .budget import budget_bytes, budget_text
 from .checkpoint import Checkpoint, Progress, no_progress
 from .contract import Backend, Model, ModelPlan, Streamer
 from .eager import EagerModel
-from .features import require_features
+from .features import require_features, require_kv_format
 from .ngram import NgramCaches, ReferenceCaches
 from .ngram_table import Table
 from .validation import check_plan
@@ -107,6 +107,7 @@ def load_models(
     for plan in plans:
         check_plan(plan)
         require_features(backend, plan.checkpoint)
+        require_kv_format(backend, plan.kv)
     if memory_budget is not None:
         budget, streamer = budget_bytes(memory_budget), streamer_of(backend)
         if budget < (least := streamer.least(plans, threads)):

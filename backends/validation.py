@@ -3,7 +3,15 @@
 import numpy as np
 
 from ..refimpl.decoder import TABLES, DecoderConfig, weight_shapes
-from ..refimpl.domain import MAX_VOCABULARY, MAX_WINDOW, check_array, check_integer, check_setting, described
+from ..refimpl.domain import (
+    MAX_VOCABULARY,
+    MAX_WINDOW,
+    check_array,
+    check_integer,
+    check_kv_format,
+    check_setting,
+    described,
+)
 from ..refimpl.errors import Error
 from ..refimpl.expert_domain import check_stack
 from ..refimpl.experts import STACKS
@@ -22,6 +30,7 @@ def check_plan(plan: ModelPlan) -> None:
     config = plan.checkpoint.config
     _check_config(config)
     _check_tensors(plan.checkpoint)
+    check_kv_format(plan.kv)
     check_integer("a plan's context", plan.context, 1)
     check_integer("a plan's sequences", plan.sequences, 1)
     for name, slots in ("capacity", plan.capacity), ("reserved", plan.reserved):

@@ -7,6 +7,7 @@ import numpy as np
 
 from .arithmetic import Floats, Halves, exp, sum_in_order, to_half
 from .domain import check_attention, checked
+from .kv_format import round_heads
 
 
 class View(NamedTuple):
@@ -30,9 +31,10 @@ def score_scale(head_dim: int, scale: float | None = None) -> np.float32:
     return np.float32(1 / np.sqrt(np.float32(head_dim)) if scale is None else scale)
 
 
-def attention_options(window: int, scale: float | None) -> dict[str, Any]:
+def attention_options(window: int, scale: float | None, kv: str = "f16") -> dict[str, Any]:
     """The keywords of `attention` that are not at their defaults. Most models need none."""
     options: dict[str, Any] = {"window": window} if window else {}
+    options |= {} if kv == "f16" else {"kv": kv}
     return options if scale is None else options | {"scale": scale}
 
 
@@ -46,6 +48,7 @@ def attention(
     window: int = 0,
     scale: float | None = None,
     sinks: Floats | None = None,
+    kv: str = "f16",
 ) -> Floats:
     """softmax(q K^T * scale) V, for each row and head (spec ATTN-1).
 
@@ -64,7 +67,14 @@ def attention(
 
     >>> attention(np.float32([[1]]), keys, values, [View(1)], sinks=np.float32([0])).tolist()
     [[1.0]]
+
+    With `kv="q8"`, each key and value is first rounded to eight bits (spec ATTN-4):
+
+    >>> attention(np.float32([[1]]), keys, values + 0.25, [View(2)], window=1, kv="q8").tolist()
+    [[100.0]]
     """
+    if kv != "f16":
+        keys, values = round_heads(keys, kv), round_heads(values, kv)
     rows = []
     for query, view in zip(queries, views, strict=True):
         slots = view.slots()[-window:] if window else view.slots()

@@ -110,7 +110,7 @@ def check_hadamard(x: Any, *, points: Any = 64) -> None:
 
 
 def check_points(points: Any) -> None:
-    check_integer("the points of a Hadamard transform", points, 64, MAX_POINTS)
+    check_integer("the points of a Hadamard transform", points, 2, MAX_POINTS)
     if points & (points - 1):
         raise Error(f"the points of a Hadamard transform must be a power of two, not {points}")
 
@@ -148,9 +148,23 @@ def check_rope(x: Any, table: Any, *, unrotated: Any = 0) -> None:
     check_multiple("the width of x", x.shape[1], "the head size", 2 * table.shape[2] + unrotated)
 
 
+def check_kv_format(kv: Any) -> None:
+    if not isinstance(kv, str) or kv not in ("f16", "q8"):
+        raise Error(f"kv must be f16 or q8, not {kv!r:.40}")
+
+
 def check_attention(
-    queries: Any, keys: Any, values: Any, views: Any, *, window: Any = 0, scale: Any = None, sinks: Any = None
+    queries: Any,
+    keys: Any,
+    values: Any,
+    views: Any,
+    *,
+    window: Any = 0,
+    scale: Any = None,
+    sinks: Any = None,
+    kv: Any = "f16",
 ) -> None:
+    check_kv_format(kv)
     check_integer("window", window, 0, MAX_WINDOW)
     if scale is not None:
         check_setting("scale", scale)

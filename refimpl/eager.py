@@ -12,6 +12,7 @@ from .encoder import learned_positions
 from .errors import Error
 from .hadamard import POINTS
 from .kv import KVCache, Row
+from .kv_format import rotated_heads
 from .operations import REFERENCE, Kernels
 from .rope import Rotation
 from .state import KeysAndValues
@@ -36,7 +37,7 @@ class EagerOps(Ops[Floats]):
         self.rows = rows
         self.kernels = kernels
         self.hidden = hidden  # for a draft head
-        self._states = config.states
+        self._states = cache.states or config.states
         self.places = cache.place(rows)
 
     def _run(self, kernel: str, *arguments: Any, **options: Any) -> Floats:
@@ -88,19 +89,29 @@ class EagerOps(Ops[Floats]):
         scale: float | None = None,
         sinks: str | None = None,
     ) -> Floats:
+        key = rotated_heads(self.hadamard, key, self._state(layer))
         for i, row in enumerate(self.rows):
             self.cache.write(row.sequence, layer, key[i], value[i], row.rewrites)
-        options = attention_options(window, scale) | ({"sinks": self.weights[sinks]} if sinks else {})
-        return self._attend(layer, query, options)
+        return self._attend(layer, query, window, scale, sinks)
 
     def shared_attention(
         self, layer: int, query: Floats, *, window: int = 0, scale: float | None = None
     ) -> Floats:
-        return self._attend(layer, query, attention_options(window, scale))
+        return self._attend(layer, query, window, scale)
 
-    def _attend(self, layer: int, query: Floats, options: dict[str, Any]) -> Floats:
+    def _state(self, layer: int) -> KeysAndValues:
         state = self._states[layer]
         assert isinstance(state, KeysAndValues)
+        return state
+
+    def _attend(
+        self, layer: int, query: Floats, window: int, scale: float | None, sinks: str | None = None
+    ) -> Floats:
+        state = self._state(layer)
+        options = attention_options(window, scale, state.kv) | (
+            {"sinks": self.weights[sinks]} if sinks else {}
+        )
+        query = rotated_heads(self.hadamard, query, state)
         mixed = np.empty_like(query)
         for sequence in {row.sequence for row in self.rows}:
             members = [i for i, row in enumerate(self.rows) if row.sequence == sequence]

@@ -11,6 +11,7 @@ from .arithmetic import Floats, Halves, to_half
 from .attention import View
 from .domain import check_array
 from .errors import Error
+from .kv_format import round_heads
 from .state import KeysAndValues, Recurrent, States, recurs
 
 COMMITTED = -1  # the parent of a row that directly follows its sequence's committed positions
@@ -258,9 +259,19 @@ class Ledger:
             array = arrays[name]
             if not isinstance(array, np.ndarray) or (array.shape, array.dtype) != (shape, dtype):
                 raise Error("the snapshot is of another model")
+            rounded = self._rounded(name, array)
+            if rounded is not array and not np.array_equal(rounded, array, equal_nan=True):
+                raise Error("the snapshot is not of a q8 cache, as this one is")
         if positions > self.context:
             raise Error(f"the context of {self.context} tokens is full")
         return positions
+
+    def _rounded(self, name: int | str, rows: Halves) -> Halves:
+        """Round rows of a state, [..., kv_heads * head_dim], if its format is coarser than float16."""
+        state = self.states.get(name)
+        if not isinstance(state, KeysAndValues) or state.kv == "f16":
+            return rows
+        return round_heads(rows.reshape(-1, state.head_dim), state.kv).reshape(rows.shape)
 
     def _reserve(self, sequence: int, positions: int) -> None:
         """Make room in an empty sequence for `_copy_in`."""
@@ -303,8 +314,8 @@ class KVCache(Ledger):
         self._saved: dict[tuple[int, int], dict[str, Floats]] = {}
 
     def write(self, sequence: int, layer: int, key: Floats, value: Floats, slot: int | None = None) -> None:
-        """Store a row as float16, by default in the sequence's next slot (spec KV-5)."""
-        slots, halves = self._slots[sequence][layer], to_half(np.stack([key, value]))
+        """Store a row in the layer's format, by default in the sequence's next slot (spec KV-5, KV-10)."""
+        slots, halves = self._slots[sequence][layer], self._rounded(layer, to_half(np.stack([key, value])))
         if slot is None:
             slots.append(halves)
         else:

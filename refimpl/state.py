@@ -6,11 +6,21 @@ from typing import NamedTuple
 
 
 class KeysAndValues(NamedTuple):
-    """Describes an attention layer's state: a float16 key and value for each position."""
+    """Describes an attention layer's state: a key and a value for each position."""
 
     kv_heads: int
     head_dim: int
     window: int = 0  # if set, only so many of the last positions are ever read
+    kv: str = "f16"  # or "q8" (spec KV-10)
+
+    @property
+    def slot_bytes(self) -> int:
+        """Count a slot's keys and values. In q8, each head of either has a float16 scale.
+
+        >>> KeysAndValues(2, 64).slot_bytes, KeysAndValues(2, 64, kv="q8").slot_bytes
+        (512, 264)
+        """
+        return 2 * self.kv_heads * (2 * self.head_dim if self.kv == "f16" else self.head_dim + 2)
 
 
 class Recurrent(NamedTuple):
@@ -21,6 +31,14 @@ class Recurrent(NamedTuple):
 
 # An attention layer's state goes by the layer's number, and a recurrent one by a name.
 States = Mapping[int | str, KeysAndValues | Recurrent]
+
+
+def in_format(states: States, kv: str) -> States:
+    """Return a model's states, with its keys and values in the format that the user chose."""
+    return {
+        name: state._replace(kv=kv) if isinstance(state, KeysAndValues) else state
+        for name, state in states.items()
+    }
 
 
 def recurs(states: States) -> bool:
@@ -44,7 +62,7 @@ def position_bytes(states: States) -> int:
     512
     """
     full = [state for state in states.values() if isinstance(state, KeysAndValues) and not state.window]
-    return sum(4 * state.kv_heads * state.head_dim for state in full)
+    return sum(state.slot_bytes for state in full)
 
 
 def step_bytes(states: States, depth: int) -> int:
@@ -56,6 +74,6 @@ def step_bytes(states: States, depth: int) -> int:
     return sum(
         4 * prod(state.shape)
         if isinstance(state, Recurrent)
-        else 4 * state.kv_heads * state.head_dim * min(depth, state.window or depth)
+        else state.slot_bytes * min(depth, state.window or depth)
         for state in states.values()
     )

@@ -12,7 +12,7 @@ from .model import load_cuda
 from .standalone import SingleKernels
 
 # Partial RoPE and code tables would need new kernels, and none is added until the others run on a GPU.
-SUPPORTS = EVERY_FEATURE - {"unrotated", "rope.unrotated", "table"}
+SUPPORTS = EVERY_FEATURE - {"unrotated", "rope.unrotated", "table", "attention.kv", "kv.q8"}
 
 
 def cuda_backend() -> Backend:

@@ -22,11 +22,11 @@ from .expert_lowering import ExpertLowering
 from .kernels.attention import attention
 from .kernels.by_row import row_kernel
 from .kernels.inputs import prepare_inputs, prepared_bytes
+from .kernels.kv_store import store
 from .kernels.linear import linear
 from .kernels.recurrence import convolve, delta_rule, delta_rule_items
 from .kernels.rowwise import select
 from .kernels.tiles import Phase
-from .runtime.kv import store
 from .runtime.program import ParallelLoop, common_cut
 from .runtime.step import StepInputs
 from .state.buffers import LayerGroup, StateBuffers
@@ -47,6 +47,7 @@ class Schedule:
         self._inputs = inputs
         self._quantized: dict[tuple[Task, Layout], Task] = {}
         self._stored: dict[int, Task] = {}  # by layer
+        self._attended: dict[LayerGroup, Task] = {}  # the last of each
         self._experts = ExpertLowering(self._add, self._quantize)
         for node in nodes:
             task = self.task_of[node] = self._add(self._lower(node))
@@ -79,26 +80,33 @@ class Schedule:
         return Task(row_kernel(node.operation), arguments, result, rows, options=node.options)
 
     def _lower_attention(self, node: Node, arguments: Sequence[Task], result: Buffer, rows: Buffer) -> Task:
-        """Each step gives its items either to the whole kernel or to the two phases."""
+        """Each step deals some of its items to the two phases, and the rest to the whole kernel."""
         query, *keys_and_values = arguments
         layer = node.kv_layer
         assert layer is not None
         group = self._inputs.state.group_of[layer]
         tiles = group.tile_buffers
-        options = {name: self._argument(value) for name, value in node.options.items()}
+        # The group's storage knows the format.
+        options = {name: self._argument(value) for name, value in node.options.items() if name != "kv"}
+
+        # Split items leave their scores in the group's one buffer, so its layers take turns.
+        earlier = self._attended.get(group)
+        first_stage = earlier.stage + 1 if earlier and group.may_split_tiles else 0
 
         def phase(name: Phase, after: Task, items: Buffer, own: Buffer) -> Task:
             kernel = partial(_attend, name, group, layer)
-            return Task(kernel, (query, after, result), own, rows, items, options)
+            return Task(kernel, (query, after, result), own, rows, items, options, stage=first_stage)
 
         if layer not in self._stored:  # or else this layer reads an earlier one's keys and values
             storing = Task(partial(_store, group, layer), keys_and_values, Buffer((0, 0)), rows)
             self._stored[layer] = self._add(storing)
         ready = self._stored[layer]
         if group.may_split_tiles:
-            ready = self._add(phase("scores", ready, tiles.split_items, tiles.new_scores()))
-            self._add(phase("mix", ready, tiles.split_items, Buffer((0, 0))))
-        return phase("whole", ready, tiles.whole_items, result)
+            for name in Phase.SCORES, Phase.MIX:
+                ready = self._add(phase(name, ready, tiles.split_items, Buffer((0, 0))))
+        whole = self._attended[group] = phase(Phase.WHOLE, ready, tiles.whole_items, result)
+        whole.is_begun_earlier = group.may_split_tiles
+        return whole
 
     def _lower_recurrence(self, name: str, arguments: Sequence[Any], result: Buffer, rows: Buffer) -> Task:
         state = self._inputs.state
@@ -138,7 +146,8 @@ class Schedule:
             task.stage = max(task.stage, source.stage if is_chained else source.stage + 1)
         for source in sources:
             source.result.last = max(source.result.last, task.stage)
-        task.result.first = task.result.last = task.stage
+        task.result.first = task.stage - task.is_begun_earlier
+        task.result.last = task.stage
         self.tasks.append(task)
         return task
 
@@ -158,10 +167,8 @@ def _attend(
     out: Array,
     **options: Any,
 ) -> Call:
-    """`ready` is the result of the task that the phase waits for. Only "mix" reads it."""
-    scores = out if phase == "scores" else ready
-    index = group.layers.index(layer)
-    return attention(phase, query, group.storage, index, group.tiles, scores, result, **options)
+    """`ready` is the result of the task that the phase waits for, and is not read."""
+    return attention(phase, query, group.storage, group.layers.index(layer), group.tiles, result, **options)
 
 
 def _recur(kernel: Callable[..., Call], state: StateBuffers, *arguments: Any, out: Array) -> Call:

@@ -17,6 +17,7 @@ from ...refimpl.errors import Error
 from ...refimpl.experts import Chosen
 from ...refimpl.kv import Place
 from ...refimpl.operations import OPERATIONS, Kernels, Operation
+from ...refimpl.state import KeysAndValues
 from ...refimpl.state_domain import check_convolve, check_delta_rule
 from ...refimpl.weight_domain import check_table, check_tokens
 from ...refimpl.weights import Layout, Matrix, ternary_layout, whole_row
@@ -29,8 +30,9 @@ from .kernels import inputs, linear, trits
 from .kernels.attention import attention
 from .kernels.by_row import row_kernel
 from .kernels.experts import Groups, expert_items, expert_linear, group_rows
+from .kernels.kv_store import store
 from .kernels.sample import Sampler
-from .kernels.tiles import TileBuffers, Tiles
+from .kernels.tiles import Phase, TileBuffers, Tiles
 from .kernels.top_k import top_k
 from .runtime import kv
 from .runtime.pool import Pool
@@ -215,26 +217,25 @@ class SingleKernels:
         queries = np.ascontiguousarray(queries)
         slots, kv_heads, head_dim = keys.shape
         group_size = queries.shape[1] // (kv_heads * head_dim)
-        storage_buffers = kv.Storage.plan(1, kv_heads, head_dim, slots, 1, slots, max(slots, len(views)))
+        state = KeysAndValues(kv_heads, head_dim, kv=options.pop("kv", "f16"))
+        storage_buffers = kv.Storage.plan(1, state, slots, 1, slots, max(slots, len(views)))
         # A step reserves a whole context for each row's branch, and here every slot is stored as a row.
         storage_buffers[-1] = Buffer((1 + sum(len(view.branch) for view in views),), np.int32)
         tile_buffers = TileBuffers.plan(len(views) * group_size, self._threads, head_dim, slots)
-        scores = tile_buffers.new_scores()
-        allocate([*storage_buffers, *tile_buffers, scores])
-        storage = kv.Storage(*(buffer.array for buffer in storage_buffers))
+        allocate([*storage_buffers, *tile_buffers])
+        storage = kv.Storage(kv.BlockFormat.of(state), *(buffer.array for buffer in storage_buffers))
         tiles = Tiles(*(buffer.array for buffer in tile_buffers))
         storage.page_table[0] = np.arange(kv.pages_for(slots))[::-1]  # as in a step, pages lie in any order
 
         storage.describe([Place(0, slot, slot, View(slot + 1)) for slot in range(slots)])
         rows = [np.ascontiguousarray(part.reshape(slots, -1), np.float32) for part in (keys, values)]
-        self._run(kv.store(rows[0], rows[1], storage, layer=0), slots)
+        self._run(store(rows[0], rows[1], storage, layer=0), slots)
 
         places = [Place(0, 0, 0, view) for view in views]
         storage.describe(places)
         tiles.deal(places, kv_heads, group_size)
-        items = int(tiles.whole_items[0] + tiles.split_items[0])
-        for phase in tiles.phases:
-            self._run(attention(phase, queries, storage, 0, tiles, scores.array, out, **options), items)
+        for phase in filter(tiles.items, Phase):
+            self._run(attention(phase, queries, storage, 0, tiles, out, **options), tiles.items(phase))
         return out
 
 

@@ -21,6 +21,7 @@ class Task:
     options: Mapping[str, Any] = field(default_factory=dict)
     node: Node | None = None  # unless it only prepares for one
     stage: int = 0
+    is_begun_earlier: bool = False  # a task of the stage before writes part of its result
 
     @property
     def array(self) -> Array:

@@ -111,7 +111,7 @@ def _layer_embeddings(ops: Ops[Tensor], config: Gemma4Config, embedded: Tensor) 
 
 
 def _attention(ops: Ops[Tensor], config: Gemma4Config, layer: int, x: Tensor) -> Tensor:
-    _, head_dim, window = config.heads_of(layer)
+    _, head_dim, window, _ = config.heads_of(layer)
     rotation = Rotation(config.sliding_rope_frequencies) if window else config.rotation
     options = config.attention_options(layer)
 
@@ -146,7 +146,7 @@ def gemma4_shapes(config: Gemma4Config) -> Shapes:
         return dict.fromkeys(names, (width,))
 
     def layer_shapes(layer: int) -> Shapes:
-        kv_heads, head_dim, window = config.heads_of(layer)
+        kv_heads, head_dim, window, _ = config.heads_of(layer)
         queries = config.heads * head_dim
         shapes = gains("attention_norm") | {"query": (queries, width), "query_norm": (head_dim,)}
         if config.kv_layer(layer) == layer:

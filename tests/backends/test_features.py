@@ -68,6 +68,15 @@ def test_the_kit_holds_a_kernel_to_the_keywords_that_it_declares():
         run_check(replace(backend, supports={"attention.window"}), check, shrink=False)
 
 
+@pytest.mark.parametrize("make", [released_backends.with_kernels, released_backends.with_a_loader])
+def test_a_q8_cache_is_given_only_to_a_backend_that_declares_it(make):
+    plan = tiny_model("llama_kv_q8").plan
+    with pytest.raises(Error, match="does not support a q8 KV cache"):
+        load_models(make(), [plan])
+    with pytest.raises(Error, match="kv must be f16 or q8, not 'q4'"):
+        load_models(make(), [replace(plan, kv="q4")])
+
+
 @pytest.mark.parametrize(("kind", "feature"), [("Q2_K", "q2_k"), ("Q3_K", "q3_k"), ("MXFP4", "table")])
 @pytest.mark.parametrize("make", [released_backends.with_kernels, released_backends.with_a_loader])
 def test_a_layout_is_given_only_to_a_backend_that_declares_it(tmp_path, make, kind, feature):

@@ -13,6 +13,7 @@ CHECKS = {
     "with_a_loader": ["machine/[!n]*", "model/*", "tree/*"],
 }
 RELEASED = ("bitnet", "complex", "llada", "llama", "qwen2", "qwen3", "roberta", "verify")
+LACKED = ("gpt_oss", "llama_kv_q8")
 
 
 @pytest.mark.parametrize(("name", "pattern"), [(name, each) for name in CHECKS for each in CHECKS[name]])
@@ -20,7 +21,7 @@ def test_it_passes_the_kit(name, pattern):
     backend = getattr(released_backends, name)()
     for check in matching(pattern):
         # The loader's cache is the reference's, and gpt-oss's matrices have a table.
-        is_unsupported = check.subject not in RELEASED if backend.loader else check.subject == "gpt_oss"
+        is_unsupported = check.subject not in RELEASED if backend.loader else check.subject in LACKED
         assert run_check(backend, check, examples=4).status == ("unsupported" if is_unsupported else "pass")
 
 

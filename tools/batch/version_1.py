@@ -36,6 +36,8 @@ class Answered(NamedTuple):
 def settings_digest(job: Job) -> str:
     sampling = {name: getattr(job.defaults, name) for name in _SAMPLING}
     loading = [getattr(job.options, name) for name in _LOADING]
+    if job.options.kv != "f16":
+        loading.append(job.options.kv)
     # No job of version 1 had a later default, so one that is set must give another digest.
     return digest([*loading, job.changed_defaults() | sampling])[:8]
 

@@ -47,6 +47,7 @@ class LoadingFlags:
     pre_tokenizer: options.PreTokenizer = None
     quant: options.Quant = None
     inputs: options.Inputs = "int8"
+    kv: options.KvFormat = "f16"
     backend: options.Backend = None
     threads: options.Threads = None
     gpu_layers: options.GpuLayers = None

@@ -71,6 +71,19 @@ Inputs = Annotated[
         rich_help_panel=_MODEL,
     ),
 ]
+KvFormat = Annotated[
+    str,
+    Option(
+        "--kv",
+        "-ctk",
+        "-ctv",
+        "--cache-type-k",
+        "--cache-type-v",
+        callback=lambda name: name.lower().replace("q8_0", "q8"),
+        help="How keys and values are both kept: f16, or q8 in half the memory.",
+        rich_help_panel=_MODEL,
+    ),
+]
 Backend = Annotated[
     str | None, Option(help="`tritspec info` lists them. By default, the fastest.", rich_help_panel=_MODEL)
 ]

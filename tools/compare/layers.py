@@ -48,6 +48,7 @@ def compare_layers(
     backend: Backend,
     threads: int,
     progress: Progress,
+    kv: str = "f16",
 ) -> Comparison:
     """Run `files` here and `original` in transformers, on the same tokens."""
     config = files.checkpoint.config
@@ -59,7 +60,7 @@ def compare_layers(
     if not tokens or max(tokens) >= vocabulary:
         raise Error("the text is empty, or has tokens that the model lacks: give another")
 
-    *our_states, our_logits = _our_outputs(files, tokens, backend, threads, progress)
+    *our_states, our_logits = _our_outputs(files, tokens, backend, threads, progress, kv)
     *their_states, their_logits = their_outputs(original.path, tokens, config.layers, threads)
     pairs = enumerate(zip(our_states, their_states, strict=True))
     differences = [_difference(f"layer {layer}", *pair) for layer, pair in pairs]
@@ -74,10 +75,10 @@ def compare_layers(
 
 
 def _our_outputs(
-    files: ModelFiles, tokens: list[int], backend: Backend, threads: int, progress: Progress
+    files: ModelFiles, tokens: list[int], backend: Backend, threads: int, progress: Progress, kv: str
 ) -> list[Floats]:
     """Return each layer's hidden state, and then the logits."""
-    plan = ModelPlan(files.checkpoint, len(tokens), taps=tuple(range(files.checkpoint.config.layers)))
+    plan = ModelPlan(files.checkpoint, len(tokens), taps=tuple(range(files.checkpoint.config.layers)), kv=kv)
     [model] = load_models(backend, [plan], threads, progress)
     steps = []
     for start in range(0, len(tokens), MAX_ROWS):

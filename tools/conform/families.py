@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...backends.checkpoint import Checkpoint, Format
-from ...refimpl.arithmetic import Floats, to_half
+from ...backends.features import kv_features, model_features
+from ...refimpl.arithmetic import Floats
 from ...refimpl.decoder import DecoderConfig, weight_shapes
 from ...refimpl.kv import Ledger, Snapshot
+from ...refimpl.kv_format import round_heads
 from ...refimpl.models.gemma3 import Gemma3Config
 from ...refimpl.models.gemma4 import Gemma4Config
 from ...refimpl.models.gpt2 import PROJECTIONS, Gpt2Config
@@ -19,7 +21,7 @@ from ...refimpl.models.qwen3_moe import Qwen3MoeConfig
 from ...refimpl.models.qwen35 import Qwen35Config
 from ...refimpl.models.qwen35_mtp import Qwen35MtpConfig
 from ...refimpl.rope import rope_frequencies
-from ...refimpl.state import Recurrent
+from ...refimpl.state import Recurrent, States
 from ...refimpl.weights import Matrix, complex_layout, ternary_layout
 from .matrices import FORMATS, random_matrix
 from .models import checkpoint_of
@@ -31,10 +33,16 @@ class Family(NamedTuple):
     ends: Format  # of the embeddings and the head
     options: dict[str, Any]  # fields of its config
     reshape: Callable[[DecoderConfig], DecoderConfig] = replace  # sets the fields that follow from its sizes
+    kv: str = "f16"  # the format of its cache
 
     @property
     def clause(self) -> str:
         return self.config(context=16).architecture.clause
+
+    @property
+    def features(self) -> frozenset[str]:
+        """What a loader must support in order to run it (spec BACKEND-8)."""
+        return frozenset(model_features(self.config(context=16))) | kv_features(self.kv)
 
     def config(
         self,
@@ -202,15 +210,17 @@ FAMILIES = {
     "bonsai2": Family(FORMATS["q2_0_g128"], _Q8_0, {}, _bonsai2),
     "qwen35_mtp": Family(_Q8_0, _Q8_0, {"tied_head": True}, _qwen35_mtp),
     "gemma4": Family(_Q8_0, _Q8_0, _GEMMA, _gemma4),
+    "llama_kv_q8": Family(_Q8_0, _Q8_0, {"tied_head": True}, kv="q8"),
 }
 
 
-def random_snapshot(draw: Source, config: DecoderConfig, positions: int) -> Snapshot:
+def random_snapshot(draw: Source, states: States, positions: int) -> Snapshot:
     """Draw a state that stands for a long text, which the reference would take minutes to read."""
-    arrays = {
-        name: draw.floats(*state.shape)
-        if isinstance(state, Recurrent)
-        else to_half(draw.floats(2, positions, state.kv_heads * state.head_dim))
-        for name, state in config.states.items()
-    }
-    return np.array(list(arrays.values())) if Ledger(positions, states=config.states).is_uniform else arrays
+    arrays: dict[int | str, Any] = {}
+    for name, state in states.items():
+        if isinstance(state, Recurrent):
+            arrays[name] = draw.floats(*state.shape)
+        else:
+            rows = draw.floats(2, positions, state.kv_heads * state.head_dim)
+            arrays[name] = round_heads(rows.reshape(-1, state.head_dim), state.kv).reshape(rows.shape)
+    return np.array(list(arrays.values())) if Ledger(positions, states=states).is_uniform else arrays

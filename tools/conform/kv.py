@@ -125,8 +125,9 @@ def check_kv(
     shrink: bool = True,
     seed: int = 0,
     judge: Judge | None = None,
+    kv: str = "f16",
 ) -> None:
     """Raise an AssertionError, with the shortest run found, if transactions leave the caches apart."""
     judge = judge or Judge()
-    setup = model_setup(checkpoint, "KV-2", CONTEXT, SEQUENCES, threads)
+    setup = model_setup(checkpoint, "KV-2", CONTEXT, SEQUENCES, threads, kv)
     run_machine(lambda: _Transactions(ModelPair(backend, setup, judge)), examples, shrink, seed)

@@ -47,7 +47,7 @@ def sweep_kv(backend: Backend, family: Family, examples: int, shrink: bool, seed
         context = slots + rows + 3
         checkpoint = family.checkpoint(draw, context, **sizes)
         context += _LATER_TEXT * is_forgetful
-        setup = model_setup(checkpoint, "KV-2", context, sequences, threads=draw.choice(1, 2))
+        setup = model_setup(checkpoint, "KV-2", context, sequences, draw.choice(1, 2), family.kv)
         pair = ModelPair(backend, setup, judge)
         _transact(pair, draw, slots, rows, sequences)
         if is_forgetful:
@@ -68,7 +68,7 @@ def _transact(pair: ModelPair, draw: Source, slots: int, rows: int, sequences: i
     ours = sequences - 1
     for sequence in range(sequences):
         positions = max(1, slots - 3) if sequence in (0, ours) else 1 + sequence % min(slots, 3)
-        pair.restore(sequence, random_snapshot(draw, pair.config, positions))
+        pair.restore(sequence, random_snapshot(draw, pair.states, positions))
     pair.checkpoint(ours)
 
     # Row 1 is a dead end, so every kept row after it moves. The tree stays pending over several steps.
@@ -132,7 +132,7 @@ def _go_back(pair: ModelPair, draw: Source, sequence: int) -> None:
 
 def _fill_the_context(pair: ModelPair, draw: Source, sequence: int) -> None:
     """The last slot of the context holds a row, and none comes after it."""
-    pair.restore(sequence, random_snapshot(draw, pair.config, pair.reference.cache.context - 1))
+    pair.restore(sequence, random_snapshot(draw, pair.states, pair.reference.cache.context - 1))
     pair.step([_row(pair, draw, sequence)])
     pair.step_is_refused([_row(pair, draw, sequence, parent=0)])
     pair.step([_row(pair, draw, sequence)])

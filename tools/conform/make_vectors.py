@@ -103,9 +103,10 @@ def model_values(family: Family, draw: Source) -> dict[str, Any]:
     ]
     values: dict[str, Any] = {"config": config_values(config), "steps": [step[:2] for step in steps]}
     values |= {f"step.{i}.given": step.hidden for i, step in enumerate(steps) if config.takes_hidden}
+    values["kv"] = family.kv
     values["rope_table"] = config.rotation.table(range(config.context))
     values |= {name: tensor.read(0, tensor.shape[0]) for name, tensor in checkpoint.tensors.items()}
-    [model] = load_models(Backend("numpy"), [tiny_plan(checkpoint)])
+    [model] = load_models(Backend("numpy"), [tiny_plan(checkpoint, family.kv)])
     for i, (logits, top, (hidden,)) in enumerate(run_steps(model, steps)):
         values |= {f"step.{i}.logits": logits, f"step.{i}.top": top, f"step.{i}.hidden": hidden}
     return values | {"snapshot": model.cache.snapshot(0)}

@@ -24,11 +24,11 @@ class Declined(Error):
 
 
 def model_setup(
-    checkpoint: Checkpoint, clause: str, context: int, sequences: int, threads: int
+    checkpoint: Checkpoint, clause: str, context: int, sequences: int, threads: int, kv: str = "f16"
 ) -> dict[str, Any]:
     """All that a `ModelPair` needs, as values that a file can hold."""
     weights = {name: tensor.read(0, tensor.shape[0]) for name, tensor in checkpoint.tensors.items()}
-    plan = {"context": context, "sequences": sequences, "threads": threads}
+    plan = {"context": context, "sequences": sequences, "threads": threads, "kv": kv}
     return {"clause": clause, "config": config_values(checkpoint.config), **plan, **weights}
 
 
@@ -55,7 +55,10 @@ class ModelPair(Pair):
         self.config = checkpoint.config
         self.clause: str = setup["clause"]
         taps = tuple(sorted({0, self.config.layers // 2, self.config.layers - 1}))
-        plan = ModelPlan(checkpoint, setup["context"], setup["sequences"], taps=taps)
+        plan = ModelPlan(
+            checkpoint, setup["context"], setup["sequences"], taps=taps, kv=setup.get("kv", "f16")
+        )
+        self.states = plan.states
         [self.reference] = load_models(Backend("numpy"), [plan])
         try:
             [self._model] = load_models(backend, [plan], setup["threads"])

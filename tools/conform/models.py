@@ -36,10 +36,11 @@ class TinyModel:
     steps: list[Step]
     expected: list[Outputs]  # of each step
     snapshot: Snapshot  # of sequence 0, after the last step
+    kv: str = "f16"
 
     @property
     def plan(self) -> ModelPlan:
-        return tiny_plan(self.checkpoint)
+        return tiny_plan(self.checkpoint, self.kv)
 
 
 def tiny_model_names() -> list[str]:
@@ -56,7 +57,7 @@ def tiny_model(name: str) -> TinyModel:
         Outputs(values[f"step.{i}.logits"], values[f"step.{i}.top"], (values[f"step.{i}.hidden"],))
         for i in range(len(steps))
     ]
-    return TinyModel(stored_checkpoint(values), steps, expected, values["snapshot"])
+    return TinyModel(stored_checkpoint(values), steps, expected, values["snapshot"], values.get("kv", "f16"))
 
 
 def stored_checkpoint(values: Mapping[str, Any]) -> Checkpoint:
@@ -82,9 +83,9 @@ def checkpoint_of(config: DecoderConfig, weights: Mapping[str, Matrix]) -> Check
     return Checkpoint(config, {name: stored(weights[name]) for name in weight_shapes(config)})
 
 
-def tiny_plan(checkpoint: Checkpoint) -> ModelPlan:
+def tiny_plan(checkpoint: Checkpoint, kv: str = "f16") -> ModelPlan:
     config = checkpoint.config
-    return ModelPlan(checkpoint, config.context, SEQUENCES, taps=(config.layers - 1,))
+    return ModelPlan(checkpoint, config.context, SEQUENCES, taps=(config.layers - 1,), kv=kv)
 
 
 def given_hidden(config: DecoderConfig, rows: int, seed: int) -> Floats | None:

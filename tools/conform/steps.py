@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from ...backends.checkpoint import Format
 from ...backends.contract import MAX_ROWS, Backend
-from ...backends.features import model_features
 from ...refimpl.kv import COMMITTED, Row, chain
 from .families import FAMILIES, Family, random_snapshot
 from .judge import Judge
@@ -50,7 +49,7 @@ def _of_format(format: Format) -> Subject:
 
 
 def _of_family(family: Family) -> Subject:
-    if model_features(family.config(context=16)):  # its products are those of the other families
+    if family.features:  # its products are those of the other families
         rows = _real(5, 37, 128, overhead=8)
         slots = _real(30, 510, 2100, overhead=256)
         return Subject(
@@ -147,7 +146,11 @@ def check_steps(
         threads = sizes.pop("threads", draw.choice(1, 2))
         context = slots + 2 * rows + 8
         checkpoint = subject.family.checkpoint(draw, context, **sizes)
-        pair = ModelPair(backend, model_setup(checkpoint, subject.family.clause, context, 2, threads), judge)
+        pair = ModelPair(
+            backend,
+            model_setup(checkpoint, subject.family.clause, context, 2, threads, subject.family.kv),
+            judge,
+        )
         _generate(pair, draw, rows, slots)
 
     usual = Case(subject.space.usual, VARIED, seed)
@@ -162,7 +165,7 @@ def _generate(pair: ModelPair, draw: Source, rows: int, slots: int) -> None:
     """What serving does: a prompt after a long text, then a step that mixes a tree with another sequence."""
     vocabulary = pair.config.vocabulary
     tokens = draw.landmarks(vocabulary, rows).tolist()
-    pair.restore(1, random_snapshot(draw, pair.config, slots))
+    pair.restore(1, random_snapshot(draw, pair.states, slots))
 
     prompt = chain(tokens, sequence=1, logits=min(draw.choice(rows, rows, rows // 2 + 1), MAX_ROWS))
     if pair.config.bidirectional:

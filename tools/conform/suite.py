@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ...backends.contract import Backend
-from ...backends.features import format_features, model_features
+from ...backends.features import format_features, kv_features
 from ...refimpl.errors import Error
 from ...refimpl.operations import REFERENCE
 from .calls import check_calls
@@ -36,7 +36,7 @@ NGRAM_CLAUSES = "NGRAM-1 to NGRAM-7"
 COMPONENTS = {
     "ternary packing": ("PACK-1", "PACK-2"),
     "widely-linear layers": ("COMPLEX-4",),
-    "KV transactions": (KV_CLAUSES, STATE_CLAUSES),
+    "KV transactions": (KV_CLAUSES, STATE_CLAUSES, "KV-10"),
     "n-gram thresholds": (NGRAM_CLAUSES,),
     "draft trees": ("TREE-2",),
 }
@@ -48,6 +48,7 @@ _CACHES = {
     "windows": FAMILIES["ministral"]._replace(options={}),
     "shared": FAMILIES["gemma4"],
     "recurrent": FAMILIES["qwen35"],
+    "q8": FAMILIES["ministral"]._replace(options={}, kv="q8"),
 }
 
 
@@ -76,27 +77,32 @@ def _of_kernels(stage: Stage, clause: str = "") -> list[Check]:
 
 
 def _of_cache(name: str) -> Check:
-    features = frozenset(model_features(_CACHES[name].config(context=16)))
-    return Check("machine", name, STATE_CLAUSES, ("loader",), features)
+    family = _CACHES[name]
+    return Check(
+        "machine", name, STATE_CLAUSES if family.kv == "f16" else "KV-10", ("loader",), family.features
+    )
 
 
 CHECKS = [
     *_of_kernels("contract"),
     *_of_kernels("calls", "BACKEND-2"),
     Check("machine", "kv", KV_CLAUSES, ("loader",)),
-    *map(_of_cache, ("windows", "shared", "recurrent")),
+    *map(_of_cache, ("windows", "shared", "recurrent", "q8")),
     Check("machine", "ngram", NGRAM_CLAUSES, ("ngram_caches",)),
     *(Check("tree", name, "TREE-2", _ANY_PART_OF_A_STEP) for name in ("verify", "windows", "recurrent")),
     *_of_kernels("vector"),
     *_of_kernels("large"),
-    *(Check("model", name, FAMILIES[name].clause, _ANY_PART_OF_A_STEP) for name in tiny_model_names()),
+    *(
+        Check("model", name, FAMILIES[name].clause, _ANY_PART_OF_A_STEP, kv_features(FAMILIES[name].kv))
+        for name in tiny_model_names()
+    ),
     *(
         Check(
             "steps",
             name,
             "COMPLEX-4" if is_complex(family.body) else family.clause,
             ("loader",),
-            format_features(family.body),
+            format_features(family.body) | kv_features(family.kv),
         )
         for name, (family, _, _) in SUBJECTS.items()
     ),
@@ -160,7 +166,7 @@ def run_check(
             sweep_kv(backend, _CACHES[name], examples, shrink, seed, judge)
             runs = max(1, examples // (4 if name == "kv" else 16))  # each is up to 20 steps of the reference
             checkpoint = _CACHES[name].checkpoint(Source(seed), CONTEXT // 2)
-            check_kv(backend, checkpoint, runs, shrink=shrink, seed=seed, judge=judge)
+            check_kv(backend, checkpoint, runs, shrink=shrink, seed=seed, judge=judge, kv=_CACHES[name].kv)
         case "tree", name:
             check_trees(backend, _CACHES[name], examples, shrink, seed, judge)
         case "vector", name:

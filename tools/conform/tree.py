@@ -65,7 +65,7 @@ def _verify(pair: ModelPair, draw: Source, nodes: int, depth: int, slots: int) -
     def choice(logits: Floats, position: int) -> int:
         return sample(logits, random_word(sampling_seed, 0, position), temperature)
 
-    snapshot = random_snapshot(draw, pair.config, max(1, slots - 2))  # so a tree lies astride slot `slots`
+    snapshot = random_snapshot(draw, pair.states, max(1, slots - 2))  # so a tree lies astride slot `slots`
     pair.restore(PLAIN, snapshot)
     pair.restore(DRAFTED, snapshot)
     text = [draw.below(VOCABULARY)]

@@ -54,6 +54,7 @@ class Diffuser:
         sparse_backend: str | None = None,
         revision: str | None = None,
         pre_tokenizer: str | None = None,
+        kv: str = "f16",
         progress: Progress = no_progress,
     ) -> None:
         options = LoadOptions(
@@ -66,6 +67,7 @@ class Diffuser:
             memory_budget=memory_budget,
             revision=revision,
             pre_tokenizer=pre_tokenizer,
+            kv=kv,
         )
         self._owner = Owner()
         load = partial(load_predictor, options, sparse_backend)

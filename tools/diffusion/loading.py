@@ -6,6 +6,7 @@ from ...backends.budget import budget_bytes
 from ...backends.checkpoint import Progress
 from ...backends.contract import Model, ModelPlan
 from ...backends.cpu import default_threads
+from ...backends.features import require_kv_format
 from ...backends.registry import get_backend, load_models, streamer_of
 from ...refimpl.errors import Error
 from ..engine.loading import LoadOptions, require_location, require_sizes
@@ -29,6 +30,8 @@ def load_predictor(options: LoadOptions, sparse_backend: str | None, progress: P
     require_sizes(options.threads, options.context, MAX_CONTEXT)
     dense = get_backend(options.backend)
     sparse = None if sparse_backend is None else get_backend(sparse_backend)
+    for backend in filter(None, (dense, sparse)):
+        require_kv_format(backend, options.kv)
     if options.memory_budget is not None:
         streamer_of(dense)
         budget_bytes(options.memory_budget)
@@ -51,7 +54,7 @@ def load_predictor(options: LoadOptions, sparse_backend: str | None, progress: P
     if config.learns_positions and context > config.context:
         raise Error(f"{options.model} has learned only {config.context} positions: ask for a shorter context")
 
-    plans = [ModelPlan(files.checkpoint, context, SEQUENCES, taps=(config.layers - 1,))]
+    plans = [ModelPlan(files.checkpoint, context, SEQUENCES, taps=(config.layers - 1,), kv=options.kv)]
     threads = options.threads or default_threads()
     [model] = load_models(dense, plans, threads, progress, options.memory_budget)
     sparse_model = load_models(sparse, plans, 1, progress)[0] if sparse else None

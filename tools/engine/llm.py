@@ -44,6 +44,7 @@ class LLM:
         revision: str | None = None,
         pre_tokenizer: str | None = None,
         chat_template: str | None = None,
+        kv: str = "f16",
         progress: Progress = no_progress,
     ) -> None:
         options = LoadOptions(
@@ -61,6 +62,7 @@ class LLM:
             revision=revision,
             pre_tokenizer=pre_tokenizer,
             chat_template=chat_template,
+            kv=kv,
         )
         self._open_engine: Engine | None = Engine(options, progress)
 

@@ -12,11 +12,11 @@ from ...backends.budget import budget_bytes
 from ...backends.checkpoint import Checkpoint, Progress, no_progress
 from ...backends.contract import Backend, Model, ModelPlan
 from ...backends.cpu import MAX_THREADS, default_threads
-from ...backends.features import missing_features
+from ...backends.features import missing_features, require_kv_format
 from ...backends.registry import get_backend, load_models, streamer_of, tuned_backend
 from ...refimpl.errors import Error
 from ...refimpl.memory import StreamedCosts
-from ...refimpl.state import position_bytes
+from ...refimpl.state import in_format, position_bytes
 from ..formats.model import ModelFiles, open_model
 from .budget import fit_to_budget
 from .drafting.adapld import taps
@@ -50,6 +50,7 @@ class LoadOptions:
     revision: str | None = None
     pre_tokenizer: str | None = None
     chat_template: str | None = None
+    kv: str = "f16"
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,7 @@ def load(options: LoadOptions, progress: Progress = no_progress) -> Loaded:
     require_sizes(options.threads, options.context, MAX_CONTEXT)
     check_mode(options.draft, has_draft_model)
     backend = get_backend(options.backend)
+    require_kv_format(backend, options.kv)
     threads = options.threads or default_threads()
     budget = None
     if options.memory_budget is not None:
@@ -121,7 +123,7 @@ def load(options: LoadOptions, progress: Progress = no_progress) -> Loaded:
     head = files.draft_head if "head" in MODES[options.draft] and not budget else None
     has_head = bool(head and not missing_features(backend, head))
     settings = settings_for(options.draft, has_draft_model, files.checkpoint.weight_count, has_head)
-    plans = [_target_plan(files.checkpoint, options.context, settings)]
+    plans = [_target_plan(files.checkpoint, options.context, settings, options.kv)]
 
     draft_path = None
     if options.draft_model is not None and "model" in settings.sources:
@@ -133,7 +135,7 @@ def load(options: LoadOptions, progress: Progress = no_progress) -> Loaded:
             )
         draft_path = drafter.path
         draft_context = min(plans[0].context, drafter.checkpoint.config.context)
-        plans.append(ModelPlan(drafter.checkpoint, draft_context, SEQUENCES + 1))
+        plans.append(ModelPlan(drafter.checkpoint, draft_context, SEQUENCES + 1, kv=options.kv))
     if head and "head" in settings.sources:
         plans.append(replace(plans[0], checkpoint=head, taps=(0,)))
 
@@ -163,16 +165,16 @@ def load(options: LoadOptions, progress: Progress = no_progress) -> Loaded:
     )
 
 
-def _target_plan(checkpoint: Checkpoint, context: int | None, settings: DraftSettings) -> ModelPlan:
+def _target_plan(checkpoint: Checkpoint, context: int | None, settings: DraftSettings, kv: str) -> ModelPlan:
     """Plan a KV cache that all requests share, with one more sequence for scoring texts."""
     config = checkpoint.config
     context = context or min(config.context, MAX_CONTEXT)
     if config.learns_positions and context > config.context:
         raise Error(f"the model has learned only {config.context} positions: give a context of at most that")
     # The cache costs only what is used. Requests that could fill a quarter of memory wait for each other.
-    affordable = psutil.virtual_memory().total // 4 // max(1, position_bytes(config.states))
+    affordable = psutil.virtual_memory().total // 4 // max(1, position_bytes(in_format(config.states, kv)))
     shared = max(context, min(SEQUENCES * context, affordable))
     tapped: tuple[int, ...] = taps(settings.adapld, config.layers) if "adapld" in settings.sources else ()
     if "head" in settings.sources and not tapped:
         tapped = (config.layers - 1,)
-    return ModelPlan(checkpoint, context, SEQUENCES + 1, shared + context, tapped)
+    return ModelPlan(checkpoint, context, SEQUENCES + 1, shared + context, tapped, kv=kv)

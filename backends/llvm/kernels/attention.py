@@ -1,28 +1,40 @@
 """Attention over paged keys and values, for chains, trees and windows alike.
 
-Scores are computed slot by slot and then moved into logical order. One thread usually takes a tile through
-the whole of it. When tiles are few, it is done in two phases with a barrier between: the scores in parts by
-position, and then the mix of values in parts by dimension. Neither cuts a sum, as a partial softmax would.
+One thread usually takes a tile through the whole of it. A tile that is split is done in two phases with a
+barrier between: the scores in parts by position, and then the mix of values in parts by dimension. Neither
+cuts a sum, as a partial softmax would.
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ....refimpl.arithmetic import Floats
 from ....refimpl.attention import score_scale
 from ...codegen.arithmetic import to_half
-from ...codegen.call import Call, Float, FloatPointer, HalfPointer, Int, IntPointer, Kernel, LongPointer
-from ...codegen.vector import F32, I64, Pointer, Value, Variable
+from ...codegen.call import BytePointer, Call, Float, FloatPointer, Int, IntPointer, Kernel, LongPointer
+from ...codegen.vector import F32, I32, I64, Pointer, Value, Variable
 from ..runtime import kv
-from ..runtime.kv import PAGE, HeadPages, Storage
-from .attention_passes import Dimensions, Query, mix_alone, mix_shared, score, softmax_weights
-from .tiles import TILE, Phase, Scratch, Tiles
+from ..runtime.kv import KEYS, PAGE, VALUES, BlockFormat, HeadPages, Span, Storage
+from .attention_passes import (
+    SLOTS_AT_ONCE,
+    Bundle,
+    Query,
+    highest,
+    mix_alone,
+    mix_page,
+    score_page,
+    weigh_page,
+    weights_of,
+)
+from .page_prefetch import PagePrefetch
+from .tiles import BUNDLE, TILE, Phase, Scratch, Tiles
 
 _NO_WINDOW = 2**31  # longer than any view
 _FRACTIONS = 64  # a part of the scores is so many 64ths of its tile's pages, whatever their number
-_LINE = 32  # dimensions of a value in one cache line
 
 
 def attention(
@@ -31,29 +43,23 @@ def attention(
     storage: Storage,
     layer: int,
     tiles: Tiles,
-    shared_scores: Floats,
     out: Floats,
     window: int = 0,
     scale: float | None = None,
     sinks: Floats | None = None,
 ) -> Call:
-    """The phase "scores" writes `shared_scores`, and "mix" reads it. All but "scores" write `out`."""
-    head_dim = storage.head_dim
-    heads = storage.kv_heads, queries.shape[1] // (storage.kv_heads * head_dim)
-    options = window or _NO_WINDOW, float(score_scale(head_dim, scale))
+    """Every phase is the same machine code."""
+    format = storage.format
+    heads = storage.kv_heads, queries.shape[1] // (storage.kv_heads * format.head_dim)
+    options = window or _NO_WINDOW, float(score_scale(format.head_dim, scale))
     cache = *storage.layer(layer), storage.page_table, storage.rows, storage.branches
-    items = tiles.whole_items if phase == "whole" else tiles.split_items
-    work = tiles.table, items, tiles.scratch, shared_scores, tiles.scratch.shape[2]
+    items = tiles.table, tiles.whole_items, tiles.split_items
+    work = phase, *items, tiles.scratch, tiles.scores, tiles.scores.shape[2]
     arrays = queries, queries if sinks is None else np.ascontiguousarray(sinks), out
-    constants = {"head_dim": head_dim, "phase": phase, "has_sinks": sinks is not None}
-    call = Call(_emit_attention, *arrays, *heads, *options, *cache, *work, **constants)
-    if phase == "scores":
+    call = Call(_emit_attention, *arrays, sinks is not None, *heads, *options, *cache, *work, format=format)
+    if phase is Phase.SCORES:
         return call.in_parts(_FRACTIONS, 1)
-    return call.in_parts(head_dim, _mix_grain(head_dim)) if phase == "mix" else call
-
-
-def _mix_grain(head_dim: int) -> int:
-    return head_dim if head_dim % _LINE else _LINE
+    return call.in_parts(format.head_dim, format.panel) if phase is Phase.MIX else call
 
 
 def _emit_attention(
@@ -61,65 +67,54 @@ def _emit_attention(
     queries: FloatPointer,
     sinks: FloatPointer,
     out: FloatPointer,
+    has_sinks: Int,
     kv_heads: Int,
     group_size: Int,
     window: Int,
     scale: Float,
-    layer: HalfPointer,
+    layer: BytePointer,
     page_size: Int,
     page_table: IntPointer,
     rows: IntPointer,
     branches: IntPointer,
+    phase: Int,
     tiles: IntPointer,
-    items: LongPointer,
+    whole_items: LongPointer,
+    split_items: LongPointer,
     scratch: FloatPointer,
-    shared_scores: FloatPointer,
+    scores: FloatPointer,
     stride: Int,
     *,
-    head_dim: int,
-    phase: Phase,
-    has_sinks: bool,
+    format: BlockFormat,
 ) -> None:
-    tile_count = items[0] // kv_heads
-    head = k.item // tile_count
-    first, size = (k.index(tiles[k.item % tile_count * 2 + word]) for word in range(2))
+    is_whole = phase.equals(Phase.WHOLE.value)
+    item = k.item + is_whole.select(split_items[0], 0)
+    tile_count = (whole_items[0] + split_items[0]) // kv_heads
+    first, size = (k.index(tiles[item % tile_count * 2 + word]) for word in range(2))
     own_pages = page_table + rows[first // group_size * kv.ROW_WORDS + kv.PAGES]
-    pages = HeadPages(layer, page_size, own_pages, head, head_dim)
-    scratch += k.thread * TILE * stride
-    shared_scores += k.item * TILE * stride
-    tile = _Tile(k, pages, first, size, kv_heads, group_size, window, rows, branches, scratch, stride)
-    bounds = tile.bounds()
+    pages = HeadPages(k, format, layer, page_size, own_pages, item // tile_count)
+    scratch += k.thread * (TILE * Scratch(format.head_dim).size)
+    scores += is_whole.select(k.thread, item) * TILE * stride
+    tile = _Tile(k, pages, first, size, kv_heads, group_size, window, rows, branches, scratch, scores, stride)
+    slots = tile.find_bounds()
+    seen = Span(slots.start // PAGE, slots.stop.ceil_div(PAGE))
 
-    if phase == "whole":
-        tile.score(queries, scratch, bounds.lowest, bounds.reach, scale, is_part=False)
-        tile.weigh(sinks if has_sinks else None)
-        tile.mix(Dimensions(k.index(0), head_dim), bounds, out)
-    elif phase == "scores":
-        first_page = bounds.lowest // PAGE
-        page_count = bounds.reach.ceil_div(PAGE) - first_page
+    with k.when(~phase.equals(Phase.MIX.value)):
         start, stop = (
-            (first_page + page_count * fraction.at_most(_FRACTIONS) // _FRACTIONS) * PAGE
+            seen.start + (seen.stop - seen.start) * fraction.at_most(_FRACTIONS) // _FRACTIONS
             for fraction in (k.start, k.stop)
         )
-        with k.when(stop > start):
-            slots = start.at_least(bounds.lowest), stop.at_most(bounds.reach)
-            tile.score(queries, shared_scores, *slots, scale, is_part=True)
-    else:
-        tile.copy_scores(shared_scores, bounds)
-        tile.weigh(sinks if has_sinks else None)
-        grain = _mix_grain(head_dim)
-        with k.loop(k.stop.at_most(head_dim), step=grain, start=k.start) as dimension:
-            tile.mix(Dimensions(dimension, grain), bounds, out)
+        tile.score(queries, Span(start, stop), scale)
+    with k.when(~phase.equals(Phase.SCORES.value)):
+        dimensions = Span(k.start, k.stop.at_most(format.head_dim))
+        tile.start_mix(dimensions, sinks, has_sinks)
+        tile.mix(dimensions, seen)
+        tile.finish_mix(dimensions, out)
 
 
-@dataclass(frozen=True)
-class _Bounds:
-    """Some query of a tile sees slots `lowest` to `reach`, and all of them see the shared positions."""
-
-    lowest: Value
-    reach: Value
-    shared_start: Value
-    shared_stop: Value
+class _Bounds(NamedTuple):
+    seen: Span  # the slots that some query of a bundle sees
+    shared: Span  # the positions that all of them see, and that lie in the slots of the same numbers
 
 
 @dataclass(frozen=True)
@@ -136,94 +131,129 @@ class _Tile:
     rows: Pointer
     branches: Pointer
     scratch: Pointer
+    scores: Pointer
     stride: Value
 
+    @property
+    def _parts(self) -> Scratch:
+        return Scratch(self.pages.format.head_dim)
+
+    def _own(self, member: Value) -> Pointer:
+        return self.scratch + member * self._parts.size
+
     def _query(self, member: Value) -> Query:
-        index = self.first + member
-        row = index // self.group_size
-        head = (row * self.kv_heads + self.pages.head) * self.group_size + index % self.group_size
-        record = self.rows + row * kv.ROW_WORDS
-        length = self.k.index(record[kv.LENGTH])
-        own = self.scratch + member * self.stride
-        return Query(record, head * self.pages.head_dim, own, (length - self.window).at_least(0), length)
+        k, index = self.k, self.first + member
+        record = self.rows + index // self.group_size * kv.ROW_WORDS
+        length = k.index(record[kv.LENGTH])
+        return Query(
+            self._own(member),
+            self.scores + member * self.stride,
+            Span((length - self.window).at_least(0), length),
+            k.index(record[kv.PREFIX]),
+            self.branches + record[kv.BRANCH],
+            k.index(record[kv.REACH]),
+        )
 
-    def _each_size(self) -> Iterator[int]:
-        """Emit the caller's loop body once for each size that a tile may have."""
-        for count in range(1, TILE + 1):
-            with self.k.when(self.size.equals(count)):
-                yield count
+    def _head(self, member: Value) -> Value:
+        return self.pages.head * self.group_size + (self.first + member) % self.group_size
 
-    def _members(self, scratch: Pointer, count: int) -> list[Pointer]:
-        return [scratch + self.stride * member for member in range(count)]
+    def _offset(self, member: Value) -> Value:
+        """Where a query is, and where its result goes."""
+        row = (self.first + member) // self.group_size
+        return (row * self.kv_heads * self.group_size + self._head(member)) * self.pages.format.head_dim
 
-    def bounds(self) -> _Bounds:
+    def _bounds(self, member: Value) -> _Bounds:
+        """Those of the member's bundle."""
+        words = (self._own(member - member % BUNDLE) + self._parts.bounds).cast(I32)
+        numbers = [self.k.index(words[word]) for word in range(4)]
+        return _Bounds(Span(*numbers[:2]), Span(*numbers[2:]))
+
+    @contextmanager
+    def _bundles(self) -> Iterator[tuple[Bundle, _Bounds]]:
+        with self.k.loop(self.size, step=BUNDLE) as member:
+            size = (self.size - member).at_most(BUNDLE)
+            scores = self.scores + member * self.stride
+            yield Bundle(self._own(member), scores, self.stride, size), self._bounds(member)
+
+    def find_bounds(self) -> Span:
+        """Note each bundle's bounds, and return the slots that some query of the tile sees."""
         k = self.k
-        lowest = Variable(k.index(_NO_WINDOW))
-        reach = k.zeros(I64)
-        shared_start = k.zeros(I64)
-        prefix = Variable(k.index(_NO_WINDOW))
-        with k.loop(self.size) as member:
-            query = self._query(member)
-            lowest.set(lowest.at_most(query.start))
-            reach.set(reach.at_least(k.index(query.record[kv.REACH])))
-            shared_start.set(shared_start.at_least(query.start))
-            prefix.set(prefix.at_most(k.index(query.record[kv.PREFIX])))
-        return _Bounds(lowest, reach, shared_start, prefix.at_least(shared_start))
+        tile_start, tile_stop = Variable(k.index(_NO_WINDOW)), k.zeros(I64)
+        with k.loop(self.size, step=BUNDLE) as first:
+            start, stop = Variable(k.index(_NO_WINDOW)), k.zeros(I64)
+            shared_start, prefix = k.zeros(I64), Variable(k.index(_NO_WINDOW))
+            with k.loop(self.size.at_most(first + BUNDLE), start=first) as member:
+                query = self._query(member)
+                start.set(start.at_most(query.positions.start))
+                stop.set(stop.at_least(query.reach))
+                shared_start.set(shared_start.at_least(query.positions.start))
+                prefix.set(prefix.at_most(query.prefix))
+            low = shared_start.ceil_div(SLOTS_AT_ONCE) * SLOTS_AT_ONCE
+            shared = low, (prefix - prefix % SLOTS_AT_ONCE).at_least(low)
+            words = (self._own(first) + self._parts.bounds).cast(I32)
+            for word, number in enumerate((start, stop, *shared)):
+                words[word] = number.to(I32)
+            tile_start.set(tile_start.at_most(start))
+            tile_stop.set(tile_stop.at_least(stop))
+        return Span(tile_start.get(), tile_stop.get())
 
-    def score(
-        self, queries: Pointer, into: Pointer, start: Value, stop: Value, scale: Value, is_part: bool
-    ) -> None:
-        """Score some slots, into memory that is laid out like the tile's scratch."""
-        k, lanes, head_dim = self.k, self.k.target.lanes, self.pages.head_dim
+    def score(self, queries: Pointer, pages: Span, scale: Value) -> None:
+        """Score the slots of some pages."""
+        k, lanes, head_dim = self.k, self.k.target.lanes, self.pages.format.head_dim
         with k.loop(self.size) as member:
-            query = self._query(member)
+            query = queries + self._offset(member)
             for d in range(0, head_dim, lanes):
-                values = (queries + query.offset + d).load(min(lanes, head_dim - d))
-                query.own[d] = k.target.from_half(to_half(k, values))
-        for count in self._each_size():
-            scores = self._members(into + Scratch(head_dim).scores, count)
-            score(k, self.pages, self._members(self.scratch, count), scores, start, stop, scale, is_part)
+                self._own(member)[d] = k.target.from_half(
+                    to_half(k, (query + d).load(min(lanes, head_dim - d)))
+                )
 
-    def copy_scores(self, source: Pointer, bounds: _Bounds) -> None:
-        """Take a copy, because each part of the mix turns the scores into weights in place."""
-        k, lanes = self.k, self.k.target.lanes
-        with k.loop(self.size) as member, k.loop(bounds.reach, step=lanes, start=bounds.lowest) as slot:
-            at = member * self.stride + slot + Scratch(self.pages.head_dim).scores
-            self.scratch[at] = (source + at).load(lanes)
+        prefetch = PagePrefetch(self.pages, KEYS, pages, Span(k.index(0), k.index(head_dim)), self.size)
+        with k.loop(pages.stop, start=pages.start) as page:
+            keys = self.pages.block(page, KEYS)
+            prefetch.turn_to(page)
+            with self._bundles() as (bundle, bounds):
+                score_page(keys, page * PAGE, bounds.seen.in_page(page), bundle, scale, prefetch)
 
-    def weigh(self, sinks: Pointer | None) -> None:
-        """Turn each query's scores, by slot, into its weights, by position."""
+    def start_mix(self, dimensions: Span, sinks: Pointer, has_sinks: Value) -> None:
+        """Find each query's highest score, and add what comes before the positions that it shares."""
+        k, lanes, parts = self.k, self.k.target.lanes, self._parts
+        with k.loop(self.size) as member:
+            query = self._query(member)
+            query.own[parts.top] = highest(k, query)
+            query.own[parts.total] = k.constant(F32, 0, lanes)
+            with k.when(has_sinks > 0):
+                sink = sinks[self._head(member)]
+                query.own[parts.top] = query.own[parts.top].at_least(sink)
+                query.own[parts.total] = weights_of(k, sink.splat(lanes), query.own[parts.top])
+            with k.loop(dimensions.stop, step=lanes, start=dimensions.start) as d:
+                query.own[d + parts.mixed] = k.constant(F32, 0, lanes)
+            start, stop = query.positions
+            mix_alone(
+                self.pages, dimensions, query, Span(start, stop.at_most(self._bounds(member).shared.start))
+            )
+
+    def mix(self, dimensions: Span, pages: Span) -> None:
+        """Add the positions that each bundle shares. Weighing them page by page keeps memory busy."""
         k = self.k
+        prefetch = PagePrefetch(self.pages, VALUES, pages, dimensions, self.size)
+        with k.loop(pages.stop, start=pages.start) as page:
+            values = self.pages.block(page, VALUES)
+            prefetch.turn_to(page)
+            with self._bundles() as (bundle, bounds):
+                slots = bounds.shared.in_page(page)
+                with k.when(slots.stop > slots.start):
+                    weigh_page(values, page * PAGE, bundle)
+                    mix_page(values, slots, dimensions, bundle, prefetch)
+
+    def finish_mix(self, dimensions: Span, out: Pointer) -> None:
+        """Add what comes after the shared positions, and write some dimensions of each query's result."""
+        k, lanes, parts = self.k, self.k.target.lanes, self._parts
         with k.loop(self.size) as member:
             query = self._query(member)
-            scores = query.own + Scratch(self.pages.head_dim).scores
-            prefix = k.index(query.record[kv.PREFIX])
-            with k.loop(query.stop, start=prefix) as position:  # slots only ever move down, so in place
-                scores[position] = scores[(self.branches + query.record[kv.BRANCH])[position - prefix]]
-            head = self.pages.head * self.group_size + (self.first + member) % self.group_size
-            sink = None if sinks is None else sinks[head]
-            weight = softmax_weights(k, scores + query.start, query.stop - query.start, sink)
-            query.own[Scratch(self.pages.head_dim).sink] = weight
-
-    def mix(self, dimensions: Dimensions, bounds: _Bounds, out: Pointer) -> None:
-        """Write some dimensions of each query's result."""
-        k, lanes, pages = self.k, self.k.target.lanes, self.pages
-        parts = Scratch(pages.head_dim)
-        with k.loop(self.size) as member:
-            query = self._query(member)
-            query.own[parts.total] = query.own[parts.sink].splat(lanes)
-            for cell in range(parts.mixed, parts.mixed + dimensions.size, lanes):
-                query.own[cell] = k.constant(F32, 0, lanes)
-            stop = bounds.shared_start.at_most(query.stop)
-            mix_alone(k, pages, dimensions, query, self.branches, query.start, stop)
-
-        for count in self._each_size():
-            scratches = self._members(self.scratch, count)
-            mix_shared(k, pages, dimensions, scratches, bounds.shared_start, bounds.shared_stop)
-
-        with k.loop(self.size) as member:
-            query = self._query(member)
-            mix_alone(k, pages, dimensions, query, self.branches, bounds.shared_stop, query.stop)
-            for d in range(0, dimensions.size, lanes):
-                mixed = (query.own + parts.mixed + d).load(min(lanes, dimensions.size - d))
-                out[query.offset + dimensions.first + d] = mixed / query.own[parts.total]
+            mix_alone(
+                self.pages, dimensions, query, Span(self._bounds(member).shared.stop, query.positions.stop)
+            )
+            result = out + self._offset(member)
+            with k.loop(dimensions.stop, step=lanes, start=dimensions.start) as d:
+                mixed = (query.own + parts.mixed + d).load(lanes)
+                (result + d).store(mixed / query.own[parts.total], dimensions.stop - d)

@@ -1,169 +1,201 @@
 """The inner loops of attention: its passes over the keys, the scores and the values."""
 
 import math
-from dataclasses import replace
+from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
 from ...codegen.arithmetic import exp
-from ...codegen.call import Kernel
+from ...codegen.call import Kernel, ceil_div
 from ...codegen.vector import F32, Pointer, Value, Variable
-from ..runtime import kv
-from ..runtime.kv import KEY_PANEL, PAGE, HeadPages
-from .prefetch import Prefetch, page_prefetch, prefetch_from
-from .tiles import Scratch
+from ..runtime.kv import KEY_PANEL, PAGE, VALUES, Block, BlockFormat, HeadPages, Span
+from .page_prefetch import PagePrefetch
+from .tiles import BUNDLE, Scratch
+
+_MOST_VECTORS = 8  # of one query's sums; so many hide the latency of a multiply-add
+_PRODUCTS = 16  # a loop is unrolled until it has so many, beside which its counters cost little
+SLOTS_AT_ONCE = (
+    4  # the shared positions start and stop at multiples of it, so that their loop can be unrolled
+)
 
 
 class Query(NamedTuple):
     """Inside the kernel: one query of a tile."""
 
-    record: Pointer  # of its row
-    offset: Value  # in `queries` and in `out`
     own: Pointer  # its scratch
-    start: Value  # the first position of its view that is within the window
-    stop: Value  # the length of its view
+    scores: Pointer  # by slot
+    positions: Span  # those of its view that are within the window
+    prefix: Value
+    branch: Pointer
+    reach: Value  # one past the highest slot that it sees
+
+    def slot(self, position: Value) -> Value:
+        k, slot = position.k, Variable(position)
+        with k.when(position >= self.prefix):
+            slot.set(k.index(self.branch[position - self.prefix]))
+        return slot.get()
 
 
-class Dimensions(NamedTuple):
-    """Those of a value that are being mixed."""
+class Bundle(NamedTuple):
+    """Inside the kernel: up to BUNDLE queries, whose scratches are adjacent."""
 
-    first: Value
-    size: int
+    scratch: Pointer
+    scores: Pointer
+    stride: Value  # from one query's scores to the next's
+    size: Value
 
-
-def _vectors_at_once(k: Kernel, queries: int, most: int) -> int:
-    """How many vectors each query can sum side by side: half the registers hold sums."""
-    return min(most, 2 ** int(math.log2(k.target.registers // 2 // queries)))
-
-
-def _prefetch(k: Kernel, pages: HeadPages, slot: Value, start: Value, stop: Value, values: bool) -> Prefetch:
-    """Prefetch as if the sequence began at the page that holds `start`, so none before a window is read."""
-    skipped = start // PAGE
-    later_pages = replace(pages, page_table=pages.page_table + skipped)
-    return page_prefetch(k, later_pages, slot - skipped * PAGE, stop - skipped * PAGE, values)
+    def each_size(self, format: BlockFormat) -> Iterator[list[Pointer]]:
+        """Emit the caller's loop body once for each size that a bundle may have, given the scratches."""
+        for count in range(1, BUNDLE + 1):
+            with self.size.k.when(self.size.equals(count)):
+                yield [self.scratch + member * Scratch(format.head_dim).size for member in range(count)]
 
 
-def _next_page(slot: Value, stop: Value) -> Value:
-    """A part prefetches no further than its own last page, because another thread reads what follows."""
-    return (slot + PAGE).at_most(stop - 1) // PAGE
+def _unrolling(products: int, count: int) -> int:
+    """Choose how many of a loop's `count` rounds to take at once."""
+    return math.gcd(count, 2 ** (ceil_div(_PRODUCTS, products) - 1).bit_length())
 
 
-def score(
-    k: Kernel,
-    pages: HeadPages,
-    queries: list[Pointer],
-    scores: list[Pointer],
-    start: Value,
-    stop: Value,
-    scale: Value,
-    is_part: bool,
+def score_page(
+    keys: Block, first: Value, slots: Span, bundle: Bundle, scale: Value, prefetch: PagePrefetch
 ) -> None:
-    """Score the slots from `start` to `stop`, and a few in the same pages whose scores nothing reads."""
-    target = k.target
-    lanes = target.lanes
-    head_dim = pages.head_dim
-    vectors = _vectors_at_once(k, len(queries), PAGE // lanes)
-    slots = vectors * lanes  # that are scored at once
-    unrolled = 1 if head_dim % 2 else 2
-    with k.loop(stop, step=slots, start=start - start % slots) as first:
-        keys = pages.key(first)
-        if is_part:
-            prefetch = prefetch_from(pages.keys(_next_page(first, stop)))
-        else:
-            prefetch = _prefetch(k, pages, first, start, stop, values=False)
-        sums = {pair: k.zeros(F32, lanes) for pair in product(range(len(queries)), range(vectors))}
-        with k.loop(head_dim, step=unrolled) as dimension:
-            prefetch(first % PAGE * head_dim + dimension * slots, unrolled * slots)
-            for d, v in product([dimension + offset for offset in range(unrolled)], range(vectors)):
-                halves = (keys + d * KEY_PANEL + kv.key_offset(v * lanes, head_dim)).load(lanes)
-                key = target.from_half(halves)
-                for q, query in enumerate(queries):
-                    sums[q, v].set(target.add_exact_product(sums[q, v], query[d], key))
-        for (q, v), total in sums.items():
-            scores[q][first + v * lanes] = total * scale
+    """Score some slots of the page that starts at `first`, and a few more whose scores nothing reads."""
+    k, format, lanes = keys.k, keys.format, keys.k.target.lanes
+    for queries in bundle.each_size(format):
+        fitting = (k.target.registers - 1) // len(queries) - 1
+        vectors = min(2 ** int(math.log2(fitting)), _MOST_VECTORS, PAGE // lanes)
+        step = vectors * lanes
+        unrolled = _unrolling(len(queries) * vectors, format.head_dim)
+        fetch_ahead = prefetch.in_steps_of(unrolled * step * format.element_bytes)
+        with k.loop(slots.stop, step=step, start=slots.start - slots.start % step) as slot:
+            sums = {pair: k.zeros(F32, lanes) for pair in product(range(len(queries)), range(vectors))}
+            elements = keys.elements + format.key_offset(slot)
+            with k.loop(format.head_dim, step=unrolled) as dimension:
+                fetch_ahead()
+                at = elements + dimension * KEY_PANEL
+                for d, v in product(range(unrolled), range(vectors)):
+                    key = keys.widen(at + (d * KEY_PANEL + format.key_offset(v * lanes)))
+                    for q, query in enumerate(queries):
+                        sums[q, v].set(k.target.add_exact_product(sums[q, v], (query + dimension)[d], key))
+            for (q, v), total in sums.items():
+                scores = bundle.scores + (bundle.stride * q + first + slot)
+                scores[v * lanes] = keys.scaled(total, slot + v * lanes) * scale
 
 
-def softmax_weights(k: Kernel, scores: Pointer, length: Value, sink: Value | None) -> Value:
-    """Replace the scores with their weights, and return the weight of the sink."""
-    lanes = 4 * k.target.lanes  # four vectors, to fill the series' long latency; a page is a multiple
-    highest = Variable(k.constant(F32, -math.inf, lanes))
-    with k.loop(length, step=lanes) as i:
-        seen = k.first_lanes(length - i, lanes).select((scores + i).load(lanes), -math.inf)
-        highest.set(highest.at_least(seen))
-    top = highest.reduce("fmax")
-    if sink is not None:
-        top = top.at_least(sink)
-
-    def weights(values: Value) -> Value:
-        return k.target.from_half(k.target.to_half(exp(values - top)))
-
-    with k.loop(length, step=lanes) as i:
-        scores[i] = weights((scores + i).load(lanes))
-    return k.constant(F32, 0) if sink is None else weights(sink.splat(k.target.lanes)).lane(0)
-
-
-def mix_shared(
-    k: Kernel, pages: HeadPages, dimensions: Dimensions, scratches: list[Pointer], start: Value, stop: Value
-) -> None:
-    """Add the weighted values of the positions that every query of the tile sees."""
-    target = k.target
-    lanes = target.lanes
-    head_dim = pages.head_dim
-    parts = Scratch(head_dim)
-    is_part = dimensions.size < head_dim
-    width = _vectors_at_once(k, len(scratches), head_dim) * lanes
-    with k.loop(stop, step=PAGE, start=start - start % PAGE) as first:
-        values = pages.values(first // PAGE) + dimensions.first
-        if is_part:
-            prefetch = prefetch_from(pages.values(_next_page(first, stop)) + dimensions.first)
-        else:
-            prefetch = _prefetch(k, pages, first, start, stop, values=True)
-        for dimension in range(0, dimensions.size, width):
-            dims = range(dimension, min(dimension + width, dimensions.size), lanes)
-            cells = [*(parts.mixed + d for d in dims), *([parts.total] if dimension == 0 else [])]
-            sums = {
-                (q, cell): Variable((own + cell).load(lanes))
-                for q, own in enumerate(scratches)
-                for cell in cells
-            }
-            with k.loop((stop - first).at_most(PAGE), start=(start - first).at_least(0)) as slot:
-                if not is_part:
-                    prefetch(slot * (len(dims) * lanes) + dimension * PAGE, len(dims) * lanes)
-                elif dimension == 0:
-                    prefetch(slot * head_dim, dimensions.size)
-                vectors = {d: target.from_half((values + slot * head_dim + d).load(lanes)) for d in dims}
-                for q, own in enumerate(scratches):
-                    weight = (own + parts.scores + first)[slot].splat(lanes)
-                    for d, vector in vectors.items():
-                        total = sums[q, parts.mixed + d]
-                        total.set(target.add_exact_product(total, weight, vector))
-                    if dimension == 0:
-                        sums[q, parts.total] += weight
-            for (q, cell), total in sums.items():
-                scratches[q][cell] = total
-
-
-def mix_alone(
-    k: Kernel,
-    pages: HeadPages,
-    dimensions: Dimensions,
-    query: Query,
-    branches: Pointer,
-    start: Value,
-    stop: Value,
-) -> None:
-    """Add positions that one query does not share: the start of its window, or the end of its view."""
+def highest(k: Kernel, query: Query) -> Value:
+    """Return the highest score that a query sees."""
     lanes = k.target.lanes
-    parts = Scratch(pages.head_dim)
-    prefix = k.index(query.record[kv.PREFIX])
-    with k.loop(stop, start=start) as position:
-        slot = Variable(position)
-        with k.when(position >= prefix):
-            slot.set(k.index((branches + query.record[kv.BRANCH])[position - prefix]))
-        value = pages.value(slot) + dimensions.first
-        weight = query.own[position + parts.scores]
-        for d in range(0, dimensions.size, lanes):
-            total = (query.own + parts.mixed + d).load(lanes)
-            vector = k.target.from_half((value + d).load(lanes))
-            query.own[parts.mixed + d] = k.target.add_exact_product(total, weight, vector)
-        query.own[parts.total] += weight
+    start, stop = query.positions
+    in_prefix = stop.at_most(query.prefix).at_least(start)
+    rest = in_prefix - (in_prefix - start) % PAGE
+    tops = [Variable(k.constant(F32, -math.inf, lanes)) for _ in range(4)]
+    with k.loop(rest, step=len(tops) * lanes, start=start) as slot:
+        for v, top in enumerate(tops):
+            top.set(top.at_least((query.scores + slot + v * lanes).load(lanes)))
+    top = Variable(tops[0].at_least(tops[1]).at_least(tops[2].at_least(tops[3])))
+    with k.loop(in_prefix, step=lanes, start=rest) as slot:
+        is_seen = k.first_lanes(in_prefix - slot, lanes)
+        top.set(top.at_least(is_seen.select((query.scores + slot).load(lanes), -math.inf)))
+    with k.loop(stop, start=in_prefix) as position:
+        top.set(top.at_least(query.scores[query.branch[position - query.prefix]].splat(lanes)))
+    return top.reduce("fmax")
+
+
+def weights_of(k: Kernel, scores: Value, top: Value) -> Value:
+    return k.target.from_half(k.target.to_half(exp(scores - top)))
+
+
+def weigh_page(values: Block, first: Value, bundle: Bundle) -> None:
+    """Give each query the weights of the page that starts at `first`. Only those that it sees mean any."""
+    k, parts = values.k, Scratch(values.format.head_dim)
+    lanes = 4 * k.target.lanes  # four vectors, to fill the series' long latency
+    with k.loop(bundle.size) as member, k.loop(PAGE, step=lanes) as slot:
+        own = bundle.scratch + member * parts.size
+        scores = (bundle.scores + (member * bundle.stride + first + slot)).load(lanes)
+        own[slot + parts.weights] = weights = weights_of(k, scores, own[parts.top])
+        if values.format.is_scaled:
+            own[slot + parts.scaled_weights] = values.scaled(weights, slot)
+
+
+def mix_page(values: Block, slots: Span, dimensions: Span, bundle: Bundle, prefetch: PagePrefetch) -> None:
+    """Add some dimensions of the weighted values of slots that every query of the bundle sees."""
+    k, format = values.k, values.format
+
+    def in_passes(scratches: list[Pointer], width: int, most: int) -> None:
+        _mix_pass(values, slots, dimensions.start, width, scratches, prefetch, adds_weights=True)
+        if most > width:
+            with k.loop(dimensions.stop, step=width, start=dimensions.start + width) as first:
+                _mix_pass(values, slots, first, width, scratches, prefetch, adds_weights=False)
+
+    for scratches in bundle.each_size(format):
+        width = _pass_width(k, format, len(scratches))
+        if width <= format.panel or format.panel == format.head_dim:
+            in_passes(scratches, width, format.head_dim)
+            continue
+        with k.either((dimensions.stop - dimensions.start).equals(format.head_dim)) as (whole, part):
+            with whole:
+                in_passes(scratches, width, format.head_dim)
+            with part:
+                in_passes(scratches, format.panel, format.head_dim - format.panel)
+
+
+def _pass_width(k: Kernel, format: BlockFormat, queries: int) -> int:
+    """Count the dimensions that are summed side by side. Passes are equal, and share no panel by halves."""
+    lanes, vectors = k.target.lanes, ceil_div(format.head_dim, k.target.lanes)
+    fitting = (k.target.registers - 1 - queries) // (queries + 1)
+    widths = [count * lanes for count in range(1, min(fitting, _MOST_VECTORS) + 1) if vectors % count == 0]
+    if format.panel == format.head_dim:
+        return max(widths)
+    return max(width for width in widths if width % format.panel == 0 or format.panel % width == 0)
+
+
+def _mix_pass(
+    values: Block,
+    slots: Span,
+    first: Value,
+    width: int,
+    scratches: list[Pointer],
+    prefetch: PagePrefetch,
+    adds_weights: bool,
+) -> None:
+    k, format, lanes = values.k, values.format, values.k.target.lanes
+    parts = Scratch(format.head_dim)
+    offsets = range(0, width, lanes)
+    cells = {(q, d): own + first + (parts.mixed + d) for q, own in enumerate(scratches) for d in offsets}
+    if adds_weights:
+        cells |= {(q, width): own + parts.total for q, own in enumerate(scratches)}
+    sums = {name: Variable(cell.load(lanes)) for name, cell in cells.items()}
+    elements = values.elements + format.value_offset(first)
+    unrolled = _unrolling(len(scratches) * len(offsets), SLOTS_AT_ONCE)
+    fetch_ahead = prefetch.in_steps_of(unrolled * width * format.element_bytes)
+    with k.loop(slots.stop, step=unrolled, start=slots.start) as first_slot:
+        fetch_ahead()
+        at = elements + first_slot * format.panel
+        for slot in range(unrolled):
+            vectors = {d: values.widen(at + (slot * format.panel + format.value_offset(d))) for d in offsets}
+            for q, own in enumerate(scratches):
+                weight = (own + first_slot)[parts.weights + slot].splat(lanes)
+                factor = (own + first_slot)[parts.scaled_weights + slot] if format.is_scaled else weight
+                for d, vector in vectors.items():
+                    sums[q, d].set(k.target.add_exact_product(sums[q, d], factor, vector))
+                if adds_weights:
+                    sums[q, width] += weight
+    for name, total in sums.items():
+        cells[name].store(total)
+
+
+def mix_alone(pages: HeadPages, dimensions: Span, query: Query, positions: Span) -> None:
+    """Add positions that one query does not share: the start of its window, or the end of its view."""
+    k, format, lanes = pages.k, pages.format, pages.k.target.lanes
+    parts = Scratch(format.head_dim)
+    with k.loop(positions.stop, start=positions.start) as position:
+        slot = query.slot(position)
+        values = pages.block(slot // PAGE, VALUES)
+        weight = weights_of(k, query.scores[slot].splat(lanes), query.own[parts.top])
+        factor = values.scaled(weight, slot % PAGE).lane(0)
+        elements = values.elements + slot % PAGE * format.panel
+        with k.loop(dimensions.stop, step=lanes, start=dimensions.start) as d:
+            cell = query.own + parts.mixed + d
+            vector = values.widen(elements + format.value_offset(d))
+            cell.store(k.target.add_exact_product(cell.load(lanes), factor, vector))
+        query.own[parts.total] = (query.own + parts.total).load(lanes) + weight

@@ -4,7 +4,6 @@ A core's own prefetcher follows one run of addresses in each 4 KiB page. Where o
 busy, a target asks for several streams, and the data to come is fetched that many parts side by side.
 """
 
-from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -14,12 +13,9 @@ from ....refimpl.weights import Layout
 from ...codegen.call import Kernel, ceil_div
 from ...codegen.panels import Block
 from ...codegen.targets import Target
-from ...codegen.vector import I64, Pointer, Value, bits_of
-from ..runtime.kv import PAGE, HeadPages
+from ...codegen.vector import I64, Pointer, Value
 
 CACHE_LINE = 64
-
-Prefetch = Callable[[Value, int], None]  # called with the offset and number of the elements about to be used
 
 
 class Panel(NamedTuple):
@@ -51,32 +47,6 @@ class WeightPrefetch:
         for start, within in product(self._starts, range(0, ceil_div(size, len(self._starts)), CACHE_LINE)):
             (start + self._offset + within).prefetch(self._level)
         self._offset += self._pace * size + (2**16 - 1) >> 16
-
-
-def page_prefetch(k: Kernel, pages: HeadPages, slot: Value, slots: Value, values: bool) -> Prefetch:
-    """For the keys or the values of the page that holds `slot`. Each stream fetches part of a later page.
-
-    After the last keys come the first values, and after the last values the next head's keys.
-    """
-    streams = 2 ** (k.target.streams.bit_length() - 1)  # so that their parts are whole lines
-    size, count, starts = PAGE * pages.head_dim, (slots + (PAGE - 1)) // PAGE, []
-    for stream in range(streams):
-        page = slot // PAGE + (streams - stream)
-        starts.append(
-            pages.keys(page % count) + (page // count + int(values)) * size + stream * size // streams
-        )
-    return lambda offset, halves: _fetch(starts, offset // streams, halves)
-
-
-def prefetch_from(start: Pointer) -> Prefetch:
-    """For one stream, which begins at `start`."""
-    return lambda offset, size: _fetch([start], offset, size)
-
-
-def _fetch(starts: Sequence[Pointer], offset: Value, size: int) -> None:
-    line = 8 * CACHE_LINE // bits_of(starts[0].element)
-    for start, within in product(starts, range(0, -(-size // len(starts)), line)):
-        (start + offset + within).prefetch()
 
 
 def _streams(k: Kernel, format: Layout | np.dtype[Any], rows: int) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....refimpl.arithmetic import STRIDES, Floats
-from ....refimpl.hadamard import DISTANCES, POINTS
+from ....refimpl.hadamard import POINTS, distances
 from ...codegen.call import Call, Float, FloatPointer, Int, IntPointer, Kernel
 from ...codegen.vector import F32, I32, Value, Variable
 from .columns import copy
@@ -117,14 +117,14 @@ def _emit_rope(
 
 
 def hadamard(x: Floats, out: Floats, points: int = POINTS) -> Call:
-    call = Call(_emit_hadamard, x, out, x.shape[1], points, 1 / math.sqrt(points))
+    call = Call(_emit_hadamard, x, out, x.shape[1], points, 1 / math.sqrt(points), run=min(points, POINTS))
     return call.in_parts(x.shape[1], points)
 
 
 def _emit_hadamard(
-    k: Kernel, x: FloatPointer, out: FloatPointer, width: Int, points: Int, scale: Float
+    k: Kernel, x: FloatPointer, out: FloatPointer, width: Int, points: Int, scale: Float, *, run: int
 ) -> None:
-    """The first pass mixes columns within registers. Each longer distance takes a pass over `out`."""
+    """The first pass mixes `run` columns within registers. Each longer distance takes a pass over `out`."""
     x += k.item * width
     out += k.item * width
     whole = width - width % points
@@ -134,12 +134,14 @@ def _emit_hadamard(
         """Scale the values if this pass is the last. A product with 1 changes no bit."""
         (out + at).store(values * points.equals(mixed).select(scale, 1.0))
 
-    with k.loop(stop, step=POINTS, start=k.start) as i:
-        run = (x + i).load(POINTS)
-        for distance in DISTANCES:  # the second of a pair is a - b, which is a + -b to the bit
-            signs = k.constant(I32, [-(2**31) if lane & distance else 0 for lane in range(POINTS)], POINTS)
-            run = run.shuffle([lane ^ distance for lane in range(POINTS)]) + (run.view(I32) ^ signs).view(F32)
-        store(i, run, POINTS)
+    with k.loop(stop, step=run, start=k.start) as i:
+        mixed = (x + i).load(run)
+        for distance in distances(run):  # the second of a pair is a - b, which is a + -b to the bit
+            signs = k.constant(I32, [-(2**31) if lane & distance else 0 for lane in range(run)], run)
+            mixed = mixed.shuffle([lane ^ distance for lane in range(run)]) + (mixed.view(I32) ^ signs).view(
+                F32
+            )
+        store(i, mixed, run)
 
     lanes, apart = k.target.panel, Variable(k.index(POINTS))
     with k.forever() as passes:

@@ -1,13 +1,14 @@
 """How a step's queries are dealt into the items of attention.
 
 A query is one head of one row. An item is a tile of queries that share a sequence and a KV head, and so
-share one pass over the cache.
+share one pass over the cache. A tile's queries go through each page in bundles, whose sums fit in registers.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from itertools import groupby
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +19,17 @@ from ...codegen.arena import Buffer, aligned
 from ...codegen.call import Count, ceil_div
 from ..runtime.kv import PAGE
 
-TILE = 4
-SHORTEST_SPLIT = 3 * PAGE  # positions; a shorter view takes less time than the barrier between two phases
+BUNDLE = 4
+TILE = 4 * BUNDLE  # with so many queries, a page takes longer to use than to fetch
+SHORTEST_SPLIT = 3 * PAGE  # positions; a shorter view takes less time than the barriers between the phases
 
-Phase = Literal["whole", "scores", "mix"]
+
+class Phase(IntEnum):
+    """In the order in which they run. The first two take the items that are split, and the last the rest."""
+
+    SCORES = 0
+    MIX = 1
+    WHOLE = 2
 
 
 @dataclass(frozen=True)
@@ -39,12 +47,24 @@ class Scratch:
         return 2 * self.mixed
 
     @property
-    def sink(self) -> int:  # the weight of the head's sink, or 0, with which the total starts
+    def weights(self) -> int:  # of one page's slots
         return self.total + 16
 
     @property
-    def scores(self) -> int:  # which the weights then replace
-        return self.sink + 16
+    def scaled_weights(self) -> int:  # the same, each times the scale of its value
+        return self.weights + PAGE
+
+    @property
+    def top(self) -> int:  # the highest score
+        return self.scaled_weights + PAGE
+
+    @property
+    def bounds(self) -> int:  # four integers, in the first query of a bundle
+        return self.top + 1
+
+    @property
+    def size(self) -> int:
+        return self.top + 16
 
 
 class TileBuffers(NamedTuple):
@@ -54,53 +74,59 @@ class TileBuffers(NamedTuple):
     whole_items: Buffer
     split_items: Buffer
     scratch: Buffer
+    scores: Buffer
 
     @classmethod
     def plan(cls, queries: int, threads: int, head_dim: int, context: int) -> "TileBuffers":
-        # The softmax writes whole vectors from a window's start, so it may pass the end by under a page.
-        floats = Scratch(head_dim).scores + aligned(context, PAGE) + PAGE
+        # The highest score is sought in whole vectors from a window's start, which may pass the end.
+        slots = aligned(context, PAGE) + 16
         return cls(
             Buffer((queries, 2), np.int32),
             Buffer((1,), np.int64),
             Buffer((1,), np.int64),
-            Buffer((threads, TILE, floats)),
+            Buffer((threads, TILE, Scratch(head_dim).size)),
+            Buffer((threads, TILE, slots)),
         )
 
-    def new_scores(self) -> Buffer:
-        """Make room for what one phase leaves for the next. Each split item's is laid out like a scratch."""
-        threads, *scratch = self.scratch.shape
-        return Buffer((threads // 2, *scratch))
 
-
-def are_split(items: int, threads: int, prefix: int) -> bool:
-    return 2 * items <= threads and prefix >= SHORTEST_SPLIT
+def may_split(kv_heads: int, threads: int, context: int) -> bool:
+    return kv_heads % threads > 0 and context >= SHORTEST_SPLIT
 
 
 @dataclass(frozen=True)
 class Tiles:
-    """One of the two counts of items is zero."""
+    """Items are numbered by KV head and then by tile. Those that are split come first."""
 
     table: NDArray[np.int32]  # [tiles, (first query, queries)], counting the queries of one KV head
     whole_items: Count
     split_items: Count
     scratch: Floats  # [threads, TILE, floats of one query]
+    scores: Floats  # [threads or split items, TILE, slots]
 
     def deal(self, places: Sequence[Place], kv_heads: int, group_size: int) -> None:
+        threads = len(self.scratch)
+        runs = [len(list(rows)) * group_size for _, rows in groupby(place.sequence for place in places)]
+        tile = TILE
+        while tile > BUNDLE and kv_heads * sum(ceil_div(run, tile) for run in runs) < threads:
+            tile //= 2
+
         table: list[int] = []
         first = 0
-        for _, rows in groupby(place.sequence for place in places):
-            stop = first + len(list(rows)) * group_size
-            for left in range(ceil_div(stop - first, TILE), 0, -1):
-                size = ceil_div(stop - first, left)
+        for run in runs:
+            stop = first + run
+            for left in range(ceil_div(run, tile), 0, -1):
+                size = min(stop - first, aligned(ceil_div(stop - first, left), BUNDLE))
                 table += first, size
                 first += size
         self.table.reshape(-1)[: len(table)] = table
 
+        # A last round of items that would leave half of the threads idle is shared among them all.
         items = len(table) // 2 * kv_heads
-        is_split = are_split(items, len(self.scratch), max(place.view.prefix for place in places))
-        self.whole_items[0] = 0 if is_split else items
-        self.split_items[0] = items if is_split else 0
+        split = items % threads
+        if 2 * split > threads or max(place.view.prefix for place in places) < SHORTEST_SPLIT:
+            split = 0
+        self.split_items[0] = split
+        self.whole_items[0] = items - split
 
-    @property
-    def phases(self) -> tuple[Phase, ...]:
-        return ("scores", "mix") if self.split_items[0] else ("whole",)
+    def items(self, phase: Phase) -> int:
+        return int((self.whole_items if phase is Phase.WHOLE else self.split_items)[0])

@@ -61,7 +61,7 @@ class LoweredStep:
     """A model's graph as tasks, with the part of them that each of the model's three calls runs."""
 
     def __init__(self, target: Target, plan: ModelPlan, weights: Weights, threads: int) -> None:
-        graph = trace(plan.checkpoint.config)
+        graph = trace(plan.checkpoint.config, plan.kv)
         self.plan = plan
         self.inputs = StepInputs(plan, threads)
         self.schedule = Schedule(graph.nodes, target, weights, self.inputs)

@@ -8,8 +8,8 @@ from ....refimpl.kv import Place
 from ....refimpl.state import KeysAndValues
 from ...codegen.arena import Buffer
 from ...contract import ModelPlan
-from ..kernels.tiles import TileBuffers, Tiles, are_split
-from ..runtime.kv import PAGE, Storage, pages_for
+from ..kernels.tiles import TileBuffers, Tiles, may_split
+from ..runtime.kv import PAGE, BlockFormat, Storage, pages_for
 from .layout import BlockLayout
 from .pages import most_sliding_pages
 from .recurrent import most_bytes
@@ -22,20 +22,20 @@ class LayerGroup:
     def __init__(self, plan: ModelPlan, state: KeysAndValues, layers: list[int], threads: int) -> None:
         self.state = state
         self.layers = layers
-        kv_heads, head_dim, _ = state
+        kv_heads, head_dim = state.kv_heads, state.head_dim
         room = plan.context, plan.sequences, plan.capacity or plan.sequences * plan.context
-        self.storage_buffers = Storage.plan(len(layers), kv_heads, head_dim, *room, plan.step_rows)
+        self.storage_buffers = Storage.plan(len(layers), state, *room, plan.step_rows)
         self.pages = self.storage_buffers[0]
         self.page_bytes = self.pages.size // self.pages.shape[0]
         self._group_size = plan.checkpoint.config.heads // kv_heads
         queries = plan.step_rows * self._group_size
         self.tile_buffers = TileBuffers.plan(queries, threads, head_dim, plan.context)
-        self.may_split_tiles = are_split(kv_heads, threads, plan.context)
+        self.may_split_tiles = may_split(kv_heads, threads, plan.context)
 
     # The rest exists once the buffers are allocated.
     @cached_property
     def storage(self) -> Storage:
-        return Storage(*(buffer.array for buffer in self.storage_buffers))
+        return Storage(BlockFormat.of(self.state), *(buffer.array for buffer in self.storage_buffers))
 
     @cached_property
     def tiles(self) -> Tiles:
@@ -48,7 +48,7 @@ class LayerGroup:
 class StateBuffers:
     def __init__(self, plan: ModelPlan, threads: int) -> None:
         self.plan = plan
-        self.states = plan.checkpoint.config.states
+        self.states = plan.states
         layers: dict[KeysAndValues, list[int]] = defaultdict(list)
         for layer, state in self.states.items():
             if isinstance(state, KeysAndValues):

@@ -2,14 +2,18 @@
 
 import heapq
 from collections.abc import Sequence
+from itertools import product
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ....refimpl.arithmetic import Halves
 from ....refimpl.errors import Error
 from ....refimpl.kv import CHECKPOINTS, RECENT
+from ....refimpl.kv_format import quantize_heads
 from ...codegen.arena import release
-from ..runtime.kv import KEY_PANEL, PAGE, Storage, pages_for
+from ..runtime.kv import KEY_PANEL, KEYS, PAGE, VALUES, Storage, pages_for
 
 
 def most_sliding_pages(window: int, step_rows: int) -> int:
@@ -23,6 +27,10 @@ class PagePool:
     def __init__(self, storage: Storage, window: int) -> None:
         self.storage = storage
         self.window = window
+        self._elements = [
+            storage.format.elements(storage.pages[..., part, :], part) for part in (KEYS, VALUES)
+        ]
+        self._scales = storage.format.scales(storage.pages) if storage.format.is_scaled else None
         self.touched = 0  # pages that may take memory
         self._free = list(range(len(storage.pages)))  # a heap: the lowest pages have been touched already
         self._held: list[dict[int, int]] = [{} for _ in storage.page_table]  # by rising number
@@ -69,37 +77,32 @@ class PagePool:
     def copy_out(self, sequence: int) -> Halves:
         """Return [layers, 2, slots of whole pages, kv_heads * head_dim], with zeros in the gaps."""
         held = self._held[sequence]
-        pages = self.storage.pages[list(held.values())]
-        both = np.stack([self._by_slot(pages, part) for part in range(2)], axis=1)
-        if len(held) <= max(held):
-            whole = np.zeros((*both.shape[:2], max(held) + 1, *both.shape[3:]), np.float16)
-            whole[:, :, list(held)] = both
-            both = whole
-        return both.reshape(*both.shape[:2], both.shape[2] * PAGE, -1)
+        _, layers, kv_heads, *_ = self.storage.pages.shape
+        snapshot = np.zeros(
+            (layers, 2, max(held) + 1, PAGE, kv_heads, self.storage.format.head_dim), np.float16
+        )
+        for (number, page), part in product(held.items(), (KEYS, VALUES)):
+            heads = snapshot[:, part, number].swapaxes(1, 2)  # [layers, kv_heads, slots, head_dim]
+            heads[...] = self._elements[part][page].reshape(heads.shape)
+            if self._scales is not None:
+                heads *= self._scales[page, :, :, part, :, None]
+        return snapshot.reshape(layers, 2, (max(held) + 1) * PAGE, -1)
 
     def copy_in(self, sequence: int, snapshot: Halves) -> None:
-        """Fill a sequence's pages, which have no gap between them, from [layers, 2, positions, width]."""
-        held = self._held[sequence]
-        wanted = snapshot[:, :, min(held, default=0) * PAGE :]
-        padded = np.pad(wanted, [(0, 0), (0, 0), (0, len(held) * PAGE - wanted.shape[2]), (0, 0)])
-        pages = self.storage.pages[list(held.values())]
-        for part in range(2):
-            slots = self._by_slot(pages, part)
-            slots[...] = padded[:, part].reshape(slots.shape)
-        self.storage.pages[list(held.values())] = pages
+        """Fill a sequence's pages from [layers, 2, positions, kv_heads * head_dim]."""
+        _, layers, kv_heads, *_ = self.storage.pages.shape
+        for (number, page), part in product(self._held[sequence].items(), (KEYS, VALUES)):
+            slots = snapshot[:, part, number * PAGE :][:, :PAGE]
+            if missing := PAGE - slots.shape[1]:
+                slots = np.pad(slots, [(0, 0), (0, missing), (0, 0)])
+            heads: NDArray[Any] = slots.reshape(layers, PAGE, kv_heads, -1).swapaxes(1, 2)
+            if self._scales is not None:
+                heads, self._scales[page, :, :, part] = quantize_heads(heads)
+            elements = self._elements[part][page]
+            elements[...] = heads.reshape(elements.shape)
 
-    def _by_slot(self, pages: Halves, part: int) -> Halves:
-        """A view of the keys (0) or values (1): [layers, pages, panels, KEY_PANEL, kv_heads, head_dim]."""
-        head_dim, halves = self.storage.head_dim, pages[:, :, :, part]
-        if part:
-            panels = halves.reshape(*halves.shape[:3], PAGE // KEY_PANEL, KEY_PANEL, head_dim)
-        else:
-            panels = halves.reshape(*halves.shape[:3], PAGE // KEY_PANEL, head_dim, KEY_PANEL).swapaxes(4, 5)
-        return panels.transpose(1, 0, 3, 4, 2, 5)
-
-    def _slot(self, sequence: int, slot: int) -> tuple[Halves, Halves]:
-        """Views of one slot's keys and values: [layers, kv_heads, head_dim] each."""
-        page, head_dim = self.storage.pages[self._held[sequence][slot // PAGE]], self.storage.head_dim
-        keys = page[:, :, 0].reshape(*page.shape[:2], -1, head_dim, KEY_PANEL)
-        values = page[:, :, 1].reshape(*page.shape[:2], PAGE, head_dim)
-        return keys[:, :, slot % PAGE // KEY_PANEL, :, slot % KEY_PANEL], values[:, :, slot % PAGE]
+    def _slot(self, sequence: int, slot: int) -> list[NDArray[Any]]:
+        """Views of all that one slot holds."""
+        page, within = self._held[sequence][slot // PAGE], slot % PAGE
+        views = [part[page, :, :, within // KEY_PANEL, within % KEY_PANEL] for part in self._elements]
+        return views if self._scales is None else [*views, self._scales[page, ..., within]]

@@ -182,7 +182,7 @@ def test_a_random_graph_has_the_references_bits(seed, pool):
 def test_a_random_graph_keeps_its_bits_when_its_items_are_cut_into_parts(seed, monkeypatch):
     monkeypatch.setattr(tiles, "SHORTEST_SPLIT", 0)
     native = check_graph(seed, Pool(best_target(), 48))
-    assert native.inputs.state.groups[0].tiles.phases == ("scores", "mix")
+    assert native.inputs.state.groups[0].tiles.items(tiles.Phase.MIX)
 
 
 def test_a_buffer_that_is_freed_a_stage_early_is_noticed(pool, monkeypatch):

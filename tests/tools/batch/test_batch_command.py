@@ -232,6 +232,7 @@ def test_a_second_run_is_refused_until_the_first_is_killed_and_then_resumes(
         (ROWS[:-1], None, (), "another input (it has more rows"),
         ([], None, (), "has no requests"),
         (ROWS, None, ("--temp", 0.5), "begun with other flags"),
+        (ROWS, None, ("-ctk", "q8_0", "-ctv", "q8_0"), "begun with other flags"),
         (ROWS, None, ("--quant", "q4_0"), "begun with another model"),
         (ROWS, lambda data: data[:-9], ("-c", 128), "a context of 256 tokens, not 128"),
         (ROWS, lambda data: data.replace(b"_256_", b"_128_", 1), (), "joins two jobs (see its row 2)"),

@@ -94,6 +94,20 @@ def test_draft_trees_and_batching_change_no_token(load, afresh, family):
     assert all(0 < each.stats.accepted < each.stats.drafted for each in completions)
 
 
+@pytest.mark.parametrize(("family", "options"), [("qwen35", {}), ("gemma4", {"memory_budget": "100MB"})])
+def test_a_q8_cache_changes_the_result_and_nothing_else_then_does(load, afresh, family, options):
+    prompts = [text(0, 70), text(0, 70) + text(1, 9)]
+    plain = [load(family, kv="q8", threads=1).generate(prompt, PARAMS) for prompt in prompts]
+    assert outcome(plain[0]) != outcome(afresh(family, prompts[0]))
+    llm = load(family, kv="q8", draft="auto", threads=3, **options)
+    eager(llm)
+    for _ in range(2):
+        completions = llm.generate_many(prompts, PARAMS)
+        assert list(map(outcome, completions)) == list(map(outcome, plain))
+    assert any(each.stats.drafted for each in completions)
+    assert any(each.stats.cached_tokens for each in completions)
+
+
 @every_kind
 def test_a_prefix_is_reused_as_far_as_its_state_survives(load, afresh, family):
     llm = load(family)

@@ -80,7 +80,7 @@ def weight_bytes(model: Model) -> int:
 
 
 def decode_bytes(model: Model, depth: int) -> int:
-    return weight_bytes(model) + state_bytes(model.config.states, depth)
+    return weight_bytes(model) + state_bytes(model.plan.states, depth)
 
 
 def measure_steps(

@@ -26,6 +26,7 @@ class TimedModel:
     pre_tokenizer: options.PreTokenizer = None
     quant: options.Quant = None
     inputs: options.Inputs = "int8"
+    kv: options.KvFormat = "f16"
     threads: options.Threads = None
     gpu_layers: options.GpuLayers = None
     peer: Annotated[str | None, Option(help="llama.cpp: run the same GGUF file through it too.")] = None

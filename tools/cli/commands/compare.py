@@ -30,6 +30,7 @@ def compare(
 ) -> None:
     """Compare a model with transformers, layer by layer. Dense weights stay dense unless --quant is given."""
     from ....backends.cpu import default_threads
+    from ....backends.features import require_kv_format
     from ....backends.registry import get_backend
     from ...compare.layers import TEXT, compare_layers
     from ...compare.oracle import check_folder, require_transformers
@@ -41,6 +42,7 @@ def compare(
     threads = loading.threads or default_threads()
     text = read_text(file) if file else TEXT
     backend = get_backend(loading.backend)
+    require_kv_format(backend, loading.kv)
     with ProgressBars() as progress:
         # The context is the text's, so that LongRoPE takes the factors that transformers does.
         files = open_model(
@@ -54,7 +56,7 @@ def compare(
         )
         original = open_model(against, "none", progress) if against else files
         check_folder(original.path)
-        result = compare_layers(files, original, text, tokens, backend, threads, progress)
+        result = compare_layers(files, original, text, tokens, backend, threads, progress, loading.kv)
 
     first = result.first_above(tolerance)
     if json:

@@ -139,3 +139,31 @@ def _attention_with_sinks(draw: Source, rows: int, slots: int, group_size: int) 
     """Some sinks lie above every score, and some far below."""
     arguments = _attention(draw, rows, slots, 2, group_size, head_dim=24)
     return *arguments, draw.floats(2 * group_size, scale=draw.choice(4, 4, 16))
+
+
+@contract(
+    "attention",
+    Space(
+        {
+            "rows": Dimension(5, 0, (2, 35), overhead=2),
+            "slots": Dimension(70, 2**9, overhead=40, every=2),
+            "group_size": Dimension(1, 0, (2, 3), overhead=8),
+        },
+        budget=2**14,
+        thorough=False,
+    ),
+    large=(3, 4200, 3),
+    timed=((1, 4096), (128, 1024)),
+    clause="ATTN-4",
+    variant="q8",
+    keywords=("kv",),
+)
+def _attention_in_eight_bits(draw: Source, rows: int, slots: int, group_size: int) -> Arguments:
+    """Each key and each value has a size of its own, from zero upwards, so that their scales differ."""
+    queries, keys, values, views = _attention(draw, rows, slots, 2, group_size, head_dim=64)
+    for heads in keys, values:
+        exponents = np.minimum(
+            draw.integers(-28, 28, *heads.shape[:2], 1), draw.integers(-3, 0, *heads.shape[:2], 1)
+        )
+        heads *= np.ldexp(np.float16(1), exponents)
+    return queries, keys, values, views, "q8"
