@@ -165,7 +165,7 @@ class StreamedCosts(StepCosts):
     [1.0, 1.01, 1.59]
     """
 
-    def __init__(self, waited: Callable[[], float], config: DecoderConfig | None = None) -> None:
+    def __init__(self, waited: Callable[[], float], *, config: DecoderConfig | None = None) -> None:
         self._waited = waited
         self._computing = StepCosts(growth=expert_growth(config) if config else no_growth)
         self._growth = _read_growth(config)

@@ -13,14 +13,16 @@ from subprocess import PIPE
 import numpy as np
 import pytest
 
+from tritspec.backends.cancellation import current_cancellation
 from tritspec.backends.codegen import call as kernel
 from tritspec.backends.codegen import jit
 from tritspec.backends.codegen.arena import aligned
 from tritspec.backends.llvm import backend
+from tritspec.backends.llvm.kernels import experts, trits
 from tritspec.backends.llvm.kernels import sample as draw
-from tritspec.backends.llvm.kernels import trits
 from tritspec.backends.llvm.ngram import caches as ngram
 from tritspec.backends.llvm.runtime import pool, program
+from tritspec.backends.llvm.state import walk
 
 QEMU, AS, LD, OBJCOPY = TOOLS = "qemu-aarch64", *(f"aarch64-linux-gnu-{x}" for x in ("as", "ld", "objcopy"))
 needs_arm_tools = pytest.mark.skipif(
@@ -65,8 +67,10 @@ class ArmCpu:
 
     def backend(self, name, monkeypatch):
         """The named target's backend, on this CPU. It must be given one thread."""
-        for module in kernel, pool, program, ngram:
+        for module in kernel, program, walk, experts, ngram:
             monkeypatch.setattr(module, "address", self._address)
+        cancellation = current_cancellation()
+        monkeypatch.setattr(cancellation, "address", self._address(cancellation.word))
         for module in program, ngram:
             monkeypatch.setattr(module, "function_address", self._function_address)
         for module in pool, ngram, draw, trits:

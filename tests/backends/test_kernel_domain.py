@@ -45,6 +45,12 @@ def attending(*views, keys=None, width=4):
     return ones(len(views), width), keys, halves(3, 1, 4), list(views)
 
 
+def delta_inputs(**changed):
+    fitting = {"memory": ones(2, 4, 3), "queries": ones(1, 4), "keys": ones(1, 4), "values": ones(1, 6)}
+    fitting |= {"log_decays": ones(1, 2), "rates": ones(1, 2), "tiled": False}
+    return (fitting | changed).values()
+
+
 def outside_of(formula):
     arguments = [ones(2, 4, dtype=np.float64) for _ in inspect.signature(formula).parameters]
     return formula.__name__, arguments, "not float64"
@@ -166,6 +172,22 @@ OUTSIDE = [
     ("attention", attending(View(1), keys=halves(2, 1, 4)), "values must be float16"),
     ("attention", attending(View(1), keys=halves(3, 1, 4) * np.inf), "must not be infinite"),
     ("attention", (ones(2, 4), *attending(View(1))[1:]), r"queries must be float32 \[1, any\]"),
+    ("product", (ones(2, 4), ones(1, 4)), r"y must be float32 \[2, 4\]"),
+    ("columns", (ones(2, 4), -1, 2), "start must be an integer from 0 to 3"),
+    ("columns", (ones(2, 4), 1, 5), "stop must be an integer from 2 to 4"),
+    ("concatenate", (ones(2, 4), ones(3, 4)), r"y must be float32 \[2, any\]"),
+    ("convolve", (ones(2, 3), ones(1, 4), ones(12)), r"history must be float32 \[any, 4\]"),
+    ("convolve", (ones(2, 4), ones(1, 4), ones(8)), r"taps must be float32 \[12\]"),
+    ("delta_rule", delta_inputs(keys=ones(1, 6)), "multiple of key_dim, 4"),
+    ("delta_rule", delta_inputs(values=ones(1, 3)), r"values must be float32 \[1, 6\]"),
+    ("delta_rule", delta_inputs(rates=ones(2, 2)), r"rates must be float32 \[1, 2\]"),
+    ("routing_weights", (ones(1, 4), np.int32([[4]]), True, 0.0), "from 0 to 3, not 4"),
+    ("expert_linear", (ones(1, 32), matrix(), np.int32([[-1]]), 2), "from 0 to 1, not -1"),
+    ("expert_linear", (ones(1, 32), matrix(), np.int32([[1, 1]]), 2), "an expert twice"),
+    ("expert_linear", (ones(1, 32), matrix(), np.int32([[0]]), 3), "multiple of the number of experts"),
+    ("expert_linear", (ones(1, 64), matrix(), np.int32([[0]]), 2), "x must have 32 columns"),
+    ("expert_rows", (ones(4), np.int32([[2]]), 2), "from 0 to 1, not 2"),
+    ("weighted_sum", (ones(1, 5), ones(1, 2)), "multiple of that of weights"),
     ("top_k", (ones(2, 4), 0), "k must be"),
     ("top_k", (ones(2, 4), -1), "k must be"),
     ("top_k", (ones(2, 0), 1), "the number of logits"),

@@ -194,7 +194,7 @@ def test_a_failed_read_harms_no_later_step(monkeypatch):
 
 def test_the_planner_learns_from_lone_rows_that_more_rows_read_more_experts():
     """Two rows choose 5.25 of the 12 experts, where one chooses 3."""
-    costs = StreamedCosts(lambda: 0.999, CONFIG)
+    costs = StreamedCosts(lambda: 0.999, config=CONFIG)
     for _ in range(20):
         costs.observe(rows=1, seconds=1.0)
     assert [costs.seconds(rows) for rows in (1, 2, 64)] == pytest.approx([1, 1.75, 4], rel=0.01)
