@@ -24,7 +24,7 @@ class Target:
     streams: int = 1  # places that a thread fetches from at once; Ice Lake gains from several, and Zen not
     distance: int = 1024  # bytes by which a lone stream is fetched ahead of its use
     tile_rows: int = 4  # input rows that share one unpacking of the weights
-    nta: int = 0
+    non_temporal: bool = False  # whether weights that are used once are fetched past the outer caches
     triple: ClassVar[str] = ""  # for compiling it on a machine of another kind
     has_signed_dot: ClassVar[bool] = False  # whether `dot_bytes` takes both its factors as signed
 

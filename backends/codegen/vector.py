@@ -14,6 +14,7 @@ Type = Any  # an `ir.Type`: llvmlite has no annotations
 BOOL, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 POINTER, VOID = ir.PointerType(), ir.VoidType()
+NON_TEMPORAL = 4  # as a level to prefetch into: the nearest cache, and from there into no other
 _FLOAT_BITS = {F16: 16, F32: 32, F64: 64}
 
 

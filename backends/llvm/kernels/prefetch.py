@@ -13,7 +13,7 @@ from ....refimpl.weights import Layout
 from ...codegen.call import Kernel, ceil_div
 from ...codegen.panels import Block
 from ...codegen.targets import Target
-from ...codegen.vector import I64, Pointer, Value
+from ...codegen.vector import I64, NON_TEMPORAL, Pointer, Value
 
 CACHE_LINE = 64
 
@@ -37,16 +37,27 @@ class WeightPrefetch:
         starts = [panel.upcoming + panel.size * (tiles * stream + tile) // turns for stream in range(streams)]
         if streams == 1:  # a lone tile then does best just ahead of itself
             starts = [starts[0].unless(tiles.equals(1), panel.at + _lead(panel.format, k.target))]
+        self._k = k
         self._starts = starts
         self._pace = turns.like(2**16) // turns  # the share of the bytes that each stream fetches
         self._offset = k.zeros(I64)
-        self._level = 4 if rows <= k.target.nta else 1
+        self._is_used_once = tiles.equals(1)
 
     def advance(self, size: int) -> None:
         """Fetch this tile's share of as many bytes as it is about to use."""
-        for start, within in product(self._starts, range(0, ceil_div(size, len(self._starts)), CACHE_LINE)):
-            (start + self._offset + within).prefetch(self._level)
+        if self._k.target.non_temporal:
+            with self._k.either(self._is_used_once) as (once, repeatedly):
+                with once:
+                    self._fetch(size, NON_TEMPORAL)
+                with repeatedly:
+                    self._fetch(ceil_div(size, 2))  # at least two tiles share the work
+        else:
+            self._fetch(size)
         self._offset += self._pace * size + (2**16 - 1) >> 16
+
+    def _fetch(self, size: int, level: int = 1) -> None:
+        for start, within in product(self._starts, range(0, ceil_div(size, len(self._starts)), CACHE_LINE)):
+            (start + self._offset + within).prefetch(level)
 
 
 def _streams(k: Kernel, format: Layout | np.dtype[Any], rows: int) -> int:

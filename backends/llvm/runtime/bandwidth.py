@@ -13,7 +13,7 @@ from .program import ParallelLoop, Program
 
 SIZE = 1 << 30  # bytes: several times any last-level cache
 ITEM_WORDS = 1 << 17
-WAYS = (1, 0), (1, 256), (8, 0), (8, 128)  # streams, and words to prefetch ahead: CPUs differ in the best
+WAYS = (1, 0), (1, 512), (8, 0), (8, 128)  # streams, and words to prefetch ahead: CPUs differ in the best
 
 
 class BandwidthMeter:

@@ -14,8 +14,8 @@ from ...codegen.panels import packed_shape
 from ...codegen.targets import TARGETS, Target
 
 VERSION = 1  # raise it when a change to the kernels or the timings may change a winner
-FIELDS = "streams", "distance", "tile_rows"  # of a target
-PREFETCHES = (1, 1024), (1, 4096), (1, 8192), (5, 1024)  # streams, and distance
+PREFETCH_FIELDS = "streams", "distance", "non_temporal"  # of a target
+PREFETCHES = (1, 1024, False), (1, 4096, False), (1, 8192, False), (1, 8192, True), (5, 1024, False)
 TILE_ROWS = {16: (3, 4, 6), 32: (4, 6, 8)}  # by the number of registers
 LEAST_CACHE = 64 << 20  # bytes that the CPU's caches are taken to hold, whatever the system says
 
@@ -43,7 +43,7 @@ def cache_bytes(cpus: Path = Path("/sys/devices/system/cpu")) -> int:
 
 
 def prefetch_choices(target: Target) -> list[Target]:
-    return [replace(target, streams=streams, distance=distance) for streams, distance in PREFETCHES]
+    return [replace(target, **dict(zip(PREFETCH_FIELDS, values, strict=True))) for values in PREFETCHES]
 
 
 def tile_choices(target: Target) -> list[Target]:
@@ -53,11 +53,12 @@ def tile_choices(target: Target) -> list[Target]:
 def target_choices(target: Target) -> list[Target]:
     """Give the two fastest instruction sets of this CPU the target's prefetching, which is the CPU's own."""
     runnable = [each for each in TARGETS.values() if each.features and not why_unavailable(each)]
-    return [replace(each, streams=target.streams, distance=target.distance) for each in runnable[:2]]
+    prefetching = {field: getattr(target, field) for field in PREFETCH_FIELDS}
+    return [replace(each, **prefetching) for each in runnable[:2]]
 
 
 def settings(target: Target) -> dict[str, int]:
-    return {field: getattr(target, field) for field in FIELDS}
+    return {field: getattr(target, field) for field in (*PREFETCH_FIELDS, "tile_rows")}
 
 
 def note(target_name: str) -> Entry:

@@ -10,8 +10,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from statistics import median
 from typing import TypeVar
 
-ROUNDS = 32  # between two looks at the results
-LOOKS = 8  # at most: a quiet host needs one or two
+ROUNDS = 48  # between two looks at the results
+LOOKS = 5  # at most: a quiet host needs one
 LEAST_GAIN = 1.02  # in the median round
 SIGMAS = 3  # by which a candidate's wins must exceed those of a fair coin
 

@@ -91,5 +91,6 @@ def _tuning_line(tuning: dict[str, int] | None) -> str:
         return "none"
     streams, distance = tuning["streams"], tuning["distance"]
     prefetching = f"in {streams} streams" if streams > 1 else f"{distance:,} bytes ahead"
+    prefetching += " and non-temporal" * tuning["non_temporal"]
     source = "timed on this CPU" if tuning["timed"] else "the defaults"
     return f"prefetching {prefetching}, tiles of {tuning['tile_rows']} rows ({source})"
