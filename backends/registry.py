@@ -20,6 +20,7 @@ BUILT_IN = (
     "llvm:avx512",
     "llvm:avxvnni",
     "llvm:avx2",
+    "llvm:i8mm",
     "llvm:neondot",
     "llvm:neon",
     "llvm:portable",

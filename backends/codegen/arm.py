@@ -1,21 +1,25 @@
-"""What a 64-bit Arm CPU can do. LLVM's own list leaves out the dot product, so the system is asked."""
+"""What a 64-bit Arm CPU can do. LLVM's own list leaves out the dot products, so the system is asked."""
 
 import ctypes
 import sys
 from pathlib import Path
 
-_WINDOWS_DOT_PRODUCT = 43  # PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE
+# What Linux, macOS and Windows call each feature. The numbers are PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE and
+# PF_ARM_V82_I8MM_INSTRUCTIONS_AVAILABLE.
+_NAMES = {"dotprod": ("asimddp", b"FEAT_DotProd", 43), "i8mm": ("i8mm", b"FEAT_I8MM", 66)}
 
 
 def arm_features() -> dict[str, bool]:
     """By LLVM's names. Every system that Python runs on requires NEON."""
+    return {"neon": True} | {feature: _is_present(*names) for feature, names in _NAMES.items()}
+
+
+def _is_present(on_linux: str, on_macos: bytes, on_windows: int) -> bool:
     if sys.platform == "darwin":
-        dot_product = _sysctl(b"hw.optional.arm.FEAT_DotProd") == 1
-    elif sys.platform == "win32":
-        dot_product = bool(ctypes.windll.kernel32.IsProcessorFeaturePresent(_WINDOWS_DOT_PRODUCT))
-    else:
-        dot_product = every_core_has("asimddp")
-    return {"neon": True, "dotprod": dot_product}
+        return _sysctl(b"hw.optional.arm." + on_macos) == 1
+    if sys.platform == "win32":
+        return bool(ctypes.windll.kernel32.IsProcessorFeaturePresent(on_windows))
+    return every_core_has(on_linux)
 
 
 def every_core_has(feature: str, cpuinfo: Path = Path("/proc/cpuinfo")) -> bool:

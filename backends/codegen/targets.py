@@ -1,9 +1,9 @@
-"""Instruction sets. Each supplies a few intrinsics, and every intrinsic has a portable definition."""
+"""Instruction sets. Each supplies a few intrinsics, and every one but I8MM's has a portable definition."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, TypeGuard
 
 from llvmlite import ir
 
@@ -186,11 +186,21 @@ class Neon(Hardware):
         pairs = self._multiply_pairs(codes, inputs, I16)  # they fit, because no input is -128
         return self.settle(total + k.call("llvm.aarch64.neon.saddlp.v4i32.v8i16", vector(I32, 4), pairs))
 
+    def dot_matrices(self, total: Value, left: Value, right: Value) -> Value:
+        """total + left right^T, with I8MM. The factors are 2 x 8 signed bytes, and the total is 2 x 2."""
+        name = "llvm.aarch64.neon.smmla.v4i32.v16i8"
+        return total.k.call(name, vector(I32, 4), total, left.view(I8), right.view(I8))
+
     def look_up(self, table: Sequence[int], codes: Value) -> Value:
         return _repeated(table, codes).apply("aarch64.neon.tbl1", codes)
 
     def pause(self, k: Builder) -> None:
         k.call("llvm.aarch64.isb", VOID, k.constant(I32, 15))  # most cores take `yield` as no instruction
+
+
+def has_matrix_dot(target: Target) -> TypeGuard[Neon]:
+    """Whether the target has `dot_matrices`, which does the work of two `dot_bytes` in one instruction."""
+    return "i8mm" in target.features
 
 
 def select_from(table: Sequence[int], codes: Value) -> Value:
@@ -228,6 +238,7 @@ TARGETS = {  # fastest first
         ),
         X86("avxvnni", lanes=8, has_byte_dot=True, features=(*_AVX2, "avxvnni")),
         X86("avx2", lanes=8, features=_AVX2),
+        _arm("i8mm", features=("neon", "dotprod", "i8mm")),
         _arm("neondot", features=("neon", "dotprod")),
         _arm("neon", features=("neon",)),
         Target("portable", lanes=4),

@@ -6,6 +6,7 @@ being built; `with k.loop(...)` runs when the kernel does.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Self
 
 from llvmlite import ir
@@ -123,6 +124,14 @@ class Value:
     def shuffle(self, lanes: Sequence[int]) -> "Value":
         raw = self.raw
         return Value(self.k, self.k.ir.shuffle_vector(raw, raw, vector(I32, len(lanes))(list(lanes))))
+
+    def interleave(self, other: "Value") -> tuple["Value", "Value"]:
+        """a0 b0 a1 b1 and so on, as two vectors."""
+        lanes = self.lanes or 0
+        order = [lane + side for lane in range(lanes) for side in (0, lanes)]
+        low, high = (vector(I32, lanes)(half) for half in (order[:lanes], order[lanes:]))
+        shuffle = partial(self.k.ir.shuffle_vector, self.raw, other.raw)
+        return Value(self.k, shuffle(low)), Value(self.k, shuffle(high))
 
     def lane(self, index: int) -> "Value":
         return Value(self.k, self.k.ir.extract_element(self.raw, I32(index)))

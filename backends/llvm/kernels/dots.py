@@ -5,7 +5,8 @@ from itertools import product
 
 from ...codegen.call import Kernel
 from ...codegen.panels import CHUNK, Block, line_reader, unpack_quad
-from ...codegen.vector import F32, I16, I32, Pointer, Value, Variable
+from ...codegen.targets import Neon, has_matrix_dot
+from ...codegen.vector import F32, I16, I32, I64, Pointer, Value, Variable
 from .inputs import InputBlock
 from .prefetch import WeightPrefetch
 
@@ -67,10 +68,12 @@ def _add_quads(
     """Add code * input for some quads of one chunk, the first of which is at `column`."""
     target, lanes, inputs = k.target, k.target.lanes, InputBlock(block.layout, k.target)
 
+    pairs = _RowPairs(target, xs, sums) if has_matrix_dot(target) else None
+
     def accumulate(codes: list[Value], word: Value) -> None:
-        """Multiply the codes by one 32-bit word of each row's inputs."""
-        for row, x in enumerate(xs):
-            broadcast = x.cast(I32)[word].splat(lanes)
+        """Multiply the codes by one 32-bit word of the inputs of each row that is in no pair."""
+        for row in range(pairs.stop if pairs else 0, len(xs)):
+            broadcast = xs[row].cast(I32)[word].splat(lanes)
             for half in HALVES:
                 total = sums[row, half]
                 if inputs.multiply == "dot":
@@ -81,13 +84,57 @@ def _add_quads(
 
     lines = weights + column // CHUNK * (block.layout.bits * block.line)
     readers = [line_reader(block, lines + half * lanes * 4, lanes) for half in HALVES]
+    codes: list[Value] = []
     for step, quad in enumerate(quads):
-        codes = [_factors(inputs, unpack_quad(block, reader, quad)) for reader in readers]
+        earlier, codes = codes, [_factors(inputs, unpack_quad(block, reader, quad)) for reader in readers]
+        if pairs and step % 2:
+            pairs.accumulate(earlier, codes, column // 8 + step // 2)
         if inputs.multiply == "words":
             accumulate([code.view(I16) & 0xFF for code in codes], column // 2 + 2 * step)
             accumulate([code.view(I16).shift_down(8) for code in codes], column // 2 + (2 * step + 1))
         else:
             accumulate(codes, column // 4 + step)
+    if pairs:
+        pairs.finish()
+
+
+class _RowPairs:
+    """Sums for I8MM, whose instruction takes two rows, two outputs and two quads.
+
+    Two rows' sums for four outputs are held as two 2 x 2 matrices. Interleaving halves converts either way.
+    """
+
+    def __init__(self, target: Neon, xs: list[Pointer], sums: Tile) -> None:
+        self._target = target
+        self._xs = xs
+        self._sums = sums
+        self.stop = len(xs) // 2 * 2
+        self._matrices = {
+            (row, half): _swap_halves(sums[row, half], sums[row + 1, half])
+            for row, half in product(range(0, self.stop, 2), HALVES)
+        }
+
+    def accumulate(self, first: list[Value], second: list[Value], word: Value) -> None:
+        """Multiply two successive quads of codes by one 64-bit word of each row's inputs."""
+        outputs = [first[half].view(I32).interleave(second[half].view(I32)) for half in HALVES]
+        for row in range(0, self.stop, 2):
+            upper, lower = (x.cast(I64)[word].splat(2) for x in self._xs[row : row + 2])
+            inputs = upper.interleave(lower)[0]
+            for half in HALVES:
+                self._matrices[row, half] = [
+                    self._target.dot_matrices(total, inputs, codes)
+                    for total, codes in zip(self._matrices[row, half], outputs[half], strict=True)
+                ]
+
+    def finish(self) -> None:
+        for (row, half), matrices in self._matrices.items():
+            for below, total in enumerate(_swap_halves(*matrices)):
+                self._sums[row + below, half].set(total)
+
+
+def _swap_halves(a: Value, b: Value) -> list[Value]:
+    """a0 a1 b0 b1, and a2 a3 b2 b3."""
+    return [each.view(I32) for each in a.view(I64).interleave(b.view(I64))]
 
 
 def _factors(inputs: InputBlock, stored: Value) -> Value:

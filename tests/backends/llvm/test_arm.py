@@ -33,22 +33,26 @@ def test_linux_needs_the_dot_product_on_every_core(tmp_path, text, expected):
 @pytest.mark.parametrize("platform", ["darwin", "win32"])
 def test_other_systems_are_asked_by_name(monkeypatch, platform, present):
     def sysctlbyname(name, value, *rest):
-        if present and name == b"hw.optional.arm.FEAT_DotProd":
+        if name == b"hw.optional.arm.FEAT_DotProd" or (present and name == b"hw.optional.arm.FEAT_I8MM"):
             value._obj.value = 1
 
-    system = SimpleNamespace(sysctlbyname=sysctlbyname, IsProcessorFeaturePresent={43: int(present)}.get)
+    system = SimpleNamespace(
+        sysctlbyname=sysctlbyname, IsProcessorFeaturePresent={43: 1, 66: int(present)}.get
+    )
     monkeypatch.setattr(arm, "sys", SimpleNamespace(platform=platform))
     monkeypatch.setattr(arm.ctypes, "CDLL", lambda _: system)
     monkeypatch.setattr(arm.ctypes, "windll", SimpleNamespace(kernel32=system), raising=False)
-    assert arm.arm_features() == {"neon": True, "dotprod": present}
+    assert arm.arm_features() == {"neon": True, "dotprod": True, "i8mm": present}
 
 
 @pytest.mark.parametrize("triple", ["aarch64-unknown-linux-gnu", "arm64-apple-darwin24.0.0"])
 def test_an_arm_cpu_gets_the_best_target_that_it_runs(monkeypatch, triple):
-    features = {"neon": True, "dotprod": True}
+    features = {"neon": True, "dotprod": True, "i8mm": True}
     monkeypatch.setattr(jit.llvm, "get_process_triple", lambda: triple)
     monkeypatch.setattr(jit, "arm_features", lambda: features)
     monkeypatch.setattr(jit, "host_features", jit.host_features.__wrapped__)
+    assert get_backend().name == "llvm:i8mm"
+    features["i8mm"] = False
     assert get_backend().name == "llvm:neondot"
     features["dotprod"] = False
     assert get_backend().name == "llvm:neon"
@@ -60,10 +64,12 @@ def instructions(target, call):
     return set(re.findall(r"^\t([a-z]\w*)", jit.assembly(TARGETS[target], call), re.MULTILINE))
 
 
-@pytest.mark.parametrize(("target", "wanted"), [("neondot", {"sdot"}), ("neon", {"smull", "sadalp"})])
+@pytest.mark.parametrize(
+    ("target", "wanted"), [("i8mm", {"smmla", "sdot"}), ("neondot", {"sdot"}), ("neon", {"smull", "sadalp"})]
+)
 def test_the_product_uses_its_instructions_and_fuses_nothing(target, wanted):
-    used = instructions(target, Call(linear._emit_linear, format=LAYOUTS["q4_0"]))
-    assert used & {"sdot", "smull", "sadalp", "fmla", "fmadd"} == wanted
+    used = instructions(target, Call(linear._emit_linear, format=LAYOUTS["q4_0"], only_height=3))
+    assert used & {"smmla", "sdot", "smull", "sadalp", "fmla", "fmadd"} == wanted
 
 
 @pytest.mark.parametrize("emitter", [workers.emit_lead, workers.emit_serve])

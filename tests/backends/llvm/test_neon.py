@@ -1,4 +1,4 @@
-"""Both Arm targets, on emulated CPUs that have just what each needs."""
+"""The Arm targets, on emulated CPUs that have just what each needs."""
 
 from contextlib import closing
 
@@ -55,6 +55,15 @@ def test_whole_model(backend, name):
 
 def test_ngram_caches(backend):
     check_ngram(backend, examples=3)
+
+
+@pytest.mark.parametrize("name", ["linear-q4_0", "linear-q6_k", "linear-q8_0"])
+def test_i8mm(monkeypatch, tmp_path, name):
+    """It differs from neondot only in its products: of whole groups, of sub-groups, and of signed bytes."""
+    with closing(ArmCpu("max", tmp_path)) as cpu:
+        backend = cpu.backend("i8mm", monkeypatch)
+        check_vector(backend, golden_vector(BY_NAME[name]))
+        check_contract(backend, BY_NAME[name], examples=10)
 
 
 def test_the_older_cpu_cannot_run_the_dot_product(monkeypatch, tmp_path):
