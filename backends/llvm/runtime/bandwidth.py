@@ -7,24 +7,25 @@ import numpy as np
 from ...codegen.arena import reserve
 from ...codegen.call import Call, Kernel, LongPointer, count
 from ...codegen.jit import best_target
-from ...codegen.vector import I64
+from ...codegen.vector import I64, NON_TEMPORAL
 from .pool import Pool
 from .program import ParallelLoop, Program
 
 SIZE = 1 << 30  # bytes: several times any last-level cache
 ITEM_WORDS = 1 << 17
-WAYS = (1, 0), (1, 512), (8, 0), (8, 128)  # streams, and words to prefetch ahead: CPUs differ in the best
+# Streams, words to prefetch ahead, and into which level: CPUs differ in the best.
+WAYS = (1, 0, 1), (1, 768, 1), (1, 768, NON_TEMPORAL), (8, 0, 1), (8, 128, 1)
 
 
 class BandwidthMeter:
     def __init__(self, threads: int) -> None:
-        data, target = reserve(SIZE).view(np.int64), best_target()
+        data, target = reserve(SIZE, threads).view(np.int64), best_target()
         data[:] = 1  # untouched pages would all be one page of zeros
         items = len(data) // ITEM_WORDS
         self._pool = Pool(target, threads)
         calls = [
-            Call(_emit_read, data, np.zeros(items, np.int64), streams=streams, ahead=ahead)
-            for streams, ahead in WAYS
+            Call(_emit_read, data, np.zeros(items, np.int64), streams=streams, ahead=ahead, level=level)
+            for streams, ahead, level in WAYS
         ]
         self._programs = [Program(target, [ParallelLoop([call], count(items))]) for call in calls]
 
@@ -38,11 +39,13 @@ class BandwidthMeter:
         return SIZE / min(seconds)
 
 
-def _emit_read(k: Kernel, data: LongPointer, out: LongPointer, *, streams: int, ahead: int) -> None:
+def _emit_read(
+    k: Kernel, data: LongPointer, out: LongPointer, *, streams: int, ahead: int, level: int
+) -> None:
     seen, data, length = k.zeros(I64, 8), data + k.item * ITEM_WORDS, ITEM_WORDS // streams
     with k.loop(length, step=8) as i:
         for at in (data + stream * length + i for stream in range(streams)):
             if ahead:
-                (at + ahead).prefetch()
+                (at + ahead).prefetch(level)
             seen.set(seen ^ at.load(8))
     out[k.item] = seen.reduce("xor")

@@ -27,7 +27,7 @@ Timer = Callable[[], float]
 class Probe:
     def __init__(self, target: Target, threads: int, size: int) -> None:
         """`size` is in bytes, and must exceed the CPU's caches."""
-        self._memory = reserve(size)
+        self._memory = reserve(size, threads)
         self._memory[:] = FILLER
         self._read = 0  # bytes
         self._pool = Pool(target, threads)

@@ -103,6 +103,7 @@ def test_steps_are_compared_with_the_peers_best_setting(run, model):
     settings = [f"-fa {flash}{repack}" for flash in ("off", "on") for repack in ("", " --no-repack")]
     best = min(times[f"llama.cpp {setting}"] for setting in settings)
     assert report["speedup"]["step"]["4"] == pytest.approx(best / times["tritspec"])
+    assert times[report["best_peer"]["step"]["4"]] == best
     assert re.search(r"4-row step.* \d+\.\d\dx", run("bench", "-m", model, "-p", 16, "-r", 1, *PEER)[1])
 
 

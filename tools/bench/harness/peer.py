@@ -31,14 +31,25 @@ def _library() -> Any:
     return llama_cpp
 
 
-def every_setting(path: Path, threads: int, context: int) -> list["LlamaCpp"]:
-    """Load the model in four ways. Flash attention and repacking each help some figures and harm others."""
-    return [LlamaCpp(path, threads, context, *setting) for setting in product((False, True), (True, False))]
+def every_setting(path: Path, threads: int, context: int, kv: str = "f16") -> list["LlamaCpp"]:
+    """Load the model in four ways. Flash attention and repacking each help some figures and harm others.
+
+    Against our 8-bit KV cache the peer may use its own too, which needs flash attention.
+    """
+    settings = [(*setting, False) for setting in product((False, True), (True, False))]
+    settings += [(True, repack, True) for repack in (True, False) if kv == "q8"]
+    return [LlamaCpp(path, threads, context, *setting) for setting in settings]
 
 
 class LlamaCpp:
     def __init__(
-        self, path: Path, threads: int, context: int, flash_attention: bool, repack: bool = True
+        self,
+        path: Path,
+        threads: int,
+        context: int,
+        flash_attention: bool,
+        repack: bool = True,
+        q8_kv: bool = False,
     ) -> None:
         if path.is_dir():
             raise Error(f"llama.cpp needs a GGUF file, and {path} is a folder: give a .gguf model")
@@ -47,6 +58,9 @@ class LlamaCpp:
         model_settings = library.llama_model_default_params()
         model_settings.use_extra_bufts = repack  # `Llama` has no keyword for it
         settings = {"n_ctx": context, "n_batch": BATCH, "n_threads": threads, "n_threads_batch": threads}
+        if q8_kv:
+            self.name += " -ctk q8_0 -ctv q8_0"
+            settings |= {"type_k": library.GGML_TYPE_Q8_0, "type_v": library.GGML_TYPE_Q8_0}
         try:
             with patch.object(library.llama_cpp, "llama_model_default_params", return_value=model_settings):
                 self._llama = library.Llama(str(path), flash_attn=flash_attention, verbose=False, **settings)

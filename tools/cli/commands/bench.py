@@ -109,7 +109,7 @@ def _steps(
     row_counts = _row_counts(steps.rows)
     context = steps_context(steps.depth, row_counts)
     loaded = _load(flags, progress, context=context, draft="none")
-    peers = every_setting(loaded.files.path, loaded.threads, context) if with_peer else []
+    peers = every_setting(loaded.files.path, loaded.threads, context, flags.kv) if with_peer else []
     return loaded, measure_steps(
         loaded, peers, steps.depth, row_counts, steps.rounds or STEP_ROUNDS, progress
     )
@@ -154,7 +154,9 @@ def _print_steps(report: dict[str, Any]) -> None:
     print_table(["", *report["sides"], *(["speed-up"] if speedup else [])], lines)
     print(
         f"\nDecoding reads {report['step_bytes'] / 1e6:,.0f} MB a token, at {report['bandwidth_share']:.0%} "
-        f"of the best read bandwidth seen, {report['read_bandwidth'] / 1e9:.1f} GB/s."
+        f"of the read bandwidth, {report['read_bandwidth'] / 1e9:.1f} GB/s.\n"
+        f"Prefill runs at {report['peak_share']:.0%} of the CPU's int8 peak, "
+        f"{report['int8_peak'] / 1e9:,.0f} billion multiply-adds a second."
     )
 
 
