@@ -29,6 +29,7 @@ NOT_FOR_KERNELS = {
     "prompts": "--prompts default",
     "limit": "--limit 1",
     "max_tokens": "-n 128",
+    "temperature": "--temp 0.7",
     "ablations": "--ablations",
     "draft": "--draft ngram",
     "draft_model": "-md x",

@@ -13,7 +13,8 @@ from tritspec.tools.bench import scaling, serving
 from tritspec.tools.bench.figures import structured
 from tritspec.tools.bench.harness import peer, race, timing
 from tritspec.tools.bench.harness.peer import LlamaCpp
-from tritspec.tools.bench.harness.peer_drafts import LENGTHS, Contest
+from tritspec.tools.bench.harness.peer_drafts import Contest
+from tritspec.tools.engine.drafting.settings import DraftSettings
 from tritspec.tools.engine.loading import LoadOptions, load
 
 llama_cpp = pytest.importorskip("llama_cpp", reason="llama-cpp-python, the `peer` extra, is not installed")
@@ -71,28 +72,31 @@ def test_what_the_peer_cannot_load_is_an_error(tiny, tmp_path):
 
 @pytest.fixture(scope="module")
 def contest(model):
-    return Contest(load(LoadOptions(model, threads=1, draft_model=model)), context=128, sequence=1)
+    loaded = load(LoadOptions(model, threads=1, draft_model=model))
+    return Contest(loaded, [TOKENS[:52]], max_tokens=40, sequence=1)
 
 
 def test_drafts_change_none_of_the_peers_tokens_and_save_steps(contest, monkeypatch):
-    monkeypatch.setattr(contest, "costs", dict.fromkeys(contest.costs, 1.0))  # so that long drafts pay
+    monkeypatch.setattr(contest, "costs", dict.fromkeys(contest.costs, lambda rows: 1.0))  # long drafts pay
     monkeypatch.setattr(contest, "draft_cost", 0.0)
     prompt = TOKENS[:12]
-    prompt += contest.rehearse(tuple(prompt), 40)  # a tiny model soon repeats itself, so lookup can draft
-    results = race.race(contest.runners(), prompt, 28)
-    plain, lookup, drafted = results.values()
-    assert plain.tokens == lookup.tokens == drafted.tokens == contest.rehearse(tuple(prompt), 28)
+    prompt += contest.plain_run(tuple(prompt), 40).tokens  # it soon repeats itself, so lookup can draft
+    ours = race.OurRunner(race.PLAIN, contest.loaded, DraftSettings(()), 0)
+    expected, plain, lookup, drafted = race.race([ours, *contest.runners()], prompt, 28).values()
+    assert plain.tokens == lookup.tokens == drafted.tokens == expected.tokens
     assert plain.steps == 27
     assert lookup.steps < 27
-    assert drafted.steps == 27 / (1 + LENGTHS[-1])  # the model drafts for itself, so every guess is right
+    assert drafted.steps == 1  # the model drafts for itself, so every guess is right
     assert plain.prefill_seconds == lookup.prefill_seconds < drafted.prefill_seconds
 
 
-def test_the_peer_gets_the_draft_length_that_suits_it_best(contest, monkeypatch):
-    monkeypatch.setattr(contest, "costs", {rows: 10.0 + rows for rows in contest.costs})
-    assert contest.best_length(100, lambda done, length: (length, min(length, 3))) == 3
-    assert contest.best_length(100, lambda done, length: (length, min(length, 3)), draft_cost=1000) == 1
-    assert contest.best_length(100, lambda done, length: (length, 0)) == 1
+def test_the_peer_gets_the_setting_and_the_draft_length_that_suit_it_best(contest, monkeypatch):
+    for_one_row, for_many, *others = contest.costs
+    costs = {for_one_row: lambda rows: 5.0 + 3 * rows, for_many: lambda rows: 11.0 + rows}
+    monkeypatch.setattr(contest, "costs", costs | dict.fromkeys(others, lambda rows: 99.0))
+    assert contest.best_choice(97, lambda done, length: (length, min(length, 3))) == (for_many, 3)
+    assert contest.best_choice(97, lambda done, length: (length, min(length, 3)), 1000) == (for_one_row, 1)
+    assert contest.best_choice(97, lambda done, length: (length, 0)) == (for_one_row, 1)
 
 
 def test_steps_are_compared_with_the_peers_best_setting(run, model):
@@ -135,14 +139,18 @@ def test_each_thread_count_is_compared_with_the_peers_best_setting(model, monkey
 
 
 def test_requests_race_all_three_of_the_peers_ways(run, model):
-    status, output, _ = run("bench", "-m", model, "-md", model, "--limit", 1, "-n", 9, "--json", *PEER)
-    rows = json.loads(output)["mean"]
+    flags = "--limit", 1, "-n", 9, "--temp", 0.001, "--json"
+    status, output, _ = run("bench", "-m", model, "-md", model, *flags, *PEER)
+    report = json.loads(output)
+    rows = report["mean"]
     assert status == 0
     for name in "llama.cpp", "llama.cpp lookup", "llama.cpp draft model":
         assert rows[name]["identical"] == rows[name]["prompts"] > 0
         assert rows[name]["decode_rate"] > 0
     assert rows["llama.cpp"]["tokens_a_step"] == pytest.approx(1)
     assert rows["llama.cpp draft model"]["tokens_a_step"] > 1.5
+    best = max(row["decode_rate"] for name, row in rows.items() if name.startswith("llama.cpp"))
+    assert report["speedup"]["auto"]["all three"] == pytest.approx(rows["auto"]["decode_rate"] / best)
 
 
 def test_the_server_is_compared_with_a_step_of_four_rows(model, monkeypatch, capsys):

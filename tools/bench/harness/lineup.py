@@ -9,7 +9,7 @@ from .race import PLAIN, OurRunner, Runner
 FIXED_SIZES = (3, 7, 15)
 
 
-def our_runners(loaded: Loaded, mode: str, ablations: bool) -> list[Runner]:
+def our_runners(loaded: Loaded, mode: str, ablations: bool, temperature: float = 0.0) -> list[Runner]:
     """Return plain decoding and the chosen mode. A mode that has a draft model also runs without it."""
     chosen = loaded.settings
     alone = replace(chosen, sources=tuple(source for source in chosen.sources if source != "model"))
@@ -24,4 +24,7 @@ def our_runners(loaded: Loaded, mode: str, ablations: bool) -> list[Runner]:
             entries["adapld, no fallback"] = DraftSettings(("adapld",), replace(chosen.adapld, threshold=2))
             entries["adapld, no branches"] = DraftSettings(("adapld",), replace(chosen.adapld, branches=0))
         entries |= {f"{size} nodes": replace(alone, fixed_size=size) for size in FIXED_SIZES}
-    return [OurRunner(name, loaded, settings, i) for i, (name, settings) in enumerate(entries.items())]
+    return [
+        OurRunner(name, loaded, settings, i, temperature)
+        for i, (name, settings) in enumerate(entries.items())
+    ]

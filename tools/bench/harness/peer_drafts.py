@@ -1,29 +1,28 @@
 """Runs llama.cpp as a runner: plain, with prompt lookup, and with a draft model.
 
-It gets every advantage that we can give it. It uses the flash-attention setting that decodes faster. For
-each prompt it uses the draft length that would be fastest on the answer, which a rehearsal finds out.
+It gets every advantage that we can give it. Its plain run comes first, and shows the answer. Each of the
+others then takes the attention setting, the repacking and the draft length that are fastest on that answer.
 """
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
-from pathlib import Path
-from statistics import median
-
-import numpy as np
+from functools import cache, lru_cache
+from itertools import product
+from statistics import mean
 
 from ....backends.contract import MAX_ROWS
+from ....refimpl.arithmetic import Floats
 from ....refimpl.kv import chain
-from ...engine.drafting.settings import DraftSettings
+from ....refimpl.sampling import random_word
 from ...engine.loading import Loaded
 from ...engine.ngram.store import NgramSession, NgramStore
 from ...engine.scheduling.overlap import common_length
 from .peer import LlamaCpp
-from .race import OurRunner, Run, race
-from .timing import seconds
+from .peer_settings import MOST_ROWS, TIMED_ROWS, Setting, open_settings, step_costs
+from .race import Run, seed_for
+from .timing import seconds, settle
 
-LENGTHS = range(1, 9)
-DEPTH = 256  # tokens of context at which its steps are timed
+LENGTHS = (1, 2, 3, 4, 5, 7, 11, 15, 23, MOST_ROWS - 1)  # from 7 on, those that fill its tiles
 PLAIN = "llama.cpp"
 
 Draft = Callable[[list[int], int], list[int]]  # (the tokens so far, the most to draft)
@@ -32,34 +31,99 @@ Draft = Callable[[list[int], int], list[int]]  # (the tokens so far, the most to
 class Contest:
     """Holds what the runners share. A prompt is read once; each gets a copy and is charged the time."""
 
-    def __init__(self, loaded: Loaded, context: int, sequence: int) -> None:
+    def __init__(
+        self,
+        loaded: Loaded,
+        prompts: Sequence[list[int]],
+        max_tokens: int,
+        sequence: int,
+        temperature: float = 0.0,
+    ) -> None:
         self.loaded = loaded
         self._sequence = sequence
-        self._context = context
-        both = {flash: self._open(loaded.files.path, flash) for flash in (False, True)}
-        self._flash = min(both, key=lambda flash: _step_seconds(both[flash], [1])[1])
-        self.reader = both[self._flash]
-        self.costs = _step_seconds(self.reader, range(1, LENGTHS.stop + 1))
-        self.drafter = self._open(loaded.draft_path, self._flash) if loaded.draft_path else None
-        self.draft_cost = _step_seconds(self.drafter, [1])[1] if self.drafter else 0.0
-        self.read = lru_cache(maxsize=1)(self._read)
-        self.rehearse = lru_cache(maxsize=1)(self._rehearse)
-
-    def _open(self, path: Path, flash: bool) -> LlamaCpp:
-        return LlamaCpp(path, self.loaded.threads, max(self._context, DEPTH) + 2 * LENGTHS.stop, flash)
+        self._temperature = temperature
+        self._sample = loaded.backend.all_kernels["sample"]
+        self._context = max(map(len, prompts)) + max_tokens + MOST_ROWS
+        depth = round(mean(map(len, prompts)) + max_tokens / 2)
+        self._readers = open_settings(loaded.files.path, loaded.threads, self._context)
+        self.costs = step_costs(self._readers, depth, TIMED_ROWS)
+        self.drafter = None
+        self.draft_cost = 0.0
+        if loaded.draft_path:
+            drafters = open_settings(loaded.draft_path, loaded.threads, self._context)
+            times = {setting: cost(1) for setting, cost in step_costs(drafters, depth, (1,)).items()}
+            self.drafter = drafters[min(times, key=times.__getitem__)]
+            self.draft_cost = min(times.values())
+        self._model_of = cache(self._open)
+        self._reads = {flash: lru_cache(maxsize=1)(self._read) for flash in (False, True)}
+        self.plain_run = lru_cache(maxsize=1)(self._plain_run)
 
     def runners(self) -> list["PeerRunner"]:
-        kinds = [PeerRunner, LookupRunner, *([DraftModelRunner] if self.drafter else [])]
-        return [kind(self, self._open(self.loaded.files.path, self._flash)) for kind in kinds]
+        return [PeerRunner(self), LookupRunner(self), *([DraftModelRunner(self)] if self.drafter else [])]
 
-    def _read(self, prompt: tuple[int, ...]) -> tuple[int, float]:
+    def _open(self, _runner: str, setting: Setting) -> LlamaCpp:
+        """Load the model for one runner, and touch its weights before a step is timed."""
+        model = LlamaCpp(self.loaded.files.path, self.loaded.threads, self._context, *setting)
+        model.run([0], 0)
+        return model
+
+    def _read(self, reader: LlamaCpp, prompt: tuple[int, ...]) -> tuple[int, float]:
         """Return the first token, and the seconds that it took."""
         start = time.perf_counter()
-        return int(np.argmax(self.reader.run(prompt, 0)[0])), time.perf_counter() - start
+        return self._choose(reader.run(prompt, 0)[0], seed_for(prompt), 0), time.perf_counter() - start
 
-    def _rehearse(self, prompt: tuple[int, ...], max_tokens: int) -> list[int]:
-        runner = OurRunner("rehearsal", self.loaded, DraftSettings(("lookup",)), self._sequence)
-        return race([runner], list(prompt), max_tokens)[runner.name].tokens
+    def _choose(self, logits: Floats, seed: int, position: int) -> int:
+        if not self._temperature:
+            return int(logits.argmax())
+        return int(self._sample(logits, random_word(seed, 0, position), self._temperature))
+
+    def _plain_run(self, prompt: tuple[int, ...], max_tokens: int) -> Run:
+        result = Run()
+        setting = min(self.costs, key=lambda setting: self.costs[setting](1))
+        for _ in self.decode(PLAIN, setting, list(prompt), max_tokens, result, lambda tokens, most: [], 0):
+            pass
+        settle()
+        return result
+
+    def decode(
+        self,
+        runner: str,
+        setting: Setting,
+        prompt: list[int],
+        max_tokens: int,
+        result: Run,
+        draft: Draft,
+        length: int,
+    ) -> Iterator[None]:
+        """Decode into `result` with drafts of up to `length` tokens, and yield after each step."""
+        flash = setting.flash_attention
+        alike = Setting(flash, repack=True), Setting(flash, repack=False)
+        reader = self._readers[min(alike, key=lambda setting: self.costs[setting](MOST_ROWS))]
+        first, reading = self._reads[flash](reader, tuple(prompt))
+        result.prefill_seconds += reading
+        target = self._model_of(runner, setting)
+        target.copy_cache_from(reader)
+        seed = seed_for(prompt)
+        fresh = [first]
+        while True:
+            for token in fresh:
+                if token in self.loaded.files.end_tokens:
+                    return
+                result.tokens.append(token)
+            if len(result.tokens) >= max_tokens:
+                return
+            yield
+            tokens = prompt + result.tokens
+            start = time.perf_counter()
+            guesses = draft(tokens, min(length, max_tokens - len(result.tokens) - 1))
+            result.draft_seconds += time.perf_counter() - start
+            fresh = []
+            for logits in target.run([tokens[-1], *guesses], len(tokens) - 1, True):
+                fresh.append(self._choose(logits, seed, len(result.tokens) + len(fresh)))
+                if fresh != guesses[: len(fresh)]:
+                    break
+            result.decode_seconds += time.perf_counter() - start
+            result.steps += 1
 
     def draft_model_choices(self, tokens: list[int], first: int) -> list[int]:
         """Return what the draft model would take after each of the tokens from `first` on."""
@@ -73,102 +137,86 @@ class Contest:
         model.cache.truncate(self._sequence, 0)
         return choices
 
-    def best_length(
+    def best_choice(
         self, answer: int, outcome: Callable[[int, int], tuple[int, int]], draft_cost: float = 0
-    ) -> int:
-        """Find the draft length that would be fastest on an answer of this many tokens.
+    ) -> tuple[Setting, int]:
+        """Find the setting and the draft length that would be fastest on an answer of this many tokens.
 
         `outcome(tokens so far, length)` gives how many tokens would be drafted, and how many accepted.
         """
 
-        def total_seconds(length: int) -> float:
+        def total_seconds(choice: tuple[Setting, int]) -> float:
+            setting, length = choice
             done = 1
             total = 0.0
             while done < answer:
-                drafted, accepted = outcome(done, length)
+                drafted, accepted = outcome(done, min(length, answer - done))
                 done += 1 + accepted
-                total += self.costs[1 + drafted] + drafted * draft_cost
+                total += self.costs[setting](1 + drafted) + drafted * draft_cost
             return total
 
-        return min(LENGTHS, key=total_seconds)
+        return min(product(self.costs, LENGTHS), key=total_seconds)
 
 
 class PeerRunner:
+    """Reports the plain run, which the contest makes in one piece before any that drafts."""
+
     name = PLAIN
     plain = PLAIN
     keeps_spinning = True
 
-    def __init__(self, contest: Contest, target: LlamaCpp) -> None:
+    def __init__(self, contest: Contest) -> None:
         self.contest = contest
-        self._target = target
-
-    def prepare(self, prompt: list[int], max_tokens: int, result: Run) -> tuple[Draft, int]:
-        """Return the way to draft for this prompt, and the draft length."""
-        return lambda tokens, most: [], 0
 
     def run(self, prompt: list[int], max_tokens: int, result: Run) -> Iterator[None]:
-        first, result.prefill_seconds = self.contest.read(tuple(prompt))
-        self._target.copy_cache_from(self.contest.reader)
-        draft, length = self.prepare(prompt, max_tokens, result)
-        fresh = [first]
-        ends = self.contest.loaded.files.end_tokens
-        while True:
-            for token in fresh:
-                if token in ends:
-                    return
-                result.tokens.append(token)
-            if len(result.tokens) >= max_tokens:
-                return
-            yield
-            tokens = prompt + result.tokens
-            start = time.perf_counter()
-            guesses = draft(tokens, min(length, max_tokens - len(result.tokens) - 1))
-            result.draft_seconds += time.perf_counter() - start
-            choices = [
-                int(np.argmax(row)) for row in self._target.run([tokens[-1], *guesses], len(tokens) - 1, True)
-            ]
-            fresh = choices[: 1 + common_length(guesses, choices)]
-            result.decode_seconds += time.perf_counter() - start
-            result.steps += 1
+        vars(result).update(vars(self.contest.plain_run(tuple(prompt), max_tokens)))
+        yield
 
 
 class LookupRunner(PeerRunner):
-    """Drafts by llama.cpp's n-gram rule, with our faster implementation of it."""
+    """Drafts by llama.cpp's n-gram rule, with our faster implementation. It learns from earlier answers."""
 
     name = "llama.cpp lookup"
 
-    def prepare(self, prompt: list[int], max_tokens: int, result: Run) -> tuple[Draft, int]:
-        loaded = self.contest.loaded
-        answer = self.contest.rehearse(tuple(prompt), max_tokens)
-        store = NgramStore(loaded.backend, loaded.files.tokenizer, loaded.ngram_static)
+    def __init__(self, contest: Contest) -> None:
+        super().__init__(contest)
+        loaded = contest.loaded
+        self._store = NgramStore(loaded.backend, loaded.files.tokenizer, loaded.ngram_static)
 
-        def drafting(session: NgramSession, known: int) -> Draft:
-            def draft(tokens: list[int], most: int) -> list[int]:
-                nonlocal known
-                session.extend(tokens[known:])
-                known = len(tokens)
-                return [drafted.token for drafted in session.draft(most)]
-
-            return draft
-
-        rehearsed = drafting(store.start(prompt), len(prompt))
+    def run(self, prompt: list[int], max_tokens: int, result: Run) -> Iterator[None]:
+        answer = self.contest.plain_run(tuple(prompt), max_tokens).tokens
+        rehearsed = _drafting(self._store.start(prompt), len(prompt))
         drafts = [rehearsed(prompt + answer[:done], LENGTHS[-1]) for done in range(len(answer))]
 
         def outcome(done: int, length: int) -> tuple[int, int]:
             return len(drafts[done][:length]), common_length(drafts[done][:length], answer[done:])
 
-        return drafting(store.start(prompt), len(prompt)), self.contest.best_length(len(answer), outcome)
+        setting, length = self.contest.best_choice(len(answer), outcome)
+        session = self._store.start(prompt)
+        draft = _drafting(session, len(prompt))
+        yield from self.contest.decode(self.name, setting, prompt, max_tokens, result, draft, length)
+        session.finish()
+
+
+def _drafting(session: NgramSession, known: int) -> Draft:
+    def draft(tokens: list[int], most: int) -> list[int]:
+        nonlocal known
+        session.extend(tokens[known:])
+        known = len(tokens)
+        return [drafted.token for drafted in session.draft(most)]
+
+    return draft
 
 
 class DraftModelRunner(PeerRunner):
     name = "llama.cpp draft model"
 
-    def prepare(self, prompt: list[int], max_tokens: int, result: Run) -> tuple[Draft, int]:
+    def run(self, prompt: list[int], max_tokens: int, result: Run) -> Iterator[None]:
         drafter = self.contest.drafter
-        answer = self.contest.rehearse(tuple(prompt), max_tokens)
+        answer = self.contest.plain_run(tuple(prompt), max_tokens).tokens
         assert drafter
         choices = self.contest.draft_model_choices(prompt + answer, len(prompt) - 1)
-        result.prefill_seconds += seconds(drafter.run, prompt, 0)
+        result.prefill_seconds = seconds(drafter.run, prompt, 0)
         held = list(prompt)
 
         def draft(tokens: list[int], most: int) -> list[int]:
@@ -177,17 +225,22 @@ class DraftModelRunner(PeerRunner):
             for _ in range(most):
                 shared = common_length(held, (tokens + guesses)[:-1])
                 held = tokens + guesses
-                guesses.append(int(np.argmax(drafter.run(held[shared:], shared)[0])))
+                guesses.append(int(drafter.run(held[shared:], shared)[0].argmax()))
             return guesses
 
         def outcome(done: int, length: int) -> tuple[int, int]:
             return length, common_length(choices[done : done + length], answer[done:])
 
-        return draft, self.contest.best_length(len(answer), outcome, self.contest.draft_cost)
+        setting, length = self.contest.best_choice(len(answer), outcome, self.contest.draft_cost)
+        yield from self.contest.decode(self.name, setting, prompt, max_tokens, result, draft, length)
 
 
-def _step_seconds(model: LlamaCpp, row_counts: Sequence[int]) -> dict[int, float]:
-    """Time a step of each row count. The steps follow each other with no pause, as they do in decoding."""
-    model.run([0] * DEPTH, 0)
-    rounds = [{rows: seconds(model.run, [0] * rows, DEPTH, True) for rows in row_counts} for _ in range(3)]
-    return {rows: median(times[rows] for times in rounds) for rows in row_counts}
+def speedups(figures: dict[str, dict[str, float]]) -> dict[str, dict[str, float]]:
+    """Set each of our runners' decoding against the peer's best, without its draft model and with it."""
+    rates = {name: row["decode_rate"] for name, row in figures.items()}
+    alone = max(rates[PLAIN], rates[LookupRunner.name])
+    bests = {"plain and lookup": alone}
+    if DraftModelRunner.name in rates:
+        bests["all three"] = max(alone, rates[DraftModelRunner.name])
+    ours = [name for name in rates if not name.startswith(PLAIN)]
+    return {name: {kind: rates[name] / best for kind, best in bests.items() if best} for name in ours}

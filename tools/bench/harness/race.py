@@ -35,22 +35,24 @@ class Runner(Protocol):
     keeps_spinning: bool  # whether its threads go on spinning after its turn
 
     def run(self, prompt: list[int], max_tokens: int, result: Run) -> Iterator[None]:
-        """Decode greedily into `result`, and yield after each step."""
+        """Decode into `result`, and yield after each step."""
 
 
 class OurRunner:
     plain = PLAIN
     keeps_spinning = False
 
-    def __init__(self, name: str, loaded: Loaded, settings: DraftSettings, sequence: int) -> None:
+    def __init__(
+        self, name: str, loaded: Loaded, settings: DraftSettings, sequence: int, temperature: float = 0.0
+    ) -> None:
         self.name = name
+        self._temperature = temperature
         self._loaded = loaded
         self._scheduler = loaded.with_settings(settings).scheduler([sequence])
 
     def run(self, prompt: list[int], max_tokens: int, result: Run) -> Iterator[None]:
-        request = Request(
-            prompt, SamplingParams(max_tokens), self._loaded.files, self._loaded.target.plan.context
-        )
+        params = SamplingParams(max_tokens, self._temperature, seed=seed_for(prompt))
+        request = Request(prompt, params, self._loaded.files, self._loaded.target.plan.context)
         self._scheduler.waiting.append(request)
         while not self._scheduler.idle:
             self._scheduler.step()
@@ -64,6 +66,11 @@ class OurRunner:
         result.decode_seconds = stats.decode_seconds
         result.draft_seconds = stats.draft_seconds
         result.steps = stats.decode_steps
+
+
+def seed_for(prompt: Sequence[int]) -> int:
+    """Give all runners of a prompt the same noise, and another prompt other noise."""
+    return sum(prompt)
 
 
 def chat_prompt(loaded: Loaded, text: str) -> list[int]:

@@ -119,20 +119,23 @@ def _requests(
     flags: ModelFlags, requests: RequestFlags, with_peer: bool, progress: "Progress"
 ) -> tuple["Loaded", dict[str, Any]]:
     from ...bench.harness.lineup import our_runners
-    from ...bench.harness.peer_drafts import Contest
+    from ...bench.harness.peer_drafts import Contest, speedups
     from ...bench.harness.race import chat_prompt, measure_tasks
     from ...bench.harness.workload import DEFAULT_WORKLOAD, read_workload
+    from ...engine.params import SamplingParams
 
     prompts = requests.prompts
     if prompts is None or str(prompts) == "default":
         prompts = DEFAULT_WORKLOAD
     tasks = read_workload(prompts, requests.limit)
+    SamplingParams(temperature=requests.temperature)  # refuses a bad one before the model is loaded
     loaded = _load(flags, progress)
-    runners = our_runners(loaded, requests.draft, requests.ablations)
+    runners = our_runners(loaded, requests.draft, requests.ablations, requests.temperature)
     if with_peer:
-        longest = max(len(chat_prompt(loaded, text)) for texts in tasks.values() for text in texts)
-        runners += Contest(loaded, longest + requests.max_tokens, sequence=len(runners)).runners()
-    return loaded, measure_tasks(loaded, runners, tasks, requests.max_tokens, progress)
+        encoded = [chat_prompt(loaded, text) for texts in tasks.values() for text in texts]
+        runners += Contest(loaded, encoded, requests.max_tokens, len(runners), requests.temperature).runners()
+    report = measure_tasks(loaded, runners, tasks, requests.max_tokens, progress)
+    return loaded, report | ({"speedup": speedups(report["mean"])} if with_peer else {})
 
 
 def _print_steps(report: dict[str, Any]) -> None:
@@ -178,3 +181,7 @@ def _print_requests(report: dict[str, Any]) -> None:
         ],
     )
     print("\nGains are over our plain decoding. Identical: to the same engine's plain output.")
+    for name, ratios in report.get("speedup", {}).items():
+        print(
+            f"{name}:", ", ".join(f"{ratio:.2f}x the peer's best of {kind}" for kind, ratio in ratios.items())
+        )

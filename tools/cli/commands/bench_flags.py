@@ -62,6 +62,9 @@ class RequestFlags:
     max_tokens: Annotated[
         int, Option("-n", "--n-predict", min=2, help="Tokens of each answer.", rich_help_panel=_REQUESTS)
     ] = 128
+    temperature: Annotated[
+        float, Option("--temp", "--temperature", help="0 is greedy.", rich_help_panel=_REQUESTS)
+    ] = 0.0
     ablations: Annotated[
         bool,
         Option(
