@@ -3,7 +3,7 @@
     python -m tritspec.tools.bench.replay MODEL DRAFT_MODEL PROMPTS.jsonl
 
 sweeps AdaPLD's settings, then fits the cue weights and prints them as tools/engine/drafting/priors.json.
-A recording holds only the rows that were right, so a replay understates what recycling learns.
+A replay's rejected rows are those of the recorded run, whatever tree the planner chose.
 """
 
 import json
@@ -17,22 +17,26 @@ from typing import Any
 
 from ...backends.registry import load_models
 from ...refimpl import adapld
-from ...refimpl.acceptance import Guess, Weights, learn
+from ...refimpl.acceptance import Guess, Weights
 from ...refimpl.costs import StepCosts
 from ..engine.drafting.adapld import taps
-from ..engine.drafting.settings import ADAPLD_PAYS_FROM, MODES, DraftSettings, settings_for
+from ..engine.drafting.drafter import Verified
+from ..engine.drafting.settings import ADAPLD_PAYS_FROM, Beliefs, DraftSettings, settings_for
 from ..engine.drafting.speculator import Speculator
 from ..engine.loading import Loaded, LoadOptions, load
 from ..engine.ngram.store import NgramStore
 from ..engine.params import SamplingParams
 from ..engine.request import Request
 from ..engine.scheduling.scheduler import Scheduler
-from .figures.recording import Playback, Recording, trace
+from .figures.fitting import Example, fit_weights
+from .figures.recording import Playback, Recording, Strays, strays_of, trace
 from .figures.script import run_script
-from .harness.race import OurRunner, chat_prompt, race
+from .harness.race import chat_prompt
 from .harness.workload import read_workload
 
 MAX_TOKENS = 128
+RECORDED_NODES = 7
+FITTED = ("lookup", "ngram", "adapld", "recycled", "model")
 SWEEP: dict[str, Sequence[Any]] = {
     "depth": (0.1, 0.3, 0.5, 0.7, 0.9),
     "threshold": (0.3, 0.5, 0.7, 0.9, 2.0),
@@ -40,24 +44,35 @@ SWEEP: dict[str, Sequence[Any]] = {
     "branches": (0, 1, 2, 4, 8),
     "confident": (0.0, 0.5, 0.7, 0.9),
 }
-# Seconds, as SmolLM2-1.7B and 135M in Q4_0 take them on two cores: (memory, each row), and the head alone.
-TARGET_COSTS = (0.038, 0.0115)
-DRAFT_COSTS = (0.0042, 0.0011)
-HEAD_SECONDS = 0.003
+# Seconds of SmolLM2-1.7B and 135M in Q4_0, on two Zen 5 cores: (memory, each row), and the head alone.
+TARGET_COSTS = (0.021, 0.0030)
+DRAFT_COSTS = (0.0028, 0.0004)
+HEAD_SECONDS = 0.002
 
 
 def record(loaded: Loaded, tasks: dict[str, list[str]]) -> list[Recording]:
     assert loaded.draft_model
     tapped = tuple(taps(adapld.Settings(depth), loaded.target.config.layers)[0] for depth in SWEEP["depth"])
     (target,) = load_models(loaded.backend, [replace(loaded.target.plan, taps=tapped)], loaded.threads)
-    runner = OurRunner("greedy", loaded, DraftSettings(("lookup",)), sequence=1)
+    strays: Strays = {}
+
+    class Recorder(Speculator):
+        def observe(self, sequence: int, step: Verified) -> None:
+            strays.update(strays_of(step))
+            super().observe(sequence, step)
+
+    settings = DraftSettings(("lookup", "recycled"), fixed_size=RECORDED_NODES)
+    scheduler = Scheduler(loaded.target, Recorder(settings, loaded.target, None, None), [1])
     recordings = []
     for task, texts in tasks.items():
         for prompt in (chat_prompt(loaded, text) for text in texts):
-            tokens = prompt + race([runner], prompt, MAX_TOKENS)[runner.name].tokens
-            recordings.append(
-                Recording(task, prompt, tokens, trace(target, tokens), trace(loaded.draft_model, tokens))
-            )
+            request = Request(prompt, SamplingParams(MAX_TOKENS), loaded.files, target.plan.context)
+            scheduler.waiting.append(request)
+            while not scheduler.idle:
+                scheduler.step()
+            traces = trace(target, request.tokens), trace(loaded.draft_model, request.tokens)
+            recordings.append(Recording(task, prompt, request.tokens, *traces, dict(strays)))
+            strays.clear()
     return recordings
 
 
@@ -74,21 +89,21 @@ class FixedCosts(StepCosts):
         self.total += self.seconds(rows)
 
 
-Example = tuple[list[Guess], int]
-
-
 def replay(
     loaded: Loaded, recordings: Sequence[Recording], settings: DraftSettings
-) -> tuple[dict[str, float], list[Example]]:
-    """Return each task's gain over plain decoding, and every guess that was put to the test."""
+) -> tuple[dict[str, float], dict[bool, list[Example]]]:
+    """Return each task's gain in decoding, and the tested guesses by whether the draft model had a say."""
     assert loaded.draft_model
     model = Playback(loaded.target, tap=SWEEP["depth"].index(settings.adapld.depth))
-    draft_model = Playback(loaded.draft_model, stand_ins=True)
-    examples = []
+    draft_model = Playback(loaded.draft_model)
+    examples: dict[bool, list[Example]] = {False: [], True: []}
 
     class Listener(Speculator):
+        def observe(self, sequence: int, step: Verified) -> None:
+            super().observe(sequence, recording.with_strays(step))
+
         def learn(self, guesses: list[Guess], truth: int, weights: Weights) -> None:
-            examples.append((guesses, truth))
+            examples[any(guess.cue.startswith("model") for guess in guesses)].append((guesses, truth))
             super().learn(guesses, truth, weights)
 
     speculator = Listener(settings, model, NgramStore(loaded.backend, loaded.files.tokenizer), draft_model)
@@ -120,11 +135,9 @@ def fit(loaded: Loaded, recordings: Sequence[Recording], settings: DraftSettings
     """Fit the weights and replay by turns, since the weights decide which nodes get tested."""
     for _ in range(2):
         _, examples = replay(loaded, recordings, settings)
-        weights: Weights = {}
-        for rate in 0.3, 0.2, 0.1, 0.05, 0.03, 0.02, 0.01, 0.005:
-            for guesses, truth in random.Random(0).sample(examples, len(examples)):
-                learn(guesses, truth, weights, rate)
-        settings = replace(settings, weights={cue: round(weights[cue], 2) for cue in sorted(weights)})
+        settings = replace(
+            settings, weights=Beliefs(fit_weights(examples[False]), fit_weights(examples[True]))
+        )
     return settings
 
 
@@ -149,8 +162,12 @@ def main(model: str, draft_model: str, prompts: str) -> None:
     autos = (
         settings_for("auto", has, size).sources for has in (False, True) for size in (0, ADAPLD_PAYS_FROM)
     )
-    teams = [*((source,) for source in MODES["auto"]), *autos]
-    print(json.dumps({"+".join(t): tuned("+".join(t), DraftSettings(t)).weights for t in teams}, indent=1))
+    tables = {}
+    for team in *((source,) for source in FITTED), *autos:
+        beliefs = tuned("+".join(team), DraftSettings(team)).weights
+        assert beliefs
+        tables["+".join(team)] = beliefs.asked if "model" in team else beliefs.unasked
+    print(json.dumps(tables, indent=1))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import tiny_models
@@ -31,7 +32,7 @@ def test_a_replay_finds_nothing_in_no_drafter_and_much_in_a_perfect_one(tiny, pr
     loaded = load(LoadOptions(tiny, draft_model=tiny))
     recordings = replay.record(loaded, read_workload(prompts))
     gains, examples = replay.replay(loaded, recordings, DraftSettings(()))
-    assert (gains, examples) == (pytest.approx({"chat": 1, "qa": 1}), [])
+    assert (gains, examples) == (pytest.approx({"chat": 1, "qa": 1}), {False: [], True: []})
     gains, _ = replay.replay(loaded, recordings, replay.fit(loaded, recordings, DraftSettings(("model",))))
     assert min(gains.values()) > 1.3
 
@@ -39,7 +40,7 @@ def test_a_replay_finds_nothing_in_no_drafter_and_much_in_a_perfect_one(tiny, pr
 def test_the_script_fits_every_table_that_is_shipped(tiny, prompts, capsys, monkeypatch):
     monkeypatch.setattr(replay, "MAX_TOKENS", 4)
     replay.main(tiny, tiny, prompts)
-    shipped = json.loads(settings.files(settings.__package__).joinpath("priors.json").read_bytes())
+    shipped = json.loads(Path(settings.__file__).with_name("priors.json").read_bytes())
     assert list(json.loads(capsys.readouterr().out)) == list(shipped)
 
 

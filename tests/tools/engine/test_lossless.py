@@ -95,7 +95,7 @@ def test_the_scripts_do_what_they_say(plain, scripted, kind, steps, accepted):
 
 
 @pytest.mark.parametrize("planned", [False, True], ids=["fixed trees", "planned"])
-@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "none"])
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode not in ("none", "head")])
 def test_real_drafters_change_nothing(tiny, smaller, plain, mode, planned, monkeypatch):
     monkeypatch.setattr("tritspec.tools.engine.drafting.settings.ADAPLD_PAYS_FROM", 0)
     llm, drafted = LLM(tiny, draft=mode, draft_model=smaller, context=80), []

@@ -3,12 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....backends.contract import Outputs
 from ....refimpl.acceptance import Guess
 from ....refimpl.tree import Path, Tree
+
+Choices = list[tuple[int, float]]  # tokens, best first, with their shares of the probability among just those
 
 
 class Verified(NamedTuple):
@@ -16,7 +18,7 @@ class Verified(NamedTuple):
 
     position: int  # of its first row
     kept: list[int]  # the rows that were committed, which index `outputs.hidden`
-    tree: Tree | None  # None in the middle of a prompt
+    tree: Tree | None  # None in the middle of a prompt, and while the drafters rest
     path: list[int]  # the accepted nodes, which index `outputs.logits` and `outputs.top`
     emitted: list[int]
     outputs: Outputs
@@ -25,11 +27,13 @@ class Verified(NamedTuple):
 class Drafter(ABC):
     """Guesses the next tokens of one request."""
 
+    is_sure = False  # of its last guesses, so that the drafters after it need not be asked
+
     @abstractmethod
     def guesses(self, path: Path) -> Sequence[Guess]:
         """Guess what may follow the request's tokens and then `path`.
 
-        A path's parent is always asked first.
+        It may not have been asked about the path's parent, if a drafter before it was sure there.
         """
 
     @abstractmethod
@@ -44,13 +48,20 @@ def level(value: float, edges: Sequence[float]) -> int:
     return bisect(edges, value)
 
 
-def top_choices(outputs: Outputs) -> Iterator[list[tuple[int, float]]]:
-    """Yield each row's likeliest tokens, with their shares of the probability among just those.
+def top_choices(outputs: Outputs, least: float, temperature: float = 1.0) -> list[Choices]:
+    """List each row's likeliest tokens, down to `least` times the probability of the best.
 
     A step leaves the CPU's caches cold, and then a few floats are quicker in Python than in NumPy.
     """
+    logit = outputs.logits.item
+    rows = []
     for row, tokens in enumerate(outputs.top.tolist()):
-        logits = [outputs.logits.item(row, token) for token in tokens]
-        odds = [math.exp(logit - logits[0]) for logit in logits]
+        best = logit(row, tokens[0])
+        odds = []
+        for token in tokens:
+            if not (odd := math.exp((logit(row, token) - best) / temperature)) >= least:  # or it is NaN
+                break
+            odds.append(odd)
         total = sum(odds)
-        yield [(token, odd / total) for token, odd in zip(tokens, odds, strict=True)]
+        rows.append([(token, odd / total) for token, odd in zip(tokens, odds, strict=False)])
+    return rows

@@ -11,7 +11,7 @@ from ....refimpl.kv import Row
 from ....refimpl.norm import rms_norm
 from ....refimpl.tree import Path
 from .drafter import Verified
-from .model import ModelDrafter
+from .model import MAX_LAG, ModelDrafter
 
 
 class HeadDrafter(ModelDrafter):
@@ -42,6 +42,11 @@ class HeadDrafter(ModelDrafter):
         states = rms_norm(step.outputs.hidden[-1][step.kept], self._gain, self._model.config.norm_epsilon)
         self._true |= enumerate(states, step.position)
         super().observe(step)
+        # The head is cheap and the states are large, so it keeps up whether or not it will be asked.
+        length = step.position + len(step.kept)
+        if len(step.kept) > len(step.path) or self.unread(length) > MAX_LAG:
+            while self.unread(min(length, self._model.cache.context)):
+                self.read(length)
         read = self._model.cache.length(self._sequence)
         self._true = {position: state for position, state in self._true.items() if position >= read}
 

@@ -4,18 +4,18 @@ A good draft saves rows, and that shows in the time taken. So a table that one c
 tell another about that text.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from ....refimpl.acceptance import Weights
 from ..ngram.dynamic import DYNAMIC_LIMIT
 from ..ngram.store import NgramStore
 from ..scheduling.origin import LOCAL, Origin
 from .recycled import TABLE_LIMIT, Table
-from .settings import DraftSettings
+from .settings import Beliefs, DraftSettings
 
 MAX_SCOPES = 64
+RECENT_ANSWERS = 4
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,9 @@ class ScopeTables:
     """Holds what the drafters have learnt in one scope."""
 
     ngrams: NgramStore | None
-    weights: dict[bool, Weights]  # by whether a request is greedy, since guesses fare worse under sampling
-    recycled: Table = field(default_factory=dict)
+    weights: dict[bool, Beliefs]  # by whether a request is greedy, since guesses fare worse under sampling
+    recycled: Table = field(default_factory=Table)
+    answer_steps: deque[int] = field(default_factory=lambda: deque(maxlen=RECENT_ANSWERS))
 
 
 class Scopes:
@@ -57,6 +58,6 @@ class Scopes:
         own_ngrams = [each.ngrams for each in tables if each.ngrams and each.ngrams is not self._ngrams]
         return (
             len(tables) > MAX_SCOPES
-            or sum(len(each.recycled) for each in tables) > TABLE_LIMIT
+            or sum(len(each.recycled.choices) for each in tables) > TABLE_LIMIT
             or sum(store.size() for store in own_ngrams) > DYNAMIC_LIMIT
         )

@@ -9,86 +9,124 @@ from ..request import Request
 from .drafter import Drafter, Verified
 from .grammar import FORCED, GrammarDrafter
 from .model import ModelDrafter
+from .scopes import ScopeTables
 
-# The chance that a draft model's guess is given before it is asked. In replays, 0.8 to 1 did equally well.
-ASSUMED_CHANCE = 0.9
+# The tokens that asking a draft model is expected to bring, at a certain node below which nothing is known.
+# It counts those of the deeper nodes that the answer opens up.
+ASKING_BRINGS = 1.1
+SETTLED = 0.9  # a guess with this chance needs no second opinion
+PATIENCE = 2  # steps in a row whose drafts do not pay, before the drafters rest
+LONGEST_REST = 16  # steps
 
 
 class Session:
-    def __init__(self, request: Request, drafters: list[Drafter], weights: Weights) -> None:
+    def __init__(self, request: Request, drafters: list[Drafter], tables: ScopeTables) -> None:
         self.request = request
         self.drafters = drafters
-        self.weights = weights
-        self._model = next((drafter for drafter in drafters if isinstance(drafter, ModelDrafter)), None)
+        self.tables = tables
+        self.model = next((drafter for drafter in drafters if isinstance(drafter, ModelDrafter)), None)
+        self._beliefs = tables.weights[request.params.temperature == 0]
         self._grammar = next((drafter for drafter in drafters if isinstance(drafter, GrammarDrafter)), None)
         self._guesses: dict[Path, list[Guess]] = {}
+        self._with_model: dict[Path, list[Guess]] = {}  # where the draft model has been asked
         self._chances: dict[Path, Mapping[int, float]] = {}
+        self._fruitless = 0
+        self.resting = 0  # the steps that are still to have no drafts
 
     def children(self, path: Path) -> Mapping[int, float]:
         """Return each token that is guessed to follow `path`, with its chance."""
-        if not self._may_grow(path):
-            return {}
         if path not in self._chances:
-            self._set_guesses(path, [guess for drafter in self.drafters for guess in drafter.guesses(path)])
+            if not self._may_grow(path):
+                return {}
+            guesses: list[Guess] = []
+            for drafter in self.drafters:
+                guesses += drafter.guesses(path)
+                if drafter.is_sure:
+                    break
+            self._guesses[path] = self._weigh(path, guesses, self._beliefs.unasked)
         return self._chances[path]
 
     def _may_grow(self, path: Path) -> bool:
         """Tell whether the request has room for a child of `path`, and for the token after that."""
         return len(self.request.tokens) + len(path) + 1 < self.request.limit
 
-    def _set_guesses(self, path: Path, guesses: list[Guess]) -> None:
+    def _weigh(self, path: Path, guesses: list[Guess], weights: Weights) -> list[Guess]:
+        """Set the chances below a node, and return the guesses that are possible there."""
         if self._grammar:
             guesses = self._grammar.possible(path, guesses)
-        self._guesses[path] = guesses
-        forced = _forced(guesses)
-        self._chances[path] = {forced.token: 1.0} if forced else chances(guesses, self.weights)
+        forced = self._forced(guesses)
+        self._chances[path] = {forced.token: 1.0} if forced else chances(guesses, weights)
+        return guesses
 
-    def consult_model(self, nodes: Sequence[Candidate], rate: float, price: float) -> bool:
-        """Run the draft model on the nodes that it has not seen, if that is worth its time.
+    def _forced(self, guesses: Sequence[Guess]) -> Guess | None:
+        return self._grammar and next((guess for guess in guesses if guess.cue == FORCED), None)
+
+    def worth_asking(self, nodes: Sequence[Candidate], rate: float, price: float) -> list[Path]:
+        """Choose the nodes to run the draft model on, if it is likely to repay its time on any.
 
         `rate` is in tokens a second, and `price` is the tokens that one more row must bring to pay.
         """
-        if not (model := self._model):
-            return False
-        new = [node for node in nodes if self._may_grow(node.path) and model.can_ask(node.path)]
-        gain = 0.0
-        for chance, _, path in new:
-            best_so_far = chance * max(self.children(path).values(), default=0.0)
-            gain += max(0.0, chance * ASSUMED_CHANCE - max(best_so_far, price))
-        paths = [node.path for node in new]
-        if not gain or gain <= rate * model.seconds_to_ask(paths):
-            return False
+        if not (model := self.model):
+            return []
+        gains: dict[Path, float] = {}
+        for chance, _, path in nodes:
+            if self._may_grow(path) and model.can_ask(path):
+                known = max(self.children(path).values(), default=0.0)
+                gain = chance * ASKING_BRINGS - max(chance * known, price)
+                gains[path] = max(0.0, gain) if known < SETTLED else 0.0
 
-        model.ask(paths)
+        # The best nodes come first, each after those of its ancestors that the model has not seen.
+        paths: dict[Path, None] = {}
+        best: list[Path] = []
+        best_profit = 0.0
+        for path in sorted(filter(gains.get, gains), key=gains.__getitem__, reverse=True):
+            paths |= dict.fromkeys(path[:depth] for depth in range(len(path) + 1) if path[:depth] in gains)
+            profit = sum(map(gains.__getitem__, paths)) - rate * model.seconds_to_ask(len(paths))
+            if profit > best_profit:
+                best, best_profit = list(paths), profit
+        return best
+
+    def ask_model(self, paths: Sequence[Path]) -> None:
+        assert self.model
+        self.model.ask(paths)
         for path in paths:
-            said = model.guesses(path)
-            unsaid = self._chances[path].keys() - {guess.token for guess in said}
-            self._set_guesses(
-                path,
-                [*self._guesses[path], *said, *(Guess(token, f"{model.NAME} against") for token in unsaid)],
-            )
-        return True
+            guesses = [*self._guesses[path], *self.model.guesses(path)]
+            self._with_model[path] = self._weigh(path, guesses, self._beliefs.asked)
 
     def source(self, path: Path, token: int) -> str:
         """Name the drafter whose cue did most for this guess."""
-        if _forced(self._guesses[path]):
+        guesses, weights = next(self._opinions(path))
+        if self._forced(guesses):
             return "grammar"
-        cues = [guess.cue for guess in self._guesses[path] if guess.token == token]
-        return max(cues, key=lambda cue: self.weights.get(cue, UNKNOWN)).partition(" ")[0]
+        cues = [guess.cue for guess in guesses if guess.token == token]
+        return max(cues, key=lambda cue: weights.get(cue, UNKNOWN)).partition(" ")[0]
 
-    def examples(self, emitted: Sequence[int]) -> Iterator[tuple[list[Guess], int]]:
-        """Yield the guesses at each token that was then emitted, with that token."""
+    def examples(self, emitted: Sequence[int]) -> Iterator[tuple[list[Guess], int, Weights]]:
+        """Yield the guesses at each token that was then emitted, with that token and the weights to teach."""
         for depth, truth in enumerate(emitted):
-            guesses = self._guesses.get(tuple(emitted[:depth]))
-            if guesses and not _forced(guesses):  # a forced token says nothing about the other drafters
-                yield guesses, truth
+            for guesses, weights in self._opinions(tuple(emitted[:depth])):
+                if guesses and not self._forced(guesses):  # a forced token says nothing about the drafters
+                    yield guesses, truth, weights
+
+    def _opinions(self, path: Path) -> Iterator[tuple[list[Guess], Weights]]:
+        """Yield the guesses below a node with their weights: with the draft model's first, if it has any."""
+        if path in self._with_model:
+            yield self._with_model[path], self._beliefs.asked
+        if path in self._guesses:
+            yield self._guesses[path], self._beliefs.unasked
+
+    def judge(self, paid: bool) -> None:
+        """Rest the drafters for longer and longer while their guesses are not worth the guessing."""
+        self._fruitless = 0 if paid else self._fruitless + 1
+        if self._fruitless > PATIENCE and not self._grammar:
+            self.resting = min(LONGEST_REST, 1 + (self._fruitless - PATIENCE) ** 2)
 
     def observe(self, step: Verified) -> None:
         self._guesses = {}
+        self._with_model = {}
         self._chances = {}
+        if self.resting:
+            self.resting -= 1
+            step = step._replace(tree=None)
         for drafter in self.drafters:
             drafter.observe(step)
-
-
-def _forced(guesses: Sequence[Guess]) -> Guess | None:
-    return next((guess for guess in guesses if guess.cue == FORCED), None)

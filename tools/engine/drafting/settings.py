@@ -2,7 +2,8 @@
 
 import json
 from dataclasses import dataclass, field
-from importlib.resources import files
+from pathlib import Path
+from typing import NamedTuple
 
 from ....refimpl.acceptance import Weights
 from ....refimpl.adapld import Settings
@@ -23,20 +24,31 @@ ADAPLD_PAYS_FROM = 10**9  # weights
 LIKELY_WEIGHT = 4.0  # a chance of about three in four
 
 
+class Beliefs(NamedTuple):
+    """Weighs the cues twice, since a cheap drafter's cue says far less beside a draft model's answer."""
+
+    unasked: Weights
+    asked: Weights
+
+
 @dataclass(frozen=True)
 class DraftSettings:
     sources: tuple[str, ...]  # a request's prediction and grammar join them, unless there are none
     adapld: Settings = field(default_factory=Settings)
     fixed_size: int | None = None  # for comparisons: always verify this many nodes, whatever they cost
     offers_forced: bool = True  # for comparisons: if not, a grammar only rules guesses out
-    weights: Weights | None = None  # for tuning: start from these
+    weights: Beliefs | None = None  # for tuning: start from these
 
-    def priors(self) -> Weights:
-        """Return the weights that `tools/bench/replay.py` fitted for these sources, together or alone."""
+    def priors(self) -> Beliefs:
+        """Return the weights that `tools/bench/replay.py` fitted for these sources."""
         if self.weights is not None:
-            return dict(self.weights)
-        tables: dict[str, Weights] = json.loads(files(__package__).joinpath("priors.json").read_bytes())
-        sources = ["model" if source == "head" else source for source in self.sources]
+            return Beliefs(*map(dict, self.weights))
+        tables: dict[str, Weights] = json.loads(Path(__file__).with_name("priors.json").read_bytes())
+        unasked = [source for source in self.sources if source not in ("model", "head")]
+        return Beliefs(self._priors(tables, unasked), self._priors(tables, [*unasked, "model"]))
+
+    def _priors(self, tables: dict[str, Weights], sources: list[str]) -> Weights:
+        """Take the table of the sources together, or else join the tables of each alone."""
         together = "+".join(sources)
         names = [together] if together in tables else sources
         weights = {cue: weight for name in names for cue, weight in tables.get(name, {}).items()}

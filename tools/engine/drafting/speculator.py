@@ -7,7 +7,7 @@ from itertools import islice
 from ....backends.contract import MAX_ROWS, Model
 from ....refimpl.acceptance import Guess, Weights, learn
 from ....refimpl.costs import StepCosts, expert_growth
-from ....refimpl.planner import Candidate, best_first, choose
+from ....refimpl.planner import LOOKAHEAD, Candidate, best_first, choose
 from ....refimpl.tree import Path, Tree, merge
 from ..ngram.store import NgramStore
 from ..request import Request
@@ -24,6 +24,11 @@ from .session import Session
 from .settings import DraftSettings
 
 MAX_DRAFTS = 31  # nodes of one step, below the roots
+# Python's time in a step, which matters beside a small model's: for a request's drafters, and for each node.
+SESSION_SECONDS = 2e-4
+NODE_SECONDS = 5e-5
+MODEL_SAVES = 0.7  # in each step, of the time that a request waits for memory
+SMALL_MODEL_PENALTY = 1.5  # a small model takes longer for each weight
 
 
 class Speculator:
@@ -35,6 +40,7 @@ class Speculator:
         self._draft_model = draft_model
         self.costs = StepCosts(growth=expert_growth(target.config))
         self.draft_costs = StepCosts()
+        self._draft_costs_are_known = False
         self._sessions: dict[int, Session] = {}
         self._scopes = Scopes(ngrams)
         self._states: dict[int, States] = defaultdict(lambda: States(target.config.width))
@@ -45,21 +51,21 @@ class Speculator:
         vocabulary = self._target.config.vocabulary
         tables = self._scopes.of(request.origin, self.settings)
         drafters: list[Drafter] = []
-        if sources and request.prediction:
-            drafters.append(LookupDrafter.of_prediction(request.prediction))
-        if sources and request.matcher:
+        if sources and request.matcher:  # first, since it must be asked about every node
             drafters.append(GrammarDrafter(request.matcher, request.tokenizer, self.settings.offers_forced))
+        if sources and request.prediction:
+            drafters.append(LookupDrafter.of_prediction(request.prediction, request.tokens))
         if "lookup" in sources:
             drafters.append(LookupDrafter.of_history(request.tokens))
         if "ngram" in sources and tables.ngrams:
-            drafters.append(NgramDrafter(tables.ngrams, prompt, vocabulary))
+            drafters.append(NgramDrafter(tables.ngrams, request.tokens, vocabulary))
         if "adapld" in sources:
             # Beside other drafters, a pass through the head costs more than its branches bring.
             states = self._states[sequence]
             recompute = len(sources) == 1
             drafters.append(AdaPLDDrafter(self._target, states, prompt, self.settings.adapld, recompute))
         if "recycled" in sources:
-            drafters.append(RecycledDrafter(tables.recycled, prompt))
+            drafters.append(RecycledDrafter(tables.recycled, request.tokens))
         if "model" in sources and self._draft_model:
             drafters.append(
                 ModelDrafter(self._draft_model, self.draft_costs, sequence, request.tokens, vocabulary)
@@ -71,8 +77,8 @@ class Speculator:
         return drafters
 
     def start(self, sequence: int, request: Request) -> None:
-        weights = self._scopes.of(request.origin, self.settings).weights[request.params.temperature == 0]
-        self._sessions[sequence] = Session(request, self.drafters(sequence, request), weights)
+        tables = self._scopes.of(request.origin, self.settings)
+        self._sessions[sequence] = Session(request, self.drafters(sequence, request), tables)
 
     def truncate(self, sequence: int, length: int) -> None:
         if self._draft_model:
@@ -88,12 +94,11 @@ class Speculator:
 
     def plan(self, sequences: Sequence[int], other_rows: int) -> dict[int, Tree]:
         """Plan a tree for each sequence, for a step that also carries `other_rows` rows of prompts."""
-        drafting = [sequence for sequence in sequences if self._sessions[sequence].drafters]
+        sessions = self._sessions
+        drafting = [s for s in sequences if sessions[s].drafters and not sessions[s].resting]
         nodes = self._choose(drafting, len(sequences), other_rows) if drafting else []
         return {
-            s: merge(
-                self._sessions[s].request.tokens[-1], [node.path for node in nodes if node.sequence == s]
-            )
+            s: merge(sessions[s].request.tokens[-1], [node.path for node in nodes if node.sequence == s])
             for s in sequences
         }
 
@@ -102,35 +107,92 @@ class Speculator:
         rows = roots + other_rows
         cache = self._target.cache
         limit = min(MAX_DRAFTS, MAX_ROWS - rows, *(cache.context - cache.length(s) - 1 for s in drafting))
+        guessing = len(drafting) * SESSION_SECONDS
+        prices: dict[int, float] = {}
 
         def seconds(size: int) -> float:
-            return self.costs.seconds(rows + size)
+            if size not in prices:
+                prices[size] = self.costs.seconds(rows + size) + size * NODE_SECONDS
+            return prices[size] + guessing
 
+        consulting = [s for s in drafting if self._sessions[s].model]
         while True:
             candidates = best_first(drafting, lambda sequence, path: self._sessions[sequence].children(path))
             if self.settings.fixed_size is None:
-                nodes, rate = choose(candidates, roots, seconds, limit)
+                # A row of a prompt waits for the drafts too, so it counts as a token.
+                nodes, rate = choose(candidates, rows, seconds, limit)
             else:
                 nodes = list(islice(candidates, min(limit, self.settings.fixed_size)))
-                rate = roots / seconds(0)
-            if not {"model", "head"} & set(self.settings.sources):
-                return nodes
-            price = rate * (seconds(len(nodes) + 1) - seconds(len(nodes)))
-            asked = False
+                rate = rows / seconds(0)
+            price = rate * (seconds(len(nodes) + LOOKAHEAD) - seconds(len(nodes))) / LOOKAHEAD
+            spent = {s: self._consult(s, nodes, rate, price) for s in consulting}
+            if not (consulting := [s for s in consulting if spent[s]]):
+                break
+            guessing += sum(spent.values())
+
+        if self.settings.fixed_size is None:
+            price = rate * (seconds(len(nodes)) - seconds(0)) / max(1, len(nodes))
             for s in drafting:
-                own = [Candidate(1.0, s, ()), *(node for node in nodes if node.sequence == s)]
-                asked |= self._sessions[s].consult_model(own, rate, price)
-            if not asked:
-                return nodes
+                profit = sum([node.chance - price for node in nodes if node.sequence == s])
+                self._sessions[s].judge(paid=profit > rate * SESSION_SECONDS)
+        return nodes
+
+    def _consult(self, sequence: int, nodes: Sequence[Candidate], rate: float, price: float) -> float:
+        """Ask the draft model about a sequence's nodes if that pays, and estimate the seconds spent."""
+        session = self._sessions[sequence]
+        model = session.model
+        assert model
+        own = [Candidate(1.0, sequence, ()), *(node for node in nodes if node.sequence == sequence)]
+        if not (paths := session.worth_asking(own, rate, price)):
+            return 0.0
+        if model.lags and self._reading_pays(session):
+            model.read(len(session.request.tokens) - 1)
+            session.judge(paid=True)  # or the drafters might rest before it has finished
+        if model.lags:
+            return 0.0
+        seconds = model.seconds_to_ask(len(paths))
+        session.ask_model(paths)
+        return seconds
+
+    def _reading_pays(self, session: Session) -> bool:
+        """Tell whether the rest of an answer is likely to repay the draft model's reading of all before it.
+
+        An answer is expected to be as long as the recent ones, or else to go on for as long as it has.
+        """
+        assert session.model
+        request = session.request
+        steps = request.stats.decode_steps
+        recent = session.tables.answer_steps
+        usual = sum(recent) / max(1, len(recent))
+        room = (request.limit - len(request.tokens)) * (steps + 1) / (request.stats.generated_tokens + 1)
+        requests = len(self._sessions)
+        waiting = self.costs.seconds(requests) / requests - self.costs.seconds(MAX_ROWS) / MAX_ROWS
+        saving = min(max(steps, usual - steps), room) * waiting * MODEL_SAVES
+        return self.settings.fixed_size is not None or session.model.seconds_to_read() < saving
 
     def source(self, sequence: int, path: Path, token: int) -> str:
         return self._sessions[sequence].source(path, token)
 
     def observe(self, sequence: int, step: Verified) -> None:
         session = self._sessions[sequence]
-        for guesses, truth in session.examples(step.emitted):
-            self.learn(guesses, truth, session.weights)
+        if not session.drafters:
+            return
+        for guesses, truth, weights in session.examples(step.emitted):
+            self.learn(guesses, truth, weights)
         session.observe(step)
+        if session.model:
+            self._estimate_draft_costs()
+            # Reading along with the prompt spares the answer a pause.
+            if len(step.kept) > len(step.path) and self._reading_pays(session):
+                session.model.read(step.position + len(step.kept))
+
+    def _estimate_draft_costs(self) -> None:
+        """Give the draft model's costs their unit, since it may not run until they say that it pays."""
+        if self._draft_model and not self._draft_costs_are_known:
+            share = self._draft_model.plan.checkpoint.weight_count / self._target.plan.checkpoint.weight_count
+            seconds = SMALL_MODEL_PENALTY * share * self.costs.seconds(MAX_ROWS)
+            self.draft_costs.observe(MAX_ROWS, seconds)
+            self._draft_costs_are_known = True
 
     def learn(self, guesses: list[Guess], truth: int, weights: Weights) -> None:
         learn(guesses, truth, weights)
@@ -143,6 +205,8 @@ class Speculator:
 
     def finish(self, sequence: int) -> None:
         if session := self._sessions.pop(sequence, None):
+            if session.request.completion:
+                session.tables.answer_steps.append(session.request.stats.decode_steps)
             for drafter in session.drafters:
                 drafter.finish()
         self._scopes.trim()
