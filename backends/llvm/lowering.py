@@ -14,7 +14,7 @@ import numpy as np
 from ...refimpl.rope import Rotation
 from ...refimpl.weights import Layout
 from ..codegen.arena import Buffer
-from ..codegen.call import Array, Call, count
+from ..codegen.call import Array, Call
 from ..codegen.targets import Target
 from ..contract import MAX_ROWS
 from ..graph import SELECT, Filled, Input, Node, StepInput, Weight
@@ -181,7 +181,7 @@ def loops_of(groups: Sequence[Sequence[Task]]) -> list[ParallelLoop]:
     stage = None
     for group in groups:
         first = group[0]
-        items = count(first.items) if isinstance(first.items, int) else (first.items or first.rows).array
+        items = first.items if isinstance(first.items, int) else (first.items or first.rows).array
         calls = [task.call() for task in group]
         loops.append(ParallelLoop(calls, items, common_cut(calls), waits=first.stage != stage))
         stage = first.stage

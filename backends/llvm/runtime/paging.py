@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from ....refimpl.memory import SLOTS, Piece, Use, cut
 from ...checkpoint import Progress
 from ...codegen.arena import reserve
-from ...codegen.call import address, count
+from ...codegen.call import address
 from ...codegen.panels import Packed
 from ...codegen.targets import Target
 from ...graph import Weight
@@ -107,7 +107,7 @@ class WeightPager:
             self._starts.append(len(loops))
             for piece in parts.get(index, ()):
                 self._loop_of[piece] = len(loops)
-                items = count(piece.stop - piece.start)
+                items = piece.stop - piece.start
                 waits = loop.waits and not piece.start
                 loops.append(replace(loop, items=items, waits=waits, first_item=piece.start))
             if index not in parts:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
 
 import numpy as np
@@ -20,13 +21,13 @@ LOOP_WORDS = 16
 # The words of a call. Calls lie end to end in the order of use, so that a thread can prefetch them.
 FUNCTION, CALL_WORDS, ARGUMENTS = range(3)
 
-_UNCUT = Cut(count(1), WHOLE)
+_UNCUT = Cut(1, WHOLE)
 
 
 @dataclass(frozen=True)
 class ParallelLoop:
     calls: Sequence[Call]  # made in order on one part of an item, by one thread
-    items: Count
+    items: Count | int
     cut: Cut | None = None  # without one, each item is a single part
     waits: bool = True  # at a barrier, for every earlier loop to finish
     first_item: int = 0  # where the loop is one piece of an operation
@@ -62,7 +63,7 @@ class Program:
         self._calls = np.array(words, np.int64)
         self._first_calls = list(accumulate((len(loop.calls) for loop in loops), initial=0))
 
-        self._extents: list[Count] = []
+        self._constant = cache(count)  # one array for each number, because planning finds them all uncached
         self._table = np.zeros((len(loops), LOOP_WORDS), np.int64)
         calls_address = address(self._calls)
         for index in range(len(loops)):
@@ -72,14 +73,13 @@ class Program:
     def _describe(self, index: int, calls_address: int) -> None:
         loop = self.loops[index]
         extent, grain, parts_a_thread = loop.cut or _UNCUT
-        self._extents.append(count(extent) if isinstance(extent, int) else extent)
         words = self._table[index]
-        words[ITEMS] = address(loop.items)
+        words[ITEMS] = self._address_of(loop.items)
         words[CALLS] = calls_address + 8 * self._call_starts[self._first_calls[index]]
         words[CALL_COUNT] = len(loop.calls)
         words[WAITS] = loop.waits
         words[FIRST_ITEM] = loop.first_item
-        words[EXTENT] = address(self._extents[-1])
+        words[EXTENT] = self._address_of(extent)
         words[GRAIN] = grain
         words[PARTS_A_THREAD] = parts_a_thread
         words[WEIGHTS] = calls_address + 8 * self._call_starts[self._first_calls[index]]  # any readable word
@@ -87,6 +87,9 @@ class Program:
             if call.weights:
                 words[WEIGHTS] = calls_address + 8 * self._word(index, position, call.weights)
                 words[ITEM_BYTES] = np.asarray(call.arguments[call.position(call.weights)]).strides[0]
+
+    def _address_of(self, number: Count | int) -> int:
+        return address(self._constant(number) if isinstance(number, int) else number)
 
     def __len__(self) -> int:
         return len(self.loops)

@@ -51,9 +51,10 @@ def _real_seconds(model: Model, tokens: Sequence[int]) -> float:
 
 def _figures(costs: StepCosts, alone: float, cores: int, overheads: Overheads) -> dict[str, float]:
     slow = Overheads(SLOWER * overheads.barrier, overheads.patience, SLOWER * overheads.theft)
+    work = min(alone, costs.total)  # if the cut step seems to take less, then the host was merely quieter
     return {
-        "speedup": alone / simulate(costs, [1] * cores, overheads),
-        "with_slow_barriers": alone / simulate(costs, [1] * cores, slow),
+        "speedup": work / simulate(costs, [1] * cores, overheads),
+        "with_slow_barriers": work / simulate(costs, [1] * cores, slow),
         "work_over_one_thread": costs.total / alone,  # cutting an item repeats some of its work
     }
 
