@@ -208,12 +208,8 @@ class _Worker:
         return total
 
     def _wait(self, rounds: Variable) -> None:
-        k = self._k
-        with k.either(self._lookahead.has_more) as (usefully, idly):
-            with usefully:
-                self._lookahead.fetch()
-            with idly:
-                _relax(k, rounds, self._give_way)
+        with self._k.when(~self._lookahead.fetch()):
+            _relax(self._k, rounds, self._give_way)
 
     def _give_way(self, rounds: Value) -> None:
         """Give the core to any thread that wants it. The run may end meanwhile, and need not wait for us."""
