@@ -10,7 +10,7 @@ import psutil
 from ..refimpl.errors import Error
 
 MAX_THREADS = 1024
-SLOWEST_CORE = 0.4  # of the fastest one's capacity: a slower core delays barriers by more than it helps
+SLOWEST_CORE = 1 / 3  # of the best capacity: a slower core can delay barriers by more than it helps
 _CPUS = "sys/devices/system/cpu"
 
 
@@ -32,15 +32,11 @@ def usable_cpus() -> set[int]:
 
 
 def fast_cpus(cpus: set[int], root: Path = Path("/")) -> set[int]:
-    """Leave out the cores that are far slower than the best of these.
-
-    Arm's little cores have a low capacity, and Intel's low-power ones have no L3 cache.
-    """
-    folders = {cpu: root / _CPUS / f"cpu{cpu}" for cpu in cpus}
-    cached = {cpu for cpu in cpus if (folders[cpu] / "cache/index3").exists()} or cpus
-    capacities = {cpu: max(read_list(folders[cpu] / "cpu_capacity"), default=0) for cpu in cached}
+    """Leave out the cores that are far slower than the best of these, such as a phone's little ones."""
+    files = {cpu: root / _CPUS / f"cpu{cpu}/cpu_capacity" for cpu in cpus}
+    capacities = {cpu: max(read_list(file), default=0) for cpu, file in files.items()}
     least = SLOWEST_CORE * max(capacities.values())
-    return {cpu for cpu in cached if capacities[cpu] >= least}
+    return {cpu for cpu in cpus if capacities[cpu] >= least}
 
 
 def count_cores(cpus: set[int], root: Path = Path("/")) -> int:

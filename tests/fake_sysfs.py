@@ -7,9 +7,8 @@ def write_tree(root, texts):
         (root / name).write_text(text)
 
 
-def cpu_files(siblings, capacities=(), with_l3=0):
-    """`siblings` and `capacities` have an entry for each CPU. The first `with_l3` CPUs have that cache."""
+def cpu_files(siblings, capacities=()):
+    """`siblings` and `capacities` have an entry for each CPU."""
     files = {f"cpu{cpu}/topology/thread_siblings_list": each for cpu, each in enumerate(siblings)}
     files |= {f"cpu{cpu}/cpu_capacity": each for cpu, each in enumerate(capacities)}
-    files |= {f"cpu{cpu}/cache/index3/level": 3 for cpu in range(with_l3)}
     return {f"sys/devices/system/cpu/{name}": f"{text}\n" for name, text in files.items()}

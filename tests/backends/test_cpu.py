@@ -66,7 +66,7 @@ def test_default_threads_is_the_least_limit(machine, cores, allowed, quota, expe
 SMT = cpu_files([f"{core},{core + 8}" for core in range(8)] * 2)
 BIG_LITTLE = cpu_files(map(str, range(8)), capacities=[325] * 4 + [870] * 3 + [1024])
 # Two performance cores with SMT, four efficiency cores, and two low-power ones.
-HYBRID = cpu_files(["0-1", "0-1", "2-3", "2-3", *"456789"], [1024] * 4 + [620] * 4 + [440] * 2, with_l3=8)
+HYBRID = cpu_files(["0-1", "0-1", "2-3", "2-3", *"456789"], [1024] * 4 + [620] * 4 + [300] * 2)
 
 
 @pytest.mark.parametrize(

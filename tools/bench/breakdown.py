@@ -33,7 +33,7 @@ from .harness.race import chat_prompt
 from .harness.workload import DEFAULT_WORKLOAD, read_workload
 
 PARTS = ("matmul", "attention", "rest of the step")
-_PART_OF = {"_emit_linear": 0, "_emit_attention": 1}
+_PART_OF = {"_emit_linear": 0, "_emit_expert_linear": 0, "_emit_attention": 1}
 _STRIDE = 16  # words between two threads' counters, so that they share no cache line
 
 

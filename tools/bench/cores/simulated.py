@@ -30,7 +30,7 @@ from .simulator import Overheads, stage_seconds
 
 LEFT_OUT = (
     "any limit on the memory bandwidth, caches or power that cores share",
-    "the growth of overheads with the cores: `with_slow_barriers` guesses at it",
+    "the growth of the pool's overheads with the cores: `with_slow_barriers` guesses at it",
     "moving more than one row of activations between cores in a stage",
     "the cold start of a stolen part, and what a waiting thread gains by prefetching",
     "the system's interruptions",
