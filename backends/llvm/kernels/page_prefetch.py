@@ -8,9 +8,7 @@ from ..runtime.kv import PAGE, HeadPages, Span
 from .prefetch import CACHE_LINE
 from .tiles import BUNDLE
 
-_LEAST_LEAD = (
-    2  # pages; one arrives too late, since a page may be used in less time than memory takes to answer
-)
+_LEAST_LEAD = 2  # pages; a page is fetched in another order than it is used, so the very next is too near
 
 
 class PagePrefetch:

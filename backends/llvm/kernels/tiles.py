@@ -22,6 +22,7 @@ from ..runtime.kv import PAGE
 BUNDLE = 4
 TILE = 4 * BUNDLE  # with so many queries, a page takes longer to use than to fetch
 SHORTEST_SPLIT = 3 * PAGE  # positions; a shorter view takes less time than the barriers between the phases
+_AFTER_WHOLE_ROUNDS = 16  # times longer must a view be where splitting saves only part of the last round
 
 
 class Phase(IntEnum):
@@ -93,6 +94,11 @@ def may_split(kv_heads: int, threads: int, context: int) -> bool:
     return kv_heads % threads > 0 and context >= SHORTEST_SPLIT
 
 
+def _fill(items: int, threads: int) -> bool:
+    """Say whether rounds of equal items keep the threads at work for four fifths of the time."""
+    return 5 * items >= 4 * aligned(items, threads)
+
+
 @dataclass(frozen=True)
 class Tiles:
     """Items are numbered by KV head and then by tile. Those that are split come first."""
@@ -107,7 +113,7 @@ class Tiles:
         threads = len(self.scratch)
         runs = [len(list(rows)) * group_size for _, rows in groupby(place.sequence for place in places)]
         tile = TILE
-        while tile > BUNDLE and kv_heads * sum(ceil_div(run, tile) for run in runs) < threads:
+        while tile > BUNDLE and not _fill(kv_heads * sum(ceil_div(run, tile) for run in runs), threads):
             tile //= 2
 
         table: list[int] = []
@@ -123,7 +129,9 @@ class Tiles:
         # A last round of items that would leave half of the threads idle is shared among them all.
         items = len(table) // 2 * kv_heads
         split = items % threads
-        if 2 * split > threads or max(place.view.prefix for place in places) < SHORTEST_SPLIT:
+        depth = max(place.view.prefix for place in places)
+        shortest = SHORTEST_SPLIT * (_AFTER_WHOLE_ROUNDS if items > threads else 1)
+        if 2 * split > threads or _fill(items, threads) or depth < shortest:
             split = 0
         self.split_items[0] = split
         self.whole_items[0] = items - split

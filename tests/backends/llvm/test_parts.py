@@ -10,8 +10,12 @@ from tritspec.backends.llvm.kernels import tiles
 from tritspec.backends.llvm.runtime.pool import Pool
 from tritspec.backends.llvm.runtime.program import ParallelLoop, Program, common_cut
 from tritspec.backends.llvm.standalone import SingleKernels
+from tritspec.refimpl.attention import View
+from tritspec.refimpl.kv import Place
 from tritspec.tools.conform.check import check_contract
+from tritspec.tools.conform.compare import assert_same_bits
 from tritspec.tools.conform.contracts import CONTRACTS
+from tritspec.tools.conform.source import Source
 
 CUT = [
     *("linear-q4_0", "linear-q4_k", "linear-complex", "linear-two_planes_float", "linear-f16"),
@@ -33,6 +37,33 @@ def test_a_kernel_in_parts_gives_the_references_bits(target, name, monkeypatch):
     monkeypatch.setattr(tiles, "SHORTEST_SPLIT", 0)
     single = SingleKernels(target, threads=24)
     check_contract(Backend("parts", single.kernels(), single.prepare), CONTRACT_NAMED[name], examples=3)
+
+
+@pytest.mark.parametrize(
+    ("threads", "rows", "depth", "sizes", "whole", "split"),
+    [
+        (1, 6, 4096, [12, 6], 6, 0),
+        (2, 4, 4096, [8, 4], 6, 0),
+        (2, 1, 512, [3], 3, 0),
+        (2, 1, 4096, [3], 2, 1),
+        (16, 1, 512, [3], 0, 3),
+    ],
+)
+def test_three_kv_heads_are_dealt_to_keep_the_threads_busy(threads, rows, depth, sizes, whole, split):
+    buffers = tiles.TileBuffers.plan(3 * rows, threads, head_dim=8, context=64)
+    dealt = tiles.Tiles(*(np.zeros(buffer.shape, buffer.dtype) for buffer in buffers))
+    dealt.deal([Place(0, 0, 0, View(depth))] * rows, kv_heads=3, group_size=3)
+    assert dealt.table[: len(sizes), 1].tolist() == sizes
+    assert (dealt.whole_items[0], dealt.split_items[0]) == (whole, split)
+
+
+def test_whole_and_split_items_of_one_step_give_the_references_bits(monkeypatch):
+    monkeypatch.setattr(tiles, "SHORTEST_SPLIT", 0)
+    contract = CONTRACT_NAMED["attention-q8"]
+    queries, keys, values, views, kv = contract.inputs(Source(0), rows=1, slots=150, group_size=3)
+    arguments = np.hstack([queries] * 2), np.hstack([keys] * 2), np.hstack([values] * 2), views
+    got = SingleKernels(RUNNABLE[0], threads=3).attention(*arguments, kv=kv)
+    assert_same_bits(got, contract.reference(*arguments, kv=kv))
 
 
 def emit_mark(k, visits: LongPointer, starts: LongPointer, extent: Int):

@@ -76,6 +76,7 @@ def test_another_template_is_refused_if_no_row_confirms_the_model(resume, tmp_pa
 
 def test_other_flags_and_other_requests_are_refused(resume, tmp_path):
     assert resume(BEGUN, "--temp", 1)[:2] == (1, BEGUN)
+    assert "other flags" in resume(BEGUN, "--kv", "q8")[2]
     (tmp_path / "in").write_text((SAMPLE / "requests.jsonl").read_text().replace("north", "south"))
     status, after, err = resume(BEGUN, source=tmp_path / "in")
     assert (status, after, "row 9 does not answer line 9" in err) == (1, BEGUN, True)
