@@ -157,7 +157,7 @@ def fit_gguf(files: Inventory, config: Gemma4Config) -> DecoderConfig:
     files.take("rope_freqs.weight")  # without it, every pair would turn
     for layer in range(config.layers - config.shared_layers, config.layers):
         if files.find(name := f"blk.{layer}.attn_qkv.weight"):  # whose keys and values are unused
-            kv_heads, head_dim, _ = config.heads_of(layer)
+            kv_heads, head_dim, _, _ = config.heads_of(layer)
             fused = files.take(name, ((config.heads + 2 * kv_heads) * head_dim, config.width))
             files.add(f"blk.{layer}.attn_q.weight", fused.rows(0, config.heads * head_dim))
     full = [layer for layer, window in enumerate(config.windows) if not window]
