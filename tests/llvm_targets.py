@@ -20,3 +20,19 @@ EVERY_TARGET = [
 
 def target_name(target):
     return target.name
+
+
+# Each differs from another layout only in its constants, so it is not compiled again for every target.
+VARIANTS = ("iq4_nl", "iq3_s", "iq3_xxs", "iq2_xxs", "iq1_m", "iq1_s")
+
+
+def is_variant(contract):
+    """The experts' product shares `linear`'s tiles, so one format tries its own code on every target."""
+    if contract.name.startswith("expert_linear"):
+        return contract.variant != "q4_0"
+    return contract.variant in VARIANTS
+
+
+def is_product(contract):
+    """Only these kernels differ between a target with a dot product and the same one without."""
+    return contract.kernel in ("linear", "expert_linear")

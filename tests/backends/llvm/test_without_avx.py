@@ -33,6 +33,7 @@ except Error as reason:
 def test_it_gets_portable_code_and_the_golden_bits(tmp_path):
     command = ["qemu-x86_64", "-cpu", "Nehalem", sys.executable, "-c", SCRIPT]
     environment = os.environ | {"TRITSPEC_CACHE": str(tmp_path)}
+    environment.pop("OPENBLAS_CORETYPE", None)  # a host's choice for its own CPU
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr
     assert result.stdout.splitlines() == [

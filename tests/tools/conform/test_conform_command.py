@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from tritspec import Error
 from tritspec.tools.cli import make_app
+from tritspec.tools.conform.models import tiny_model_names
 from tritspec.tools.conform.replay import read_replay
 from tritspec.tools.conform.vector_file import read_values, write_values
 
@@ -136,7 +137,8 @@ def test_the_report_covers_the_five_components():
 def test_the_default_backend_passes_the_tiny_models():
     result = conform("--only", "model/*")
     assert result.exit_code == 0
-    assert result.stdout.splitlines()[1].split() == ["DECODER-1", "pass", "9/9"]
+    count = len(tiny_model_names())
+    assert result.stdout.endswith(f" passes {count} of {count} checks.\n")
 
 
 @pytest.mark.parametrize("name", ["call", "script"])

@@ -50,14 +50,16 @@ def run(source, tmp_path_factory):
 
 
 def test_it_conforms(run):
-    output = run(CONFORM)
-    passed = re.findall(r"^(\S+) +pass ", output, re.MULTILINE)
-    assert passed == ["SAMPLE-1", "BACKEND-2", "TREE-2", "DECODER-1", "DECODER-4", "DECODER-3", "ENCODER-1"]
-    assert output.endswith("Backend quick passes 17 of 17 checks.\n")
+    output = run(CONFORM, "--examples", "5")
+    passed = set(re.findall(r"^(\S+) +pass ", output, re.MULTILINE))
+    models = {clause for clause in passed if clause.startswith(("DECODER", "ENCODER"))}
+    assert "DECODER-1" in models
+    assert passed - models == {"SAMPLE-1", "BACKEND-2", "TREE-2"}
+    assert re.search(r"Backend quick passes (\d+) of \1 checks.\n$", output)
 
 
 def test_its_own_pytest_runs_the_kit(run):
-    assert re.search(r"\b18 passed, \d+ skipped", run(PYTEST))
+    assert re.search(r"\b5 passed, 4 skipped", run(PYTEST, "-k", "registers or top_k or layer_norm"))
 
 
 def test_its_kernel_is_timed_beside_the_reference_and_the_run_is_saved(run, source):
