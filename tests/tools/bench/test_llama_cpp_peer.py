@@ -14,6 +14,7 @@ from tritspec.tools.bench.figures import structured
 from tritspec.tools.bench.harness import peer, race, timing
 from tritspec.tools.bench.harness.peer import LlamaCpp
 from tritspec.tools.bench.harness.peer_drafts import Contest
+from tritspec.tools.bench.harness.peer_settings import SETTINGS
 from tritspec.tools.engine.drafting.settings import DraftSettings
 from tritspec.tools.engine.loading import LoadOptions, load
 
@@ -91,7 +92,7 @@ def test_drafts_change_none_of_the_peers_tokens_and_save_steps(contest, monkeypa
 
 
 def test_the_peer_gets_the_setting_and_the_draft_length_that_suit_it_best(contest, monkeypatch):
-    for_one_row, for_many, *others = contest.costs
+    for_one_row, for_many, *others = SETTINGS
     costs = {for_one_row: lambda rows: 5.0 + 3 * rows, for_many: lambda rows: 11.0 + rows}
     monkeypatch.setattr(contest, "costs", costs | dict.fromkeys(others, lambda rows: 99.0))
     assert contest.best_choice(97, lambda done, length: (length, min(length, 3))) == (for_many, 3)

@@ -54,15 +54,15 @@ class Contest:
             times = {setting: cost(1) for setting, cost in step_costs(drafters, depth, (1,)).items()}
             self.drafter = drafters[min(times, key=times.__getitem__)]
             self.draft_cost = min(times.values())
-        self._model_of = cache(self._open)
+        self.spare = cache(self._open)
         self._reads = {flash: lru_cache(maxsize=1)(self._read) for flash in (False, True)}
         self.plain_run = lru_cache(maxsize=1)(self._plain_run)
 
     def runners(self) -> list["PeerRunner"]:
         return [PeerRunner(self), LookupRunner(self), *([DraftModelRunner(self)] if self.drafter else [])]
 
-    def _open(self, _runner: str, setting: Setting) -> LlamaCpp:
-        """Load the model for one runner, and touch its weights before a step is timed."""
+    def _open(self, setting: Setting) -> LlamaCpp:
+        """Load the model for a second runner that drafts, and touch its weights before it is timed."""
         model = LlamaCpp(self.loaded.files.path, self.loaded.threads, self._context, *setting)
         model.run([0], 0)
         return model
@@ -80,29 +80,30 @@ class Contest:
     def _plain_run(self, prompt: tuple[int, ...], max_tokens: int) -> Run:
         result = Run()
         setting = min(self.costs, key=lambda setting: self.costs[setting](1))
-        for _ in self.decode(PLAIN, setting, list(prompt), max_tokens, result, lambda tokens, most: [], 0):
+        for _ in self.decode(setting, list(prompt), max_tokens, result, lambda tokens, most: [], 0):
             pass
         settle()
         return result
 
     def decode(
         self,
-        runner: str,
         setting: Setting,
         prompt: list[int],
         max_tokens: int,
         result: Run,
         draft: Draft,
         length: int,
+        target: LlamaCpp | None = None,
     ) -> Iterator[None]:
         """Decode into `result` with drafts of up to `length` tokens, and yield after each step."""
         flash = setting.flash_attention
-        alike = Setting(flash, repack=True), Setting(flash, repack=False)
+        alike = [other for other in self.costs if other.flash_attention == flash]
         reader = self._readers[min(alike, key=lambda setting: self.costs[setting](MOST_ROWS))]
         first, reading = self._reads[flash](reader, tuple(prompt))
         result.prefill_seconds += reading
-        target = self._model_of(runner, setting)
-        target.copy_cache_from(reader)
+        target = target or self._readers[setting]  # decoding leaves the prompt's part of its cache alone
+        if target is not reader:
+            target.copy_cache_from(reader)
         seed = seed_for(prompt)
         fresh = [first]
         while True:
@@ -194,7 +195,7 @@ class LookupRunner(PeerRunner):
         setting, length = self.contest.best_choice(len(answer), outcome)
         session = self._store.start(prompt)
         draft = _drafting(session, len(prompt))
-        yield from self.contest.decode(self.name, setting, prompt, max_tokens, result, draft, length)
+        yield from self.contest.decode(setting, prompt, max_tokens, result, draft, length)
         session.finish()
 
 
@@ -232,7 +233,8 @@ class DraftModelRunner(PeerRunner):
             return length, common_length(choices[done : done + length], answer[done:])
 
         setting, length = self.contest.best_choice(len(answer), outcome, self.contest.draft_cost)
-        yield from self.contest.decode(self.name, setting, prompt, max_tokens, result, draft, length)
+        target = self.contest.spare(setting)
+        yield from self.contest.decode(setting, prompt, max_tokens, result, draft, length, target)
 
 
 def speedups(figures: dict[str, dict[str, float]]) -> dict[str, dict[str, float]]:

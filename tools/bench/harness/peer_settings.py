@@ -13,6 +13,8 @@ from .peer import LlamaCpp
 from .timing import interleave, seconds
 
 TIMED_ROWS = (1, 2, 3, 4, 5, 6, 8, 16)  # its tiles have four rows, so the first few counts make stairs
+SCREENED_ROWS = (1, 4)
+CLOSE = 1.3  # times the best setting's time, at either count
 MOST_ROWS = 32
 ROUNDS = 3
 
@@ -28,7 +30,7 @@ SETTINGS = [Setting(*choice) for choice in product((False, True), (True, False))
 
 
 def step_costs(models: dict[Setting, LlamaCpp], depth: int, rows: tuple[int, ...]) -> dict[Setting, Cost]:
-    """Time steps of these row counts after `depth` tokens, with the settings taking turns."""
+    """Time steps of these row counts after `depth` tokens. Leave out the settings that are far behind."""
     for setting, model in models.items():
         if setting.repack:
             model.run([0] * depth, 0)
@@ -36,14 +38,17 @@ def step_costs(models: dict[Setting, LlamaCpp], depth: int, rows: tuple[int, ...
             model.copy_cache_from(models[setting._replace(repack=True)])
         model.run([0], depth)
 
-    def steps(model: LlamaCpp, _round: int) -> list[float]:
-        return [seconds(model.run, [0] * count, depth, True) for count in rows]
+    def times(sides: dict[Setting, LlamaCpp], counts: tuple[int, ...]) -> dict[Setting, list[float]]:
+        def steps(model: LlamaCpp, _round: int) -> list[float]:
+            return [seconds(model.run, [0] * count, depth, True) for count in counts]
 
-    rounds = interleave({setting: partial(steps, model) for setting, model in models.items()}, range(ROUNDS))
-    return {
-        setting: partial(_estimate, rows, [median(each) for each in zip(*times, strict=True)])
-        for setting, times in rounds.items()
-    }
+        rounds = interleave({name: partial(steps, model) for name, model in sides.items()}, range(ROUNDS))
+        return {name: [median(each) for each in zip(*its, strict=True)] for name, its in rounds.items()}
+
+    first = times(models, SCREENED_ROWS)
+    best = np.min(list(first.values()), axis=0)
+    close = {setting: models[setting] for setting, its in first.items() if (its <= CLOSE * best).any()}
+    return {setting: partial(_estimate, rows, its) for setting, its in times(close, rows).items()}
 
 
 def _estimate(rows: tuple[int, ...], times: list[float], count: int) -> float:
