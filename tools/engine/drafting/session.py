@@ -59,7 +59,7 @@ class Session:
         return guesses
 
     def _forced(self, guesses: Sequence[Guess]) -> Guess | None:
-        return self._grammar and next((guess for guess in guesses if guess.cue == FORCED), None)
+        return next((guess for guess in guesses if guess.cue == FORCED), None) if self._grammar else None
 
     def worth_asking(self, nodes: Sequence[Candidate], rate: float, price: float) -> list[Path]:
         """Choose the nodes to run the draft model on, if it is likely to repay its time on any.

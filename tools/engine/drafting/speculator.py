@@ -25,8 +25,8 @@ from .settings import DraftSettings
 
 MAX_DRAFTS = 31  # nodes of one step, below the roots
 # Python's time in a step, which matters beside a small model's: for a request's drafters, and for each node.
-SESSION_SECONDS = 2e-4
-NODE_SECONDS = 5e-5
+SESSION_SECONDS = 3.5e-4
+NODE_SECONDS = 1e-4
 MODEL_SAVES = 0.7  # in each step, of the time that a request waits for memory
 SMALL_MODEL_PENALTY = 1.5  # a small model takes longer for each weight
 
