@@ -20,7 +20,7 @@ from ..validation import read_checked
 from .arena import aligned, reserve
 from .panels import Packed, pack, packed_shape
 
-PIECE = 1 << 20  # weights that a thread converts at once; its temporary arrays then stay in the CPU's cache
+PIECE = 1 << 18  # weights that a thread converts at once; its temporary arrays then stay in the CPU's cache
 
 Weights = dict[str, Packed | Floats]
 
