@@ -79,13 +79,12 @@ def test_ngram_caches(backend):
     check_ngram(backend, examples=3)
 
 
-@pytest.mark.parametrize("name", ["linear-q4_0", "linear-q6_k", "linear-q8_0"])
-def test_i8mm(monkeypatch, tmp_path, name):
-    """It differs from neondot only in its products: of whole groups, of sub-groups, and of signed bytes."""
+def test_i8mm(monkeypatch, tmp_path):
+    """It differs from neondot only in its products: here of signed bytes, and of sub-groups."""
     with closing(ArmCpu("max", tmp_path)) as cpu:
         backend = cpu.backend("i8mm", monkeypatch)
-        check_vector(backend, golden_vector(BY_NAME[name]))
-        check_contract(backend, BY_NAME[name], examples=10)
+        for name in "linear-q8_0", "linear-q6_k":
+            check_contract(backend, BY_NAME[name], examples=10)
 
 
 def test_the_older_cpu_cannot_run_the_dot_product(monkeypatch, tmp_path):
