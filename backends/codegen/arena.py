@@ -57,6 +57,14 @@ def release(reserved: NDArray[Any]) -> bool:
     return False
 
 
+def keep_freed_heap() -> None:
+    """Have glibc's malloc reuse temporary arrays of a few megabytes, and not fault in new pages for each.
+
+    Freeing a block raises to its size the threshold below which malloc keeps memory. It is never touched.
+    """
+    np.empty(24 << 20, np.uint8)
+
+
 def release_freed_heap() -> None:
     """Give the system back the memory that glibc's malloc keeps after it is freed."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):

@@ -17,7 +17,7 @@ from ..cache import WEIGHT_SOURCE, Entry
 from ..checkpoint import Checkpoint, Progress, StoredTensor, digest, format_key
 from ..threads import refusing_threads
 from ..validation import read_checked
-from .arena import aligned, reserve
+from .arena import aligned, keep_freed_heap, release_freed_heap, reserve
 from .panels import Packed, pack, packed_shape
 
 PIECE = 1 << 18  # weights that a thread converts at once; its temporary arrays then stay in the CPU's cache
@@ -117,10 +117,12 @@ def load_weights(
     # The file is read, not mapped: only then does it get huge pages, and outlive being cut short.
     memory = reserve(image.size, threads)
     if not (image.entry and image.entry.read_into(memory.data, threads)):
+        keep_freed_heap()
         done = 0
         for part in image.make(threads, progress):
             memory[done : done + len(part)] = np.asarray(part)
             done += len(part)
+        release_freed_heap()
         if image.entry:
             image.entry.write(memory.data)
     return image.weights(memory)

@@ -63,7 +63,8 @@ def can_hold(quant: str, matrix: FileTensor) -> bool:
     step = outputs if matrix.whole else max(1, PIECE // columns)
     for start in range(0, outputs, step):
         magnitudes = read_magnitudes(matrix, start, min(start + step, outputs))
-        largest = split(magnitudes, LAYOUTS[quant].group).max(axis=-1)  # [rows, groups]
+        members = np.moveaxis(split(magnitudes, LAYOUTS[quant].group), -1, 0)  # [group, rows, groups]
+        largest = members.copy().max(axis=0)  # NumPy is slow to reduce a short last axis
         with np.errstate(all="ignore"):  # a NaN or an infinity is refused when the matrix is read
             scales = _as_floats(largest, matrix.kind) / np.float32(LARGEST_CODE[quant])
             rounded = scales.astype(np.float16).astype(np.float32)
