@@ -43,7 +43,10 @@ def cache_bytes(cpus: Path = Path("/sys/devices/system/cpu")) -> int:
 
 
 def prefetch_choices(target: Target) -> list[Target]:
-    return [replace(target, **dict(zip(PREFETCH_FIELDS, values, strict=True))) for values in PREFETCHES]
+    return [
+        replace(target, streams=streams, distance=distance, non_temporal=non_temporal)
+        for streams, distance, non_temporal in PREFETCHES
+    ]
 
 
 def tile_choices(target: Target) -> list[Target]:
