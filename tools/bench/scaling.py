@@ -89,7 +89,8 @@ def measure_scaling(
 
     ours = {count: Ours(model) for count, model in models.items()}
     recurs = loaded.target.cache.recurs
-    onward: dict[Side, Side] = {side: Onward(side) for side in (*ours.values(), *peers) if recurs}
+    every_side: list[Side] = [*ours.values(), *peers]
+    onward: dict[Side, Side] = {side: Onward(side) for side in every_side if recurs}
 
     def sides(threads: int) -> list[Side]:
         return [ours[threads], *peers]
