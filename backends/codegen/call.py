@@ -10,6 +10,7 @@ import inspect
 import math
 import struct
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Annotated, Any, NamedTuple, Self, cast, get_args
 
@@ -56,6 +57,10 @@ class Kernel(Builder):
         _, *numbers, upcoming = self.function.args
         self.item, self.thread, self.start, self.stop = (Value(self, raw) for raw in numbers)
         self.upcoming = Pointer(self, upcoming, I8)
+
+    def spread(self, stop: Value | int, step: int = 1) -> AbstractContextManager[Value]:
+        """A loop whose passes are independent, so that the threads of a GPU's block may share them."""
+        return self.loop(stop, step)
 
 
 class Call:

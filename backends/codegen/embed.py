@@ -34,18 +34,18 @@ def _emit_embed(
     panel, lane = panels + token // k.target.panel * panel_bytes, token % k.target.panel
     out += k.item * columns
     if not isinstance(format, Layout):
-        with k.loop(columns) as column:
+        with k.spread(columns) as column:
             weight = panel + (column * k.target.panel + lane) * format.itemsize
             out[column] = load_floats(k, weight, 1, format.name).lane(0)
         return
 
     if format.inputs == "float":
-        with k.loop(columns) as column:
+        with k.spread(columns) as column:
             out[column] = _masked_weight(k, MaskBlock(format, k.target.panel), panel, lane, column)
         return
 
     block = Block(format, k.target.panel)
-    with k.loop(columns, step=CHUNK) as chunk:
+    with k.spread(columns, step=CHUNK) as chunk:
         first_plane = panel + chunk // format.group * (format.planes * block.size)
         for quad in range(QUADS):
             column = chunk + 4 * quad
