@@ -2,8 +2,9 @@
 
 import pytest
 
-# The only reasons for which CI lets a test skip: what its CPU or its llama.cpp may lack, and outside data.
-ALLOWED_SKIPS = ("this CPU ", "this llama.cpp predates ", "../shared/data")
+# The only reasons for which CI lets a test skip: what its CPU or its llama.cpp may lack, a GPU, and
+# outside data.
+ALLOWED_SKIPS = ("this CPU ", "this llama.cpp predates ", "needs a GPU", "../shared/data")
 PASSED = "tritspec/passed"
 
 

@@ -4,15 +4,20 @@ from functools import partial
 
 from ..codegen.jit import best_target
 from ..contract import Backend
-from ..features import EVERY_FEATURE
 from ..llvm.backend import llvm_backend
 from ..llvm.kernels.trits import packing_kernels
 from .device import open_device
 from .model import load_cuda
 from .standalone import SingleKernels
 
-# Partial RoPE and code tables would need new kernels, and none is added until the others run on a GPU.
-SUPPORTS = EVERY_FEATURE - {"unrotated", "rope.unrotated", "table", "attention.kv", "kv.q8"}
+# Listed by name, so that a feature which is added later is refused until it has kernels here.
+SUPPORTS = frozenset({
+    "attention.scale", "attention.window", "rope.unrotated",
+    "attention_factor", "attention_scale", "embedding_scale", "logit_divisor", "nope_layers",
+    "query_growth", "residual_scale", "unrotated", "windows",
+    "gemma3", "gpt2",
+    "q2_k", "q3_k", "table",
+})  # fmt: skip
 
 
 def cuda_backend() -> Backend:

@@ -12,18 +12,19 @@ from ...refimpl.attention import View
 from ...refimpl.operations import OPERATIONS, Kernels
 from ...refimpl.weight_domain import check_table, check_tokens
 from ...refimpl.weights import Matrix
-from ..codegen.call import convert_arrays
+from ..codegen.call import Array, convert_arrays
 from ..codegen.panels import Packed, prepared
-from . import rowwise
-from .attention import attention, upload_views
-from .device import Device, DeviceArray
-from .inputs import quantize_inputs
-from .linear import linear
+from .device import Device
+from .kernels import rowwise
+from .kernels.attention import attention, list_slots
+from .kernels.embed import embed
+from .kernels.inputs import quantize_inputs
+from .kernels.linear import linear
+from .program import Program, Tensor
 from .thread import GPU
-from .weights import embed, upload_matrix
 
-# Each takes the device, and then arrays that are already there.
-ON_DEVICE: dict[str, Callable[..., DeviceArray]] = {
+# Each takes a program to add its calls to, and then the reference function's arguments.
+ON_DEVICE: dict[str, Callable[..., Tensor]] = {
     "embed": embed,
     "quantize_inputs": quantize_inputs,
     "linear": linear,
@@ -49,33 +50,37 @@ class SingleKernels:
         """Return a kernel for every operation that runs on the device."""
         return {name: getattr(self, name, None) or partial(self._checked, name) for name in ON_DEVICE}
 
-    def _run(self, kernel: Callable[..., DeviceArray], *arguments: object) -> Floats:
-        return self._device.download(kernel(self._device, *convert_arrays(self._device.upload, arguments)))
+    def _run(self, kernel: Callable[..., Tensor], *arguments: object, **options: object) -> list[Array]:
+        program = Program()
+        result = kernel(program, *convert_arrays(self._device.upload, arguments), **options)
+        buffers = result if isinstance(result, tuple) else [result]
+        program.run(self._device)
+        return [self._device.download(buffer.array) for buffer in buffers]
 
-    def _checked(self, name: str, *arguments: object) -> Floats:
-        OPERATIONS[name].check(*arguments)
-        return self._run(ON_DEVICE[name], *arguments)
+    def _checked(self, name: str, *arguments: object, **options: object) -> Floats:
+        OPERATIONS[name].check(*arguments, **options)
+        return self._run(ON_DEVICE[name], *arguments, **options)[0]
 
     def prepare(self, matrix: Matrix | Packed) -> Packed:
         packed = prepared(matrix, GPU.panel, self._packing)
         on_host = isinstance(packed.panels, np.ndarray)
-        return upload_matrix(self._device, packed) if on_host else packed
+        return self._device.upload_matrix(packed) if on_host else packed
 
     def embed(self, table: Matrix | Packed, tokens: NDArray[np.int32]) -> Floats:
         packed = self.prepare(table)
         check_table(packed.format)
         check_tokens(tokens, packed.shape[0])
-        return self._device.download(embed(self._device, packed, np.array(tokens, np.int32)))
+        return self._run(embed, packed, np.array(tokens, np.int32))[0]
 
     def quantize_inputs(self, x: Floats, group: int) -> tuple[Bytes, Floats]:
         domain.check_quantize_inputs(x, group)
-        codes, scales = quantize_inputs(self._device, self._device.upload(x), group)
-        return self._device.download(codes), self._device.download(scales)
+        codes, scales = self._run(quantize_inputs, x, int(group))
+        return codes, scales
 
     def linear(self, x: Floats, matrix: Matrix | Packed) -> Floats:
         packed = self.prepare(matrix)
         domain.check_array("x", x, np.float32, None, packed.shape[1])
-        return self._run(linear, x, packed)
+        return self._run(linear, x, packed)[0]
 
     def attention(
         self,
@@ -91,6 +96,5 @@ class SingleKernels:
         if not views:
             return np.empty_like(queries)
         tables = [np.arange(len(keys), dtype=np.int32)] * len(views)
-        return self._run(
-            attention, queries, keys, values, upload_views(self._device, views, tables, window), scale
-        )
+        slots = list_slots(views, tables, window)
+        return self._run(attention, queries, keys, values, slots, len(keys), scale)[0]

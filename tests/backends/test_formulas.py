@@ -10,8 +10,9 @@ from cupy_stand_in import StandIn, needs_halves
 from tritspec import Error
 from tritspec.backends.codegen.formulas import expression_of
 from tritspec.backends.codegen.jit import best_target
-from tritspec.backends.cuda import rowwise
 from tritspec.backends.cuda.device import open_device
+from tritspec.backends.cuda.kernels import rowwise
+from tritspec.backends.cuda.program import Program
 from tritspec.backends.llvm.standalone import SingleKernels
 from tritspec.refimpl import elementwise
 from tritspec.refimpl.arithmetic import Floats, exp
@@ -68,9 +69,11 @@ def test_so_does_its_gpu_kernel(seed, declare, monkeypatch):
     StandIn().install(monkeypatch)
     device = open_device()
     formula = declare(random_formula(seed))
-    result = rowwise.elementwise(formula, device, device.upload(X), device.upload(Y), 0.7)
+    program = Program()
+    result = rowwise.elementwise(formula, program, device.upload(X), device.upload(Y), 0.7)
+    program.run(device)
     with np.errstate(all="ignore"):
-        assert_same_bits(device.download(result), formula(X, Y, 0.7))
+        assert_same_bits(device.download(result.array), formula(X, Y, 0.7))
 
 
 def test_code_is_keyed_by_what_a_formula_computes_and_not_by_its_name():

@@ -1,11 +1,12 @@
 """The host's side of the `cuda` backend: what it copies, what it refuses, and why it may not run."""
 
+import math
 import sys
 
 import numpy as np
 import pytest
 from cupy_stand_in import StandIn, needs_halves
-from tiny_models import write_folder, write_gguf
+from tiny_models import write_folder
 from tiny_predictors import write_roberta
 
 from tritspec import LLM, Diffuser, Error, SamplingParams
@@ -13,13 +14,14 @@ from tritspec.backends.codegen.call import BytePointer, Call, FloatPointer, Int
 from tritspec.backends.codegen.vector import F32
 from tritspec.backends.contract import ModelPlan
 from tritspec.backends.cuda import kv
+from tritspec.backends.cuda import model as cuda_model
 from tritspec.backends.cuda.device import Device
+from tritspec.backends.cuda.program import Program
 from tritspec.backends.cuda.thread import Thread
 from tritspec.backends.registry import get_backend, load_models
 from tritspec.refimpl.kv import chain
 from tritspec.tools.conform.compare import assert_same_bits
 from tritspec.tools.conform.models import tiny_model
-from tritspec.tools.formats.model import open_model
 
 pytestmark = needs_halves
 
@@ -50,25 +52,38 @@ def test_either_path_of_diffusion_gives_the_references_tokens(cupy, tmp_path, wh
     assert cupy.loaded
 
 
-def test_a_step_copies_only_its_rows_and_its_logits(cupy):
+def test_a_step_copies_only_its_rows_and_its_logits_and_replays_a_graph(cupy):
     model = load("cuda")
-    model.step(chain([1, 2, 3]))
-    model.cache.commit(0, range(3))
-    cupy.uploads, cupy.downloads, cupy.loaded = [], [], []
+    for tokens in [1, 2], [3]:
+        model.step(chain(tokens))
+        model.cache.commit(0, range(len(tokens)))
+    cupy.uploads, cupy.downloads, cupy.loaded, cupy.launches = [], [], [], []
+    cupy.cuda.Stream = fail
     model.step(chain([4]))
-    # The token, the RoPE table, its slot, the four slots that it sees and their count, and the wanted row.
-    assert cupy.uploads == [4, 4 * model.config.head_dim, 4, 4 * 4, 4, 4]
+    # The token, the RoPE table, its slot, the four slots that it sees after their bounds, and the wanted row.
+    assert cupy.uploads == [4, 4 * model.config.head_dim, 4, 4 * (2 + 4), 4]
     assert (cupy.downloads, cupy.loaded) == ([4 * model.config.vocabulary], [])
+    assert len(cupy.launches) == 11 * model.config.layers + 5
+
+
+def test_a_graph_is_made_again_once_it_is_dropped_or_its_memory_moves(cupy, monkeypatch):
+    monkeypatch.setattr(cuda_model, "MOST_GRAPHS", 2)
+    models = load("cuda"), load("numpy")
+    for rows in 1, 20, 1, 2, 3, 20, 1:  # the first step of 20 rows outgrows the arena
+        assert_same_bits(*(each.step(chain(range(rows))).logits for each in models))
+        assert len(models[0]._captured) <= 2
+        for each in models:
+            each.cache.rollback(0)
 
 
 def test_the_cache_keeps_its_rows_as_it_grows_and_when_it_cannot(cupy, monkeypatch):
     monkeypatch.setattr(kv, "FIRST_SLOTS", 2)
     models = model, _ = load("cuda"), load("numpy")
-    for tokens in [1, 2], [3], [4, 5, 6, 7, 8]:
-        cupy.largest_array = 2 * model.config.kv_heads * model.config.head_dim * model.cache.length(0) + 64
+    for tokens in [1], [2], [3], [4], [5, 6, 7, 8]:
+        cupy.arrays_left = 3  # so the first layer's pool moves, and the second's cannot
         with pytest.raises(Error, match="the GPU's memory is full; use a smaller"):
-            model.step(chain(tokens))
-        cupy.largest_array = 2**30
+            model.step(chain(range(9)))
+        cupy.arrays_left = math.inf
         assert_same_bits(*(each.step(chain(tokens)).logits for each in models))
         for each in models:
             each.cache.commit(0, range(len(tokens)))
@@ -84,17 +99,15 @@ def test_bad_arguments_reach_no_kernel(cupy):
     assert not cupy.loaded
 
 
+@pytest.mark.parametrize("family", ["qwen35", "qwen3_moe", "gemma4"])
+def test_a_family_that_it_has_no_kernels_for_is_refused_by_name(cupy, family):
+    with pytest.raises(Error, match=f"backend cuda does not support {family}, which this model needs"):
+        load_models(get_backend("cuda"), [tiny_model(family).plan])
+    assert not cupy.uploads
+
+
 def test_it_is_never_the_default(cupy):
     assert get_backend().name.startswith("llvm")
-
-
-def test_a_code_table_is_refused_by_name(cupy, tmp_path):
-    checkpoint = open_model(write_gguf(tmp_path / "m.gguf", kind="MXFP4")).checkpoint
-    backend = get_backend("cuda")
-    with pytest.raises(Error, match="cuda does not support table, which this model needs"):
-        load_models(backend, [ModelPlan(checkpoint, context=8)])
-    with pytest.raises(Error, match="cuda does not support table, which this matrix needs"):
-        backend.kernels["linear"](ones(1, 64), checkpoint.tensors["0.up"].read(0, 2))
 
 
 def test_without_cupy(monkeypatch):
@@ -133,14 +146,37 @@ def test_with_a_driver_that_refuses_the_ptx(cupy):
         get_backend("cuda").kernels["hadamard"](ones(1, 64))
 
 
+def run(cupy, emitter, *arguments, blocks=1, size=2):
+    device, program = Device(cupy), Program()
+    out = program.empty((size,))
+    program.launch(Call(emitter, *arguments, out), blocks, threads=32)
+    program.run(device)
+    return device.download(out.array)
+
+
 def _emit_copy(k: Thread, source: BytePointer, offset: Int, out: FloatPointer):
     out[k.item] = (source + offset).cast(F32)[k.item]
 
 
-@pytest.mark.parametrize(("offset", "items"), [(-4, 1), (1, 1), (12, 2), (0, 3)])
-def test_the_stand_in_notices_a_stray_access(cupy, offset, items):
-    device = Device(cupy)
-    source, out = device.empty((16,), np.uint8), device.empty((2,))
-    device.run(Call(_emit_copy, source, 8, out), 2)
+@pytest.mark.parametrize(("offset", "blocks"), [(-4, 1), (1, 1), (12, 2), (0, 3)])
+def test_the_stand_in_notices_a_stray_access(cupy, offset, blocks):
+    source = cupy.empty((16,), np.uint8)
+    run(cupy, _emit_copy, source, 8, blocks=2)
     with pytest.raises(AssertionError, match="unaligned, or outside"):
-        device.run(Call(_emit_copy, source, offset, out), items)
+        run(cupy, _emit_copy, source, offset, blocks=blocks)
+
+
+def _emit_reverse(k: Thread, waiting: Int, out: FloatPointer):
+    table = k.shared(F32, k.threads)
+    table[k.thread] = k.thread.to(F32)
+    with k.when(k.thread < waiting):
+        k.barrier()
+    out[k.thread] = table[k.thread ^ 31]
+
+
+def test_the_stand_in_notices_a_barrier_that_some_threads_miss_or_all(cupy):
+    backwards = list(range(32))[::-1]
+    assert run(cupy, _emit_reverse, 32, size=32).tolist() == backwards
+    assert run(cupy, _emit_reverse, 0, size=32).tolist() != backwards
+    with pytest.raises(AssertionError, match="missed a barrier"):
+        run(cupy, _emit_reverse, 16, size=32)

@@ -4,15 +4,22 @@ import re
 import shutil
 import subprocess
 import sysconfig
+from itertools import product
 from pathlib import Path
 
+import numpy as np
 import pytest
 from cupy_stand_in import StandIn, needs_halves
 
 from tritspec.backends import cuda
-from tritspec.backends.cuda import device, thread
-from tritspec.backends.registry import get_backend
-from tritspec.tools.conform.suite import CHECKS, run_check
+from tritspec.backends.cuda import thread
+from tritspec.backends.cuda.device import Device
+from tritspec.backends.registry import get_backend, load_models
+from tritspec.refimpl.kv import chain
+from tritspec.tools.conform import matrices
+from tritspec.tools.conform.matrices import random_matrix
+from tritspec.tools.conform.models import tiny_model
+from tritspec.tools.conform.source import Source
 
 pytestmark = needs_halves
 
@@ -23,30 +30,37 @@ PTXAS = shutil.which("ptxas", path=IN_THE_WHEEL) or shutil.which("ptxas")
 INEXACT = re.compile(
     r"\S*\.(?:ftz|approx|full|sat)\b\S*|\b(?:fma|mad)\S*\.f\d\d\S*|\b(?:add|sub|mul|div|sqrt|rcp)\.f\d\d\S*"
 )
+FORMATS = "q4_0", "q8_0", "q4_1", "q4_k", "q6_k", "iq4_xs", "bitnet", "complex", "complex_float", "bf16"
 
 
 @pytest.fixture(scope="module")
 def kernels():
-    """The PTX of every kernel that the golden vectors and the tiny models launch, by emitter."""
-    built = {}
+    """The PTX of the kernels of three tiny models, and of products in each kind of format. None is run."""
+    sources = set()
 
-    def build(emitter, constants):
-        built[emitter.__name__, constants] = module = thread.build(emitter, constants)
-        return module
+    def function(self, source):
+        sources.add(source)
+        return lambda *arguments: None
 
     with pytest.MonkeyPatch.context() as monkeypatch:
-        StandIn().install(monkeypatch)
-        monkeypatch.setattr(device, "build", build)
+        StandIn().install(monkeypatch, small_blocks=False)
+        monkeypatch.setattr(Device, "function", function)
         backend = get_backend("cuda")
-        for check in CHECKS:
-            if check.stage in ("vector", "model") and check.subject not in ("top_k", "sample"):
-                run_check(backend, check)
-        return {key: device.ptx(module) for key, module in built.items()}
+        for name in "llama", "complex", "gpt2":
+            load_models(backend, [tiny_model(name).plan])[0].step(chain([1]))
+        for name, rows in product(FORMATS, (1, 8)):
+            matrix = random_matrix(Source(0), matrices.FORMATS[name], 16, 8192)
+            backend.kernels["linear"](np.ones((rows, 8192), np.float32), matrix)
+    return {source: thread.ptx(thread.build(source)) for source in sources}
+
+
+def emitters(source):
+    return {emitter.__name__ for emitter, _ in source.parts}
 
 
 def test_no_emitter_is_left_out(kernels):
-    source = "".join(path.read_text() for path in Path(cuda.__file__).parent.glob("*.py"))
-    assert {name for name, _ in kernels} == {"_emit_embed", *re.findall(r"def (_emit_\w+)", source)}
+    source = "".join(path.read_text() for path in Path(cuda.__file__).parent.rglob("*.py"))
+    assert set().union(*map(emitters, kernels)) == {"_emit_embed", *re.findall(r"def (_emit_\w+)", source)}
 
 
 def test_no_kernel_flushes_fuses_or_approximates(kernels):
@@ -64,9 +78,10 @@ def test_no_kernel_calls_a_library_or_keeps_variables_in_memory(kernels):
     assert [key for key, ptx in kernels.items() if re.search(r"\.extern|\.local|\bcall\b", ptx)] == []
 
 
-def test_integer_products_use_dp4a(kernels):
-    products = [ptx for (name, _), ptx in kernels.items() if name == "_emit_low_bit"]
-    assert all(ptx.count("dp4a.s32.s32") >= 8 for ptx in products)
+def test_integer_products_use_dp4a_and_read_16_bytes_at_once(kernels):
+    products = [ptx for source, ptx in kernels.items() if "_emit_low_bit" in emitters(source)]
+    assert min(ptx.count("dp4a.s32.s32") for ptx in products) >= 32
+    assert all(re.search(r"ld\.global\.(v4\.b32|v2\.b64)", ptx) for ptx in products)
 
 
 @pytest.mark.slow

@@ -1,0 +1,1 @@
+"""The GPU's kernels. Each operation adds its calls to a `Program`."""
