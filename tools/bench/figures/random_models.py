@@ -3,10 +3,12 @@
     python -m tritspec.tools.bench.figures.random_models qwen3-30b-a3b model.gguf --layers 8
 
 It needs the `gguf` package. As in llama.cpp's Q4_0 mix, the head is Q6_K and the routers are float32.
+The 135M model, whose rows are too short for Q6_K, is Q8_0 throughout.
 """
 
 import math
 from collections.abc import Callable
+from functools import partial
 from itertools import count, islice, product
 from pathlib import Path
 from string import ascii_lowercase
@@ -20,10 +22,10 @@ from ....refimpl.decoder import Shapes
 from ....refimpl.errors import Error
 from .script import run_script
 
-WIDTH = 2048  # of all three
-Q4_0, Q6_K = gguf.GGMLQuantizationType.Q4_0, gguf.GGMLQuantizationType.Q6_K
+WIDTH = 2048  # of all but the smallest
+Q4_0, Q6_K, Q8_0 = (gguf.GGMLQuantizationType[name] for name in ("Q4_0", "Q6_K", "Q8_0"))
 # For each type, which float16 of a block is its scale, and the RMS of random weights whose scale is 1.
-SCALES = {Q4_0: (0, 4.64), Q6_K: (-1, 1366)}
+SCALES = {Q4_0: (0, 4.64), Q6_K: (-1, 1366), Q8_0: (0, 73.9)}
 CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 BYTES = [*map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)])]  # as byte-level BPE spells them
 TEMPLATE = (
@@ -42,6 +44,8 @@ class Published(NamedTuple):
     last_norm: str
     keys: dict[str, Any]  # a list has a value for each layer
     layer_shapes: Callable[[int], Shapes]
+    body_type: Any = Q4_0
+    head_type: Any = Q6_K
 
 
 def _attention(queries: int, keys: int, head_dim: int, gated: bool = False) -> Shapes:
@@ -92,6 +96,16 @@ def _qwen3_moe_layer(layer: int) -> Shapes:
     return _attention(4096, 512, 128) | {"ffn_gate_inp.weight": (128, WIDTH)} | _mlp(768, experts=(128,))
 
 
+def _llama_layer(width: int, kv_width: int, mlp_width: int, layer: int) -> Shapes:
+    return {
+        **dict.fromkeys(["attn_q.weight", "attn_output.weight"], (width, width)),
+        **dict.fromkeys(["attn_k.weight", "attn_v.weight"], (kv_width, width)),
+        "ffn_norm.weight": (width,),
+        **dict.fromkeys(["ffn_gate.weight", "ffn_up.weight"], (mlp_width, width)),
+        "ffn_down.weight": (width, mlp_width),
+    }
+
+
 def _keys(
     mlp_width: int, heads: int, kv_heads: Any, head_dim: int, base: float, epsilon: float
 ) -> dict[str, Any]:
@@ -108,6 +122,12 @@ def _keys(
     }
 
 
+def _smollm2(layers: int, heads: int, kv_heads: int, mlp_width: int, base: float) -> Published:
+    keys = _keys(mlp_width, heads, kv_heads, 64, base, 1e-5) | {"embedding_length": heads * 64}
+    shapes = partial(_llama_layer, heads * 64, kv_heads * 64, mlp_width)
+    return Published("llama", layers, 49_152, "smollm", True, "output_norm", keys, shapes)
+
+
 _QWEN35_KEYS = _keys(6144, 8, 2, 256, 1e7, 1e-6) | {
     "full_attention_interval": 4,
     "rope.dimension_count": 64,
@@ -122,6 +142,8 @@ _LFM2_KEYS = _keys(8192, 32, LFM2_KV_HEADS, 64, 1e6, 1e-5) | {"shortconv.l_cache
 _EXPERT_KEYS = {"expert_count": 128, "expert_used_count": 8, "expert_feed_forward_length": 768}
 _QWEN3_MOE_KEYS = _keys(6144, 32, 4, 128, 1e6, 1e-6) | _EXPERT_KEYS
 MODELS = {
+    "smollm2-135m": _smollm2(30, 9, 3, 1536, 1e5)._replace(body_type=Q8_0, head_type=Q8_0),
+    "smollm2-1.7b": _smollm2(24, 32, 32, 8192, 1.3e5),
     "qwen35-2b": Published("qwen35", 24, 248_320, "qwen35", True, "output_norm", _QWEN35_KEYS, _qwen35_layer),
     "lfm2-1.2b": Published("lfm2", 16, 65_536, "lfm2", True, "token_embd_norm", _LFM2_KEYS, _lfm2_layer),
     "qwen3-30b-a3b": Published(
@@ -145,11 +167,12 @@ def main(name: str, output: Path, layers: int | None = None, seed: int = 0) -> N
         add(f"{model.architecture}.{key}", value)
     _add_tokenizer(writer, model)
 
+    width = model.keys["embedding_length"]
     head = "token_embd.weight" if model.tied_head else "output.weight"
-    shapes: Shapes = dict.fromkeys(["token_embd.weight", head], (model.vocabulary, WIDTH))
-    shapes[f"{model.last_norm}.weight"] = (WIDTH,)
+    shapes: Shapes = dict.fromkeys(["token_embd.weight", head], (model.vocabulary, width))
+    shapes[f"{model.last_norm}.weight"] = (width,)
     for layer in range(layers):
-        own = {"attn_norm.weight": (WIDTH,), **model.layer_shapes(layer)}
+        own = {"attn_norm.weight": (width,), **model.layer_shapes(layer)}
         shapes |= {f"blk.{layer}.{tensor}": shape for tensor, shape in own.items()}
 
     rng = np.random.default_rng(seed)
@@ -159,7 +182,7 @@ def main(name: str, output: Path, layers: int | None = None, seed: int = 0) -> N
             continue
         # An embedding of its own outweighs what attention averages, so each token gets other experts.
         spread = 3 if tensor == "token_embd.weight" != head else 1 / math.sqrt(shape[-1])
-        kind = Q6_K if tensor == head else Q4_0
+        kind = model.head_type if tensor == head else model.body_type
         writer.add_tensor(tensor, _blocks(rng, kind, shape, spread), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
