@@ -74,14 +74,19 @@ def _summary(times: Figures, threads: int, fewest: int, tokens: int) -> dict[str
 
 
 def measure_scaling(
-    model: str, thread_counts: Sequence[int], with_peer: bool, prompt: int, depth: int, rounds: int
+    model: str,
+    thread_counts: Sequence[int],
+    with_peer: bool,
+    prompt: int,
+    depth: int,
+    rounds: int,
+    backend: str | None = None,
 ) -> dict[int, dict[str, Any]]:
     """Time a prefill of `prompt` tokens, and three times as many rounds of decoding after `depth` tokens."""
     *fewer, most = counts = sorted(set(thread_counts))
-    context = max(
-        prompt, depth + 3 * rounds * (1 + DECODE_STEPS) * len(counts)
-    )  # if no step can be taken back
-    loaded = load(LoadOptions(model, threads=most, context=context, draft="none"))
+    decoded = 3 * rounds * (1 + DECODE_STEPS) * len(counts)
+    context = max(prompt, depth + decoded)  # if no step can be taken back
+    loaded = load(LoadOptions(model, backend=backend, threads=most, context=context, draft="none"))
     models = {count: load_models(loaded.backend, [loaded.target.plan], count)[0] for count in fewer}
     models[most] = loaded.target
     peers = every_setting(loaded.files.path, most, context) if with_peer else []
@@ -136,9 +141,10 @@ def main(
     prompt: Annotated[int, Option(min=1, help="The tokens of the prefill.")] = 512,
     depth: Annotated[int, Option(min=1, help="The tokens in the cache while decoding.")] = 512,
     rounds: Annotated[int, Option(min=1)] = 3,
+    backend: str | None = None,
 ) -> None:
     """Time prefill and decoding at each number of threads."""
-    report = measure_scaling(model, threads, peer, prompt, depth, rounds)
+    report = measure_scaling(model, threads, peer, prompt, depth, rounds, backend)
     print(json.dumps({"cpu": cpu_name(), "threads": report}, indent=2))
 
 
