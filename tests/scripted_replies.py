@@ -117,6 +117,7 @@ def _pieces(tokenizer, script):
 def outcome(request):
     """Return the reasoning, text, calls and finish reason, after checking that the chunks add up to them."""
     completion = request.completion
+    assert completion, request.error
     streamed = {}
     for chunk in request.chunks:
         for delta in chunk.tool_calls:

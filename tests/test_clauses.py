@@ -41,6 +41,7 @@ TESTS = {
     "KV-4": "test_truncate_cannot_keep_pending_rows",
     "KV-5": "test_the_cache_stores_clamped_float16",
     "KV-8": "test_a_path_through_a_tree_gets_the_state_of_plain_text",
+    "LOOKUP-3": "test_lookup_finds_an_old_place_among_many_of_the_same_common_token",
     "MEMORY-5": "test_a_step_reads_each_streamed_chunk_once",
     "MEMORY-6": "test_the_least_budget_that_is_named_works",
     "NGRAM-1": "test_counts_and_totals_saturate",

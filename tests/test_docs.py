@@ -69,7 +69,7 @@ def parse(arguments):
 
 def can_run(arguments, values):
     """It is quick, reads no file and no standard input, and asks for nothing that a machine may lack."""
-    if not values or arguments[0] not in QUICK or values.get("backend"):
+    if not values or arguments[0] not in QUICK or values.get("backend") or values.get("tune"):
         return False
     if arguments[0] != "generate":
         return True

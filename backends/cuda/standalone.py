@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,7 @@ from ...refimpl.attention import View
 from ...refimpl.operations import OPERATIONS, Kernels
 from ...refimpl.weight_domain import check_table, check_tokens
 from ...refimpl.weights import Matrix
-from ..codegen.call import Array, convert_arrays
+from ..codegen.call import Array, as_rows, convert_arrays
 from ..codegen.panels import Packed, prepared
 from .device import Device
 from .kernels import rowwise
@@ -59,7 +60,16 @@ class SingleKernels:
 
     def _checked(self, name: str, *arguments: object, **options: object) -> Floats:
         OPERATIONS[name].check(*arguments, **options)
+        if OPERATIONS[name].split == "elements":
+            return self._elementwise(name, *arguments)
         return self._run(ON_DEVICE[name], *arguments, **options)[0]
+
+    def _elementwise(self, name: str, x: Any, *rest: object) -> Floats:
+        """Run a formula on arrays with any number of axes."""
+        arguments = convert_arrays(
+            lambda array: as_rows(array) if array.ndim == x.ndim else array, (x, *rest)
+        )
+        return self._run(ON_DEVICE[name], *arguments)[0].reshape(x.shape)
 
     def prepare(self, matrix: Matrix | Packed) -> Packed:
         packed = prepared(matrix, GPU.panel, self._packing)

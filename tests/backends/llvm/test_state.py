@@ -98,7 +98,7 @@ class Pair:
         rows[-1] = rows[-1]._replace(logits=True)
 
         for pool in self.native.cache._pools:  # so that a page that was freed too soon shows
-            pool.storage.pages[sorted(pool._free)[:8]] = np.nan
+            pool.storage.pages[sorted(pool._free)[:8]] = 0xFF  # NaN, as float16
         expected = self.reference.step(rows).logits
         assert np.isfinite(expected).all()
         assert_same_bits(self.native.step(rows).logits, expected)

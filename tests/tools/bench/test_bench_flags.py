@@ -21,6 +21,7 @@ NOT_FOR_KERNELS = {
     "pre_tokenizer": "--pre-tokenizer x",
     "quant": "--quant q4_0",
     "inputs": "--inputs float",
+    "kv": "--kv q8",
     "threads": "-t 2",
     "gpu_layers": "-ngl 0",
     "peer": "--peer llama.cpp",

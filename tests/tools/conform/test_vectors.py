@@ -10,6 +10,7 @@ from safetensors import safe_open
 
 from tritspec import Error
 from tritspec.backends.contract import Backend
+from tritspec.backends.features import EVERY_FEATURE
 from tritspec.refimpl.operations import REFERENCE
 from tritspec.tools.conform import make_vectors
 from tritspec.tools.conform.check import check_vector
@@ -21,7 +22,7 @@ from tritspec.tools.conform.replay import read_replay
 from tritspec.tools.conform.vector_file import read_values
 from tritspec.tools.conform.vectors import BY_NAME, FOLDER, golden_vector
 
-THE_REFERENCE = Backend("reference", REFERENCE)
+THE_REFERENCE = Backend("reference", REFERENCE, supports=EVERY_FEATURE)
 STORED = sorted(path.relative_to(FOLDER) for path in FOLDER.glob("*/*"))
 
 

@@ -13,6 +13,7 @@ from ....refimpl.errors import Error
 from .parts import fault_of
 
 MAX_MASK_SECONDS = 0.5  # of the CPU; masks are made in the step that every request shares
+MAX_SLOW_MASKS = 2  # since a garbage collection in a large program can land in any mask
 
 
 class Matcher:
@@ -25,6 +26,7 @@ class Matcher:
     def __init__(self, branches: dict[str, LLMatcher], vocabulary: int) -> None:
         self._branches = branches
         self._vocabulary = vocabulary
+        self._slow_masks = 0
         self._mask = self._next_mask()
 
     def copy(self) -> Self:
@@ -58,7 +60,8 @@ class Matcher:
         start = time.thread_time()
         self.follow(token)
         self._mask = self._next_mask()
-        if time.thread_time() - start > MAX_MASK_SECONDS:
+        self._slow_masks += time.thread_time() - start > MAX_MASK_SECONDS
+        if self._slow_masks > MAX_SLOW_MASKS:
             raise Error(f"the grammar takes over {MAX_MASK_SECONDS} seconds for one token: simplify it")
 
     def keep_only_calls(self) -> None:

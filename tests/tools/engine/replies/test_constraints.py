@@ -279,8 +279,9 @@ def test_a_small_schema_has_the_same_limit_on_time(plain, monkeypatch):
 
 def test_a_grammar_whose_masks_are_slow_is_stopped(plain, monkeypatch):
     monkeypatch.setattr(matcher, "MAX_MASK_SECONDS", -1)
+    assert plain.generate(PROMPT, SamplingParams(regex="[0-9]{2}")).finish_reason == "stop"  # two pauses
     with pytest.raises(Error, match="seconds for one token"):
-        plain.generate(PROMPT, SamplingParams(regex="ab"))
+        plain.generate(PROMPT, SamplingParams(regex="[0-9]{20}"))
 
 
 def test_a_grammar_that_breaks_on_the_way_is_an_error_and_not_an_end(plain):
