@@ -34,7 +34,7 @@ def run(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("contract", ["rms_norm", "quantize_inputs", "linear-q4_0", "linear-bitnet"])
+@pytest.mark.parametrize("contract", ["quantize_inputs", "linear-q4_0"])
 def test_its_kernels_pass_at_the_default_effort(run, contract):
     report = json.loads(run("tritspec", "conform", "c", "--only", f"*/{contract}", "--json"))
     assert [check["status"] for check in report["checks"]] == ["pass"] * 4

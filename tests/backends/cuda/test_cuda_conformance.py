@@ -6,7 +6,7 @@ from cupy_stand_in import StandIn, needs_halves
 from tritspec.backends.registry import get_backend
 from tritspec.tools.conform.suite import CHECKS, run_check
 
-pytestmark = needs_halves
+pytestmark = [pytest.mark.slow, needs_halves]
 
 ON_THE_HOST = "top_k", "sample", "ngram"
 # A step joins the same code as the single kernels, so a few formats show that it joins them rightly.

@@ -21,7 +21,7 @@ from tritspec.tools.conform.matrices import random_matrix
 from tritspec.tools.conform.models import tiny_model
 from tritspec.tools.conform.source import Source
 
-pytestmark = needs_halves
+pytestmark = [pytest.mark.slow, needs_halves]
 
 IN_THE_WHEEL = Path(sysconfig.get_path("purelib"), "nvidia/cuda_nvcc/bin")
 PTXAS = shutil.which("ptxas", path=IN_THE_WHEEL) or shutil.which("ptxas")

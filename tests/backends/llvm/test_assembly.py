@@ -16,6 +16,8 @@ from tritspec.backends.registry import get_backend, load_models
 from tritspec.refimpl.weights import LAYOUTS
 from tritspec.tools.formats.model import open_model
 
+pytestmark = pytest.mark.slow  # it compiles past the cache
+
 X86 = ("avx2", "avxvnni", "avx512")
 
 

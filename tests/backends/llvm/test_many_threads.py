@@ -10,6 +10,8 @@ from tritspec.tools.conform.compare import assert_same_bits
 from tritspec.tools.conform.models import check_model, tiny_model, tiny_model_names
 from tritspec.tools.formats.model import open_model
 
+pytestmark = pytest.mark.slow  # each number of threads cuts the step anew
+
 many_threads = pytest.mark.parametrize("threads", [16, 64])
 
 

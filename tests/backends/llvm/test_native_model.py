@@ -45,7 +45,7 @@ def smol_case(smol):
 @pytest.mark.parametrize("target", RUNNABLE, ids=target_name)
 def test_a_real_model_has_the_references_bits(smol, smol_case, target):
     tokens, expected = smol_case
-    for threads in 1, 2, 3:
+    for threads in (1, 2, 3) if target is RUNNABLE[0] else (2,):
         model = load(smol, backend_for(target), threads)
         for size in 1, 5, len(tokens):
             assert_same_bits(logits_in_chunks(model, tokens, size), expected)

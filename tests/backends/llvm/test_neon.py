@@ -18,7 +18,8 @@ from tritspec.tools.conform.vectors import BY_NAME, golden_vector
 pytestmark = [pytest.mark.slow, needs_arm_tools]
 
 CPUS = {"neon": "cortex-a53", "neondot": "cortex-a76"}
-LONG_HEADS = ("attention-128", "attention-256", "attention-512")  # their sweeps take qemu long
+# The sweeps of these take qemu too long.
+LONG_HEADS = ("attention-80", "attention-128", "attention-256", "attention-512")
 
 every_target = pytest.mark.parametrize("machine", CPUS, indirect=True)
 only_neondot = pytest.mark.parametrize("machine", ["neondot"], indirect=True)

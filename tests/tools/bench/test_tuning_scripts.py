@@ -10,6 +10,8 @@ from tritspec.tools.engine.drafting import settings
 from tritspec.tools.engine.drafting.settings import DraftSettings
 from tritspec.tools.engine.loading import LoadOptions, load
 
+pytestmark = pytest.mark.slow
+
 ROWS = [
     {"category": "stem", "turns": ["the rain is on the rise " * 3]},
     {"category": "qa", "turns": ["hello", "more"]},

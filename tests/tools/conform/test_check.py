@@ -21,6 +21,7 @@ def check(name, kernel, prepare=None, examples=3):
     check_calls(backend, BY_NAME[name], examples)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BY_NAME)
 def test_the_reference_passes(name):
     check(name, BY_NAME[name].reference)

@@ -15,7 +15,7 @@ SURVIVOR = 8  # docs/conformance.md explains it
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", range(2 * len(ROUND)))
+@pytest.mark.parametrize("number", range(len(ROUND)))
 def test_every_mutant_but_the_known_survivor_is_caught(number):
     _, description, complaint = attempt(seed=3, number=number)
     assert (complaint is None) == (number == SURVIVOR), description

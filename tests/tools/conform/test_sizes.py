@@ -9,6 +9,8 @@ from tritspec.tools.conform.search import random_cases
 from tritspec.tools.conform.source import HARD_MOODS
 from tritspec.tools.conform.vectors import BY_NAME
 
+pytestmark = pytest.mark.slow
+
 
 def swept(name, dimension):
     return {case.sizes[dimension] for case in BY_NAME[name].space.sweep(seed=0)}

@@ -23,6 +23,8 @@ from tritspec.refimpl.sampling import top_k
 from tritspec.refimpl.weights import LowBit, dequantize, look_up
 from tritspec.tools.conform.suite import matching, run_check
 
+pytestmark = pytest.mark.slow
+
 DIFFERS = r"element \["
 
 

@@ -17,6 +17,8 @@ from tritspec.tools.conform.judge import Judge
 from tritspec.tools.conform.replay import Replay, read_replay, run_replay, write_replay
 from tritspec.tools.conform.suite import matching, run_check
 
+pytestmark = pytest.mark.slow
+
 
 def sums_the_newest_tap_first(history, x, taps):
     inputs, by_age = np.concatenate([history, x]), taps.reshape(len(history) + 1, -1)

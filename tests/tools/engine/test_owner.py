@@ -24,7 +24,7 @@ PARAMS = SamplingParams(24, temperature=1, seed=1, ignore_eos=True, logprobs=1)
 ENDLESS = replace(PARAMS, max_tokens=None)
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
 
 
 @pytest.fixture

@@ -15,6 +15,8 @@ from tritspec.tools.formats.model import open_model
 from tritspec.tools.formats.tokenizers import bpe as tokenizer_bpe
 from tritspec.tools.formats.tokenizers.tokenizer import tokenizer_from_folder, tokenizer_from_gguf
 
+pytestmark = pytest.mark.slow
+
 INPUTS = 150
 
 

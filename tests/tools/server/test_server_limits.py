@@ -23,6 +23,8 @@ from trials import fairness, soak
 from tritspec.tools.server import pacing, reply, uploads
 from tritspec.tools.wire.completions import choices
 
+pytestmark = pytest.mark.slow  # it waits for real timeouts
+
 SHORT = {"prompt": "hello", "max_tokens": 1}
 ENDLESS = {"prompt": "hello", "max_tokens": -1, "ignore_eos": True, "stream": True}
 BULKY = {"prompt": [5] * 200, "echo": True, "logprobs": 20, "max_tokens": 0}

@@ -5,6 +5,8 @@ from round_trips import APIS, RESULT, TRIPS, agent_trip
 from scripted_server import Clients, written_calls
 from server_process import serving
 
+pytestmark = pytest.mark.slow
+
 STREAMS = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 
