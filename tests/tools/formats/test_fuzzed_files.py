@@ -33,7 +33,8 @@ def test_a_damaged_file_loads_or_raises_error(reader, tmp_path):
 @pytest.mark.parametrize(
     ("model", "added", "message"),
     [
-        ({"vocab": {"a": 0}, "merges": [], "unk_token": "absent"}, [], "damaged .*Unk token"),
+        # tokenizers 1 refuses this file when it loads, and earlier versions only when the token is needed.
+        ({"vocab": {"a": 0}, "merges": [], "unk_token": "absent"}, [], "damaged .*Unk token|cannot spell"),
         ({"continuing_subword_prefix": "##"}, [], "unsupported continuing_subword_prefix"),
         ({"vocab": {"a": 2**20}, "merges": []}, [], "out of range"),
         ({}, [added_token(300, "\udbfe", special=True)], "malformed"),
