@@ -46,10 +46,6 @@ class Sampler:
         source = repr((self._seed, self._sample_index, self._tokens[: self._prompt_length], index))
         return "call_" + hashlib.sha256(source.encode()).hexdigest()[:24]
 
-    def word(self, ahead: int) -> int:
-        """Return the noise that will choose the token which comes `ahead` places after the next."""
-        return random_word(self._seed, self._sample_index, len(self._tokens) - self._prompt_length + ahead)
-
     def choose(
         self, logits: Floats, sample: Callable[..., int], allowed: NDArray[np.bool_] | None = None
     ) -> int:
@@ -69,7 +65,7 @@ class Sampler:
             logits = np.where(allowed, logits, np.float32(-np.inf))
             if logits.max() == -np.inf:
                 raise Error("every token that the grammar allows here is banned: check logit_bias")
-        word = self.word(0) if params.temperature else 0
+        word = random_word(self._seed, self._sample_index, position) if params.temperature else 0
         token = sample(logits, word, params.temperature, params.top_k, params.top_p, params.min_p)
         self._in_output[token] += 1
         return token

@@ -82,7 +82,7 @@ class Program:
         words[EXTENT] = self._address_of(extent)
         words[GRAIN] = grain
         words[PARTS_A_THREAD] = parts_a_thread
-        words[WEIGHTS] = calls_address + 8 * self._call_starts[self._first_calls[index]]  # any readable word
+        words[WEIGHTS] = words[CALLS]  # any readable word
         for position, call in enumerate(loop.calls):
             if call.weights:
                 words[WEIGHTS] = calls_address + 8 * self._word(index, position, call.weights)

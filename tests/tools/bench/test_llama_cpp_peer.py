@@ -12,9 +12,8 @@ from tritspec import LLM, Error
 from tritspec.tools.bench import scaling, serving
 from tritspec.tools.bench.figures import structured
 from tritspec.tools.bench.harness import peer, race, timing
-from tritspec.tools.bench.harness.peer import LlamaCpp
+from tritspec.tools.bench.harness.peer import SETTINGS, LlamaCpp
 from tritspec.tools.bench.harness.peer_drafts import Contest
-from tritspec.tools.bench.harness.peer_settings import SETTINGS
 from tritspec.tools.engine.drafting.settings import DraftSettings
 from tritspec.tools.engine.loading import LoadOptions, load
 

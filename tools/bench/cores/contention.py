@@ -59,7 +59,7 @@ def _rate(model: Model, tokens: Sequence[int], neighbours: Sequence[psutil.Proce
     done = 0
     while (elapsed := time.perf_counter() - start) < seconds or not done:
         model.step(chain(tokens))
-        model.cache.commit(0, [])
+        model.cache.rollback(0)
         done += len(tokens)
     for neighbour in neighbours:
         neighbour.suspend()

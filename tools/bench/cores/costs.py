@@ -85,7 +85,7 @@ class TimedModel(NativeModel):
     def time_step(self, tokens: Sequence[int]) -> StepCosts:
         """Run a step, and take it back."""
         python = seconds(self.step, chain(tokens)) - self._native_seconds
-        self.cache.commit(0, [])
+        self.cache.rollback(0)
         if self._written[0] > _MOST_PARTS:
             raise Error(f"a step has more than {_MOST_PARTS} parts: simulate fewer cores")
         stages, ticks = self._stamps[: self._written[0]].T

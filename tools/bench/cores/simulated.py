@@ -45,7 +45,7 @@ def simulate(costs: StepCosts, speeds: Sequence[float], overheads: Overheads) ->
 
 def _real_seconds(model: Model, tokens: Sequence[int]) -> float:
     taken = seconds(model.step, chain(tokens))
-    model.cache.commit(0, [])
+    model.cache.rollback(0)
     return taken
 
 

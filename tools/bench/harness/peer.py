@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -14,6 +14,14 @@ from ....refimpl.errors import Error
 
 PEERS = ("llama.cpp",)
 BATCH = 512
+
+
+class Setting(NamedTuple):
+    flash_attention: bool
+    repack: bool
+
+
+SETTINGS = [Setting(*choice) for choice in product((False, True), (True, False))]
 
 
 def require_peer(name: str) -> str:
@@ -31,14 +39,18 @@ def _library() -> Any:
     return llama_cpp
 
 
-def every_setting(path: Path, threads: int, context: int, kv: str = "f16") -> list["LlamaCpp"]:
-    """Load the model in four ways. Flash attention and repacking each help some figures and harm others.
+def open_settings(path: Path, threads: int, context: int) -> dict[Setting, "LlamaCpp"]:
+    """Load the model in four ways. Flash attention and repacking each help some figures and harm others."""
+    return {setting: LlamaCpp(path, threads, context, *setting) for setting in SETTINGS}
 
-    Against our 8-bit KV cache the peer may use its own too, which needs flash attention.
-    """
-    settings = [(*setting, False) for setting in product((False, True), (True, False))]
-    settings += [(True, repack, True) for repack in (True, False) if kv == "q8"]
-    return [LlamaCpp(path, threads, context, *setting) for setting in settings]
+
+def every_setting(path: Path, threads: int, context: int, kv: str = "f16") -> list["LlamaCpp"]:
+    """List the peers for a KV format. Against q8 they may use their own too, which needs flash attention."""
+    peers = list(open_settings(path, threads, context).values())
+    if kv == "q8":
+        with_flash = [setting for setting in SETTINGS if setting.flash_attention]
+        peers += [LlamaCpp(path, threads, context, *setting, q8_kv=True) for setting in with_flash]
+    return peers
 
 
 class LlamaCpp:

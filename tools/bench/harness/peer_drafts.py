@@ -17,8 +17,8 @@ from ....refimpl.sampling import random_word
 from ...engine.loading import Loaded
 from ...engine.ngram.store import NgramSession, NgramStore
 from ...engine.scheduling.overlap import common_length
-from .peer import LlamaCpp
-from .peer_settings import MOST_ROWS, TIMED_ROWS, Setting, open_settings, step_costs
+from .peer import LlamaCpp, Setting, open_settings
+from .peer_settings import MOST_ROWS, TIMED_ROWS, step_costs
 from .race import Run, seed_for
 from .timing import seconds, settle
 

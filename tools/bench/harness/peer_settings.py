@@ -2,14 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import product
-from pathlib import Path
 from statistics import median
-from typing import NamedTuple
 
 import numpy as np
 
-from .peer import LlamaCpp
+from .peer import LlamaCpp, Setting
 from .timing import interleave, seconds
 
 TIMED_ROWS = (1, 2, 3, 4, 5, 6, 8, 16)  # its tiles have four rows, so the first few counts make stairs
@@ -19,14 +16,6 @@ MOST_ROWS = 32
 ROUNDS = 3
 
 Cost = Callable[[int], float]  # the seconds of a step, by its rows
-
-
-class Setting(NamedTuple):
-    flash_attention: bool
-    repack: bool
-
-
-SETTINGS = [Setting(*choice) for choice in product((False, True), (True, False))]
 
 
 def step_costs(models: dict[Setting, LlamaCpp], depth: int, rows: tuple[int, ...]) -> dict[Setting, Cost]:
@@ -56,7 +45,3 @@ def _estimate(rows: tuple[int, ...], times: list[float], count: int) -> float:
     if count <= rows[-1]:
         return float(np.interp(count, rows, times))
     return times[-1] + (count - rows[-1]) * (times[-1] - times[-2]) / (rows[-1] - rows[-2])
-
-
-def open_settings(path: Path, threads: int, context: int) -> dict[Setting, LlamaCpp]:
-    return {setting: LlamaCpp(path, threads, context, *setting) for setting in SETTINGS}

@@ -48,7 +48,7 @@ def level(value: float, edges: Sequence[float]) -> int:
     return bisect(edges, value)
 
 
-def top_choices(outputs: Outputs, least: float, temperature: float = 1.0) -> list[Choices]:
+def top_choices(outputs: Outputs, least: float) -> list[Choices]:
     """List each row's likeliest tokens, down to `least` times the probability of the best.
 
     A step leaves the CPU's caches cold, and then a few floats are quicker in Python than in NumPy.
@@ -59,7 +59,7 @@ def top_choices(outputs: Outputs, least: float, temperature: float = 1.0) -> lis
         best = logit(row, tokens[0])
         odds = []
         for token in tokens:
-            if not (odd := math.exp((logit(row, token) - best) / temperature)) >= least:  # or it is NaN
+            if not (odd := math.exp(logit(row, token) - best)) >= least:  # or it is NaN
                 break
             odds.append(odd)
         total = sum(odds)

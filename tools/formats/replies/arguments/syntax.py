@@ -17,10 +17,6 @@ class Syntax:
     nests: bool = False  # whether inner objects and lists are written in the same way, or as JSON
     sorts_keys: bool = False
 
-    @property
-    def value_end(self) -> str:
-        return self.member.partition("$value")[2]
-
 
 SYNTAXES = {
     "tags": Syntax("<parameter=$key>\n$value\n</parameter>\n", ""),
