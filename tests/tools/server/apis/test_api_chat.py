@@ -4,6 +4,7 @@ import json
 
 import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from scripted_server import CITY, FULL_REPLY, LIMA, OSLO, Place, written_calls
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -18,7 +19,7 @@ def ask(request, clients, script):
         body = {"model": "any", "messages": messages, "extra_body": fields}
         if request.param == "whole":
             return clients.openai.chat.completions.create(**body).choices[0]
-        state = openai.lib.streaming.chat.ChatCompletionStreamState()
+        state = ChatCompletionStreamState()
         for chunk in clients.openai.chat.completions.create(**body, stream=True):
             state.handle_chunk(chunk)
         return state.current_completion_snapshot.choices[0]
